@@ -1,0 +1,18 @@
+# sennit_layer(FOLDER SOURCES file... USES target...)
+#
+# Makes the static library sennit_FOLDER (with "/" as "_") from src/FOLDER. Each layer has an include
+# directory of its own that holds only a link to its folder, so a file can include just the layers that
+# its target uses: an include that points up does not compile.
+function(sennit_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES")
+  string(REPLACE "/" "_" name ${folder})
+  set(root ${PROJECT_BINARY_DIR}/layers/${name})
+  get_filename_component(parent ${root}/${folder} DIRECTORY)
+  file(MAKE_DIRECTORY ${parent})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/${folder} ${root}/${folder} SYMBOLIC)
+
+  list(TRANSFORM layer_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/${folder}/)
+  add_library(sennit_${name} STATIC ${layer_SOURCES})
+  target_include_directories(sennit_${name} PUBLIC ${root})
+  target_link_libraries(sennit_${name} PUBLIC ${layer_USES})
+endfunction()

@@ -1,0 +1,6 @@
+add_subdirectory(base)
+add_subdirectory(os)
+add_subdirectory(wire)
+add_subdirectory(memory)
+add_subdirectory(link)
+add_subdirectory(links)

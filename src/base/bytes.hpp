@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+namespace sennit {
+
+using Bytes = std::span<const std::byte>;
+using MutableBytes = std::span<std::byte>;
+
+constexpr std::size_t cache_line = 64;
+constexpr std::size_t KiB = 1024;
+constexpr std::size_t MiB = 1024 * KiB;
+
+constexpr std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
+
+/// Copies a value out of bytes that may be unaligned, or that another process may still change.
+template <typename Value>
+Value load(const std::byte* from) {
+  static_assert(std::is_trivially_copyable_v<Value>);
+  Value value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+/// Returns the byte after the value.
+template <typename Value>
+std::byte* store(std::byte* to, const Value& value) {
+  static_assert(std::is_trivially_copyable_v<Value>);
+  std::memcpy(to, &value, sizeof value);
+  return to + sizeof value;
+}
+
+template <typename Value>
+Bytes bytes_of(const Value& value) {
+  return std::as_bytes(std::span(&value, 1));
+}
+
+/// memcpy without the call for the smallest sizes. With size 0 the pointers may be null.
+inline void copy_bytes(void* to, const void* from, std::size_t size) {
+  auto* out = static_cast<std::byte*>(to);
+  const auto* in = static_cast<const std::byte*>(from);
+  if (size > 16) {
+    std::memcpy(out, in, size);
+  } else if (size >= 8) {
+    store(out, load<std::uint64_t>(in));
+    store(out + size - 8, load<std::uint64_t>(in + size - 8));
+  } else if (size >= 4) {
+    store(out, load<std::uint32_t>(in));
+    store(out + size - 4, load<std::uint32_t>(in + size - 4));
+  } else if (size > 0) {
+    out[0] = in[0];
+    out[size / 2] = in[size / 2];
+    out[size - 1] = in[size - 1];
+  }
+}
+
+/// Tells the processor that this thread is spinning.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace sennit

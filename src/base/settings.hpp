@@ -1,0 +1,62 @@
+// Every setting, declared once: the FI_SENNIT_* variables, the API's options, `sennit info` and the docs
+// all come from the table behind this header.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sennit {
+
+struct PortRange {
+  std::uint16_t first = 0;  ///< 0 lets the kernel choose.
+  std::uint16_t last = 0;
+};
+
+struct Settings {
+  std::vector<std::string> links{"shm", "ofi", "tcp"};
+  bool stats = false;
+  bool verbose = false;
+  std::vector<std::string> interfaces;
+  PortRange port_range;
+  std::vector<std::string> advertise;
+  std::string runtime_dir;
+  std::string key_file;
+  std::chrono::milliseconds connect_timeout{20'000};
+  std::chrono::milliseconds peer_timeout{30'000};
+  std::chrono::milliseconds close_timeout{5'000};
+  bool attach = true;
+  std::uint64_t tcp_streams = 4;
+  std::string rail;
+  bool strict = false;
+  std::uint64_t staging_size = std::uint64_t{32} << 20;
+  std::uint64_t ipc_mappings = 64;
+
+  /// The defaults, changed by the FI_SENNIT_* variables. Throws on a bad value.
+  static Settings from_environment();
+
+  /// Sets one by name ("links" or "FI_SENNIT_LINKS"). Throws, naming the nearest valid name or value.
+  void set(std::string_view name, std::string_view value);
+
+  [[nodiscard]] bool allows(std::string_view link) const;
+};
+
+struct SettingInfo {
+  std::string_view name;
+  std::string_view accepts;
+  std::string_view help;
+  bool (*read)(Settings&, std::string_view);
+  std::string (*show)(const Settings&);
+
+  [[nodiscard]] std::string variable() const;
+};
+
+std::span<const SettingInfo> setting_table();
+
+/// One sentence for each FI_SENNIT_* variable in the environment that is no setting.
+std::vector<std::string> misspelt_variables();
+
+}  // namespace sennit

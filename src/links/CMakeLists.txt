@@ -1,0 +1,1 @@
+sennit_layer(links/common SOURCES link.cpp USES sennit_link sennit_os)

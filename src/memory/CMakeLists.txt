@@ -1,0 +1,1 @@
+sennit_layer(memory SOURCES buffer.cpp USES sennit_base)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <span>
+
+#include "base/bytes.hpp"
+
+namespace sennit::memory {
+
+/// What is known of a piece of device memory.
+struct Placement;
+
+using Segments = std::span<const iovec>;
+
+std::size_t total_size(Segments segments);
+
+/// A view of the memory of one operation. The segments stay valid until that operation ends.
+struct Buffer {
+  Segments segments;
+  std::size_t size = 0;                  ///< The bytes to move; the segments may hold more.
+  const Placement* placement = nullptr;  ///< Null for host memory.
+};
+
+/// A position in a list of segments, and how many bytes may still be taken from there.
+class Cursor {
+ public:
+  Cursor() = default;
+  Cursor(Segments segments, std::size_t size) : segment_(segments.data()), left_(size) {}
+
+  [[nodiscard]] std::size_t left() const { return left_; }
+
+  /// Describes up to `limit` of the next bytes in `room`, without moving.
+  [[nodiscard]] Segments peek(std::span<iovec> room, std::size_t limit) const;
+
+  // These move the position. They take host memory only, and at most left() bytes.
+  void skip(std::size_t size);
+  void gather(std::byte* to, std::size_t size);
+  void scatter(const std::byte* from, std::size_t size);
+
+ private:
+  template <typename Visitor>
+  void walk(std::size_t size, Visitor&& visit);
+
+  const iovec* segment_ = nullptr;
+  std::size_t offset_ = 0;
+  std::size_t left_ = 0;
+};
+
+}  // namespace sennit::memory

@@ -1,0 +1,1 @@
+sennit_layer(os SOURCES descriptor.cpp mapping.cpp poller.cpp USES sennit_base)

@@ -1,0 +1,1 @@
+sennit_layer(wire SOURCES frame.cpp USES sennit_base PkgConfig::sodium)

@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+
+# sennit_test(NAME SOURCES file... USES target... [LABELS label...] [TIMEOUT seconds] [ENVIRONMENT A=B...])
+#
+# One GoogleTest program, run as one CTest test on a private host (a network namespace of its own).
+function(sennit_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "TIMEOUT" "SOURCES;USES;LABELS;ENVIRONMENT")
+  if(NOT test_TIMEOUT)
+    set(test_TIMEOUT 180)
+  endif()
+  add_executable(${name} ${test_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE ${test_USES} GTest::gtest_main)
+  # Test code is mostly run once, so the time to compile it matters more than its speed.
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost $<TARGET_FILE:${name}> --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT}
+                                          ENVIRONMENT "${test_ENVIRONMENT}")
+endfunction()
+
+# Every folder here that has a CMakeLists.txt is a suite.
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite IN LISTS suites)
+  get_filename_component(folder ${suite} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()
