@@ -1,0 +1,83 @@
+// What Sennit needs of a GPU vendor. Only files of this layer include it.
+//
+// A driver lives as long as the process and may be called from any thread. Calls that are not noexcept throw
+// an Error that names the vendor's call and its answer.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/error.hpp"
+#include "memory/dmabuf.hpp"
+#include "memory/placement.hpp"
+
+namespace sennit::memory {
+
+/// One end of a copy. Without a placement it is an address that Driver::pin returned.
+struct Side {
+  std::byte* address = nullptr;
+  const Placement* placement = nullptr;
+};
+
+enum class CopyId : std::uint64_t {};
+
+/// Asynchronous copies in one context, used by one thread at a time. They may end in any order.
+class CopyQueue {
+ public:
+  virtual ~CopyQueue() = default;
+  virtual CopyId start(Side to, Side from, std::size_t size) = 0;
+  /// Once this has returned true or thrown, the copy touches no memory and its id is spent.
+  virtual bool finished(CopyId copy) = 0;
+};
+
+/// A piece of device memory that another process maps as a whole. It travels on the wire.
+struct Extent {
+  std::uint64_t address = 0;  ///< In the process that owns it.
+  std::uint64_t size = 0;
+  std::uint64_t allocation = 0;
+};
+
+/// The vendor's name for an extent of plain memory.
+using IpcHandle = std::array<std::byte, 64>;
+
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  virtual bool locate(const void* address, Placement& placement) noexcept = 0;
+
+  virtual int device_count() = 0;
+  virtual Placement allocate(int device, std::size_t size) = 0;
+  virtual void release(const Placement& placement) noexcept = 0;
+
+  /// Lets all of this vendor's devices copy to and from host memory. Returns the address to copy with.
+  virtual std::byte* pin(MutableBytes host, void* context) = 0;
+  virtual void unpin(MutableBytes host, void* context) noexcept = 0;
+  virtual std::unique_ptr<CopyQueue> open_queue(void* context) = 0;
+  /// Lets a queue of `to` read `from`, which is in this process. Throws if it cannot.
+  virtual void reach(const Placement& to, const Placement& from) = 0;
+
+  /// The extent around an address of an exportable allocation.
+  virtual Extent extent_at(const Placement& placement, const std::byte* address) = 0;
+  virtual IpcHandle export_handle(const Placement& placement) = 0;
+  virtual os::Descriptor export_descriptor(const Placement& placement, const Extent& extent) = 0;
+  /// Map another process's extent so that a queue of `reader` can read it.
+  virtual Placement map_handle(const Placement& reader, const Extent& extent, const IpcHandle& handle) = 0;
+  virtual Placement map_descriptor(const Placement& reader, const Extent& extent, int descriptor) = 0;
+  virtual void unmap(const Placement& mapping) noexcept = 0;
+
+  virtual Dmabuf export_dmabuf(const Placement& placement, const std::byte* address, std::size_t size) = 0;
+  virtual void prepare_for_nic(const Placement& placement) = 0;
+  virtual void flush_nic_writes(const Placement& placement) = 0;
+};
+
+/// These throw, saying why, if the library is not there or finds no GPU.
+std::unique_ptr<Driver> load_cuda();
+std::unique_ptr<Driver> load_rocm();
+
+/// Throws, saying why, if that kind is not available.
+Driver& driver_for(Kind kind);
+
+}  // namespace sennit::memory
