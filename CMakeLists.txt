@@ -4,6 +4,8 @@ project(Sennit VERSION 0.1.0 LANGUAGES C CXX
 
 option(SENNIT_TESTS "Build the tests and benchmarks" OFF)
 option(SENNIT_LIBFABRIC "Build the provider and the NIC link if libfabric is there" ON)
+option(SENNIT_EXAMPLES "Build the examples" OFF)
+option(SENNIT_LTO "Optimise a release's shared libraries across files (GCC)" ON)
 option(SENNIT_WERROR "Treat warnings as errors" OFF)
 set(SENNIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
@@ -23,7 +25,12 @@ if(NOT libfabric_FOUND)
 endif()
 
 add_subdirectory(src)
+if(SENNIT_TESTS OR SENNIT_EXAMPLES)
+  find_package(MPI COMPONENTS C)
+  sennit_add_folders(examples)
+endif()
 if(SENNIT_TESTS)
   enable_testing()
+  sennit_add_folders(bench)
   add_subdirectory(tests)
 endif()

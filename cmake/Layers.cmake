@@ -16,3 +16,14 @@ function(sennit_layer folder)
   target_include_directories(sennit_${name} PUBLIC ${root})
   target_link_libraries(sennit_${name} PUBLIC ${layer_USES})
 endfunction()
+
+# sennit_add_folders(PARENT)
+#
+# Adds every folder directly under PARENT that has a CMakeLists.txt.
+function(sennit_add_folders parent)
+  file(GLOB lists CONFIGURE_DEPENDS ${parent}/*/CMakeLists.txt)
+  foreach(list IN LISTS lists)
+    get_filename_component(folder ${list} DIRECTORY)
+    add_subdirectory(${folder})
+  endforeach()
+endfunction()

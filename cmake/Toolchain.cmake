@@ -17,6 +17,20 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-plt)
+
+# In a release, shared libraries are optimised across files when they are linked. Objects hold machine code as
+# well, so programs link quickly, unless they set the property SENNIT_OPTIMISE_LINK.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_BUILD_TYPE STREQUAL Release AND SENNIT_LTO)
+  set(is_library "$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>")
+  set(optimised "$<OR:${is_library},$<BOOL:$<TARGET_PROPERTY:SENNIT_OPTIMISE_LINK>>>")
+  add_compile_options("$<${optimised}:-flto;-ffat-lto-objects>")
+  add_link_options("$<IF:${optimised},-flto=auto,-fno-lto>")
+endif()
+
+# The build type Sanitize is the quickest to compile that still runs the tests at a bearable speed.
+set(CMAKE_C_FLAGS_SANITIZE "-Og -g1")
+set(CMAKE_CXX_FLAGS_SANITIZE "-Og -g1")
+
 if(SENNIT_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 
+# All that the sanitizer builds compile and run.
+add_custom_target(googletest_programs)
+
 # sennit_test(NAME SOURCES file... USES target... [LABELS label...] [TIMEOUT seconds] [ENVIRONMENT A=B...])
 #
 # One GoogleTest program, run as one CTest test on a private host (a network namespace of its own).
@@ -13,15 +16,10 @@ function(sennit_test name)
   target_link_libraries(${name} PRIVATE ${test_USES} GTest::gtest_main)
   # Test code is mostly run once, so the time to compile it matters more than its speed.
   target_compile_options(${name} PRIVATE -O0)
-  set_target_properties(${name} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+  add_dependencies(googletest_programs ${name})
   add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost $<TARGET_FILE:${name}> --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT}
+  set_tests_properties(${name} PROPERTIES LABELS "googletest;${test_LABELS}" TIMEOUT ${test_TIMEOUT}
                                           ENVIRONMENT "${test_ENVIRONMENT}")
 endfunction()
 
-# Every folder here that has a CMakeLists.txt is a suite.
-file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
-foreach(suite IN LISTS suites)
-  get_filename_component(folder ${suite} DIRECTORY)
-  add_subdirectory(${folder})
-endforeach()
+sennit_add_folders(${CMAKE_CURRENT_SOURCE_DIR})

@@ -1,0 +1,72 @@
+# The short way to every task. Each target installs the Debian packages that it lacks, and says so.
+# docs/development.md describes the variables and the plain CMake commands underneath.
+
+BUILD ?= build/release
+VENV ?= build/venv
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+MPIRUN ?= mpirun
+SANITIZE ?= address,undefined
+
+comma := ,
+sanitized := build/$(subst $(comma),-,$(SANITIZE))
+configure = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS) \
+	$(if $(shell command -v ccache),-DCMAKE_C_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+compile = cmake --build $(BUILD) -j $(JOBS)
+ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
+
+.NOTPARALLEL:
+.PHONY: all help run test test-sanitized test-rdma bench lint install clean \
+	configure configure-tests
+
+all: configure ## Build the sennit command, the provider and the libraries
+	$(compile)
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s%s\n", $$1, $$2 }'
+
+run: packages-mpi configure ## Run an MPI program over shared memory and over TCP
+	$(configure) -B $(BUILD) -DSENNIT_EXAMPLES=ON
+	$(compile) --target sennit_command sennit-fi mpi_tour
+	@examples/mpi/run $(BUILD) $(MPIRUN)
+
+test: configure-tests ## Run the tests that need no special hardware or emulator
+	$(compile)
+	$(ctest) --test-dir $(BUILD) -LE rdma $(CTEST_FLAGS)
+
+test-sanitized: packages-build packages-mpi packages-test ## Run the GoogleTest programs with SANITIZE=address,undefined or thread
+	$(configure) -B $(sanitized) -DCMAKE_BUILD_TYPE=Sanitize -DSENNIT_TESTS=ON -DSENNIT_SANITIZE=$(SANITIZE)
+	cmake --build $(sanitized) -j $(JOBS) --target googletest_programs
+	$(ctest) --test-dir $(sanitized) -L googletest -LE rdma $(CTEST_FLAGS)
+
+test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (Soft-RoCE in QEMU)
+	$(compile)
+	$(ctest) --test-dir $(BUILD) -L rdma -j 1 $(CTEST_FLAGS)
+
+bench: packages-bench configure-tests $(VENV)/ready ## Measure Sennit beside its peers; BENCH='compare shm' runs one part
+	$(compile) --target sennit_command sennit-fi floors
+	$(VENV)/bin/python bench/run --build $(BUILD) $(BENCH)
+
+lint: packages-lint configure-tests $(VENV)/ready ## Check the layout and lint all code; LINT=format runs one check
+	VENV=$(VENV) tools/lint $(BUILD) $(LINT)
+
+install: all ## Install into PREFIX
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean: ## Remove everything that was built
+	rm -rf build
+
+configure: packages-build
+	$(configure) -B $(BUILD)
+
+configure-tests: packages-build packages-mpi packages-test
+	$(configure) -B $(BUILD) -DSENNIT_TESTS=ON
+
+packages-%:
+	@tools/install-packages $*
+
+$(VENV)/ready: tools/requirements.txt | packages-build
+	@echo "Installing the Python tools into $(VENV)"
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@

@@ -1,0 +1,87 @@
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "base/error.hpp"
+#include "base/log.hpp"
+#include "cli/command.hpp"
+#include "cli/launch.hpp"
+#include "cli/setup.hpp"
+
+namespace sennit::cli {
+namespace {
+
+struct RunOptions {
+  bool print_environment = false;
+  std::vector<std::string> command;
+};
+
+std::string provider_folder() {
+  const std::string provider = provider_path();
+  if (access(provider.c_str(), R_OK) != 0) {
+    fail(Errc::unsupported,
+         "cannot read the provider {}: {}. Keep bin/ and lib/ of an installation together; if it was built "
+         "without libfabric, install libfabric-dev and build again.",
+         provider, std::strerror(errno));
+  }
+  return provider.substr(0, provider.rfind('/'));
+}
+
+/// Becomes the command, so that signals and the exit status are its own. Fails with a shell's statuses.
+int execute(std::vector<std::string>& command) {
+  std::vector<char*> arguments;
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  execvp(arguments[0], arguments.data());
+  const int number = errno;
+  print_line(fmt::format("cannot run {}: {}. Check the name, PATH and the file's mode.", command[0],
+                         std::strerror(number)));
+  return number == ENOENT ? 127 : 126;
+}
+
+int run(RunOptions& options) {
+  if (options.print_environment != options.command.empty()) {
+    fail(Errc::invalid_argument,
+         "give either a command or --print-env, as in: sennit run mpirun -n 4 ./program");
+  }
+  if (!options.command.empty() && options.command[0].starts_with('-')) {
+    fail(Errc::invalid_argument,
+         "run has no option {}. A launcher's options go after its name, as in: "
+         "sennit run mpirun -n 4 ./program",
+         options.command[0]);
+  }
+  checked_settings();
+  const Launch launch = plan_launch(provider_folder());
+  check_launcher(options.command);
+  for (const std::string& warning : launch.warnings) print_line("warning: " + warning);
+
+  if (options.print_environment) {
+    for (const auto& [name, value] : launch.variables)
+      fmt::print("export {}={}\n", name, shell_quoted(value));
+    return 0;
+  }
+  for (const auto& [name, value] : launch.variables) {
+    if (setenv(name.c_str(), value.c_str(), 1) != 0) throw std::bad_alloc();
+  }
+  return execute(options.command);
+}
+
+}  // namespace
+
+void define_run(Command& command) {
+  auto options = std::make_shared<RunOptions>();
+  command.flag("--print-env", options->print_environment,
+               "Print the variables as shell commands and run nothing");
+  command.remaining("COMMAND [ARG...]", options->command);
+  command.footer(
+      "Examples:\n"
+      "  sennit run mpirun -n 4 ./program\n"
+      "  FI_SENNIT_STATS=1 sennit run ./job.sh\n"
+      "  eval \"$(sennit run --print-env)\"");
+  command.action([options] { return run(*options); });
+}
+
+}  // namespace sennit::cli

@@ -1,0 +1,27 @@
+#include "cli/setup.hpp"
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.hpp"
+#include "base/text.hpp"
+
+namespace sennit::cli {
+
+std::string provider_path() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() /
+         "lib/libfabric/libsennit-fi.so";
+}
+
+Settings checked_settings() {
+  const std::vector<std::string> misspelt = misspelt_variables();
+  if (!misspelt.empty()) throw Error(Errc::invalid_argument, join(misspelt, "\nsennit: "));
+  return Settings::from_environment();
+}
+
+std::string variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace sennit::cli

@@ -1,0 +1,19 @@
+// What every subcommand needs to know of this installation and its environment.
+#pragma once
+
+#include <string>
+
+#include "base/settings.hpp"
+
+namespace sennit::cli {
+
+/// Where the provider is, or would be: lib/libfabric beside this program's folder, wherever that was moved.
+std::string provider_path();
+
+/// The settings in the environment. Throws if a value is bad or a FI_SENNIT_* variable is no setting.
+Settings checked_settings();
+
+/// The variable's value; empty if it is not set.
+std::string variable(const std::string& name);
+
+}  // namespace sennit::cli

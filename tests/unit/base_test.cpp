@@ -1,0 +1,171 @@
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "base/bytes.hpp"
+#include "base/error.hpp"
+#include "base/list.hpp"
+#include "base/pool.hpp"
+#include "base/settings.hpp"
+#include "base/text.hpp"
+#include "memory/buffer.hpp"
+
+namespace sennit {
+namespace {
+
+using namespace std::chrono_literals;
+using Words = std::vector<std::string>;
+
+TEST(Text, ReadsSizesAsPeopleWriteThem) {
+  for (const char* text : {"65536", "64k", "64 KiB", " 64KB\r\n", "'64K'", "0.0625M"}) {
+    EXPECT_EQ(parse_size(text), 64 * KiB) << text;
+  }
+  for (const char* text : {"", "k", "-1", "64x", "1e3", "nan", "64 k b", "99999999999999999999"}) {
+    EXPECT_FALSE(parse_size(text)) << text;
+  }
+}
+
+TEST(Text, ReadsDurationsAndSwitches) {
+  EXPECT_EQ(parse_duration("30"), 30s);
+  EXPECT_EQ(parse_duration("500 ms"), 500ms);
+  EXPECT_EQ(parse_duration("1.5min"), 90s);
+  EXPECT_FALSE(parse_duration("3 days"));
+  EXPECT_EQ(parse_switch("Yes"), true);
+  EXPECT_EQ(parse_switch("0"), false);
+  EXPECT_FALSE(parse_switch("2"));
+  EXPECT_FALSE(parse_count("12 monkeys"));
+}
+
+TEST(Text, ReadsBackWhatItFormats) {
+  for (const std::size_t size : {0UL, 1UL, 1023UL, 64 * KiB, 64 * KiB + 1, 3072 * MiB}) {
+    EXPECT_EQ(parse_size(format_size(size)), size);
+  }
+  for (const auto duration : {1ms, 1000ms, 1001ms})
+    EXPECT_EQ(parse_duration(format_duration(duration)), duration);
+}
+
+TEST(Text, SplitsListsAndFindsTheNearestWord) {
+  const Words words = split_list(" shm,, tcp;ofi\n");
+  EXPECT_EQ(words, (Words{"shm", "tcp", "ofi"}));
+  EXPECT_EQ(join(words, "+"), "shm+tcp+ofi");
+  EXPECT_EQ(nearest("tpc", words), "tcp");
+}
+
+std::string refusal(std::string_view name, std::string_view value) {
+  try {
+    Settings().set(name, value);
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), Errc::invalid_argument);
+    return error.what();
+  }
+  return "accepted";
+}
+
+TEST(Settings, EachAcceptsItsOwnDefault) {
+  for (const SettingInfo& setting : setting_table()) {
+    Settings settings;
+    const std::string shown = setting.show(settings);
+    settings.set(setting.name, shown);
+    EXPECT_EQ(setting.show(settings), shown) << setting.name;
+  }
+}
+
+TEST(Settings, ARefusalNamesTheVariableAndTheFix) {
+  const std::array<std::array<const char*, 3>, 6> cases{{
+      {"links", "shm,tpc", "Did you mean tcp?"},
+      {"link", "shm", "Did you mean FI_SENNIT_LINKS?"},
+      {"stats", "maybe", "FI_SENNIT_STATS cannot be 'maybe'. It accepts on or off."},
+      {"tcp_streams", "0", "a number from 1 to 8"},
+      {"port_range", "5000-4000", "FI_SENNIT_PORT_RANGE"},
+      {"port_range", "70000", "FI_SENNIT_PORT_RANGE"},
+  }};
+  for (const auto& [name, value, expected] : cases) {
+    EXPECT_NE(refusal(name, value).find(expected), std::string::npos) << refusal(name, value);
+  }
+}
+
+TEST(Settings, ComeFromTheEnvironment) {
+  setenv("FI_SENNIT_LINKS", "TCP", 1);
+  setenv("FI_SENNIT_PEER_TIMEOUT", "", 1);
+  setenv("FI_SENNIT_STAT", "1", 1);
+  const Settings settings = Settings::from_environment();
+  const Words misspelt = misspelt_variables();
+  for (const char* name : {"FI_SENNIT_LINKS", "FI_SENNIT_PEER_TIMEOUT", "FI_SENNIT_STAT"}) unsetenv(name);
+
+  EXPECT_TRUE(settings.allows("tcp"));
+  EXPECT_FALSE(settings.allows("shm"));
+  EXPECT_EQ(settings.peer_timeout, Settings().peer_timeout);
+  EXPECT_EQ(misspelt, Words{"FI_SENNIT_STAT is not a Sennit setting. Did you mean FI_SENNIT_STATS?"});
+}
+
+TEST(Bytes, CopyTouchesExactlyTheRange) {
+  std::array<char, 48> from{};
+  std::iota(from.begin(), from.end(), 1);
+  for (std::size_t size = 0; size <= 40; ++size) {
+    std::array<char, 48> to{};
+    std::array<char, 48> expected{};
+    copy_bytes(&to[3], &from[1], size);
+    std::memcpy(&expected[3], &from[1], size);
+    EXPECT_EQ(to, expected) << size;
+  }
+}
+
+struct Item : ListHook<> {
+  std::uint32_t slot = 0;
+  Item* next_free = nullptr;
+};
+
+TEST(Pool, KeepsAddressesAndReusesItems) {
+  Pool<Item> pool;
+  std::set<Item*> taken;
+  for (int i = 0; i < 100; ++i) EXPECT_TRUE(taken.insert(&pool.take()).second);
+  for (Item* item : taken) EXPECT_EQ(pool.at(item->slot), item);
+  const std::size_t capacity = pool.capacity();
+  EXPECT_EQ(pool.at(capacity), nullptr);
+  for (Item* item : taken) pool.give(*item);
+  for (int i = 0; i < 100; ++i) pool.take();
+  EXPECT_EQ(pool.capacity(), capacity);
+}
+
+TEST(List, KeepsOrderWhileAVisitorRemovesItems) {
+  std::array<Item, 5> items;
+  List<Item> list;
+  for (Item& item : items) list.push_back(item);
+  list.for_each([&](Item& item) {
+    if ((&item - items.data()) % 2 == 0) item.unlink();
+  });
+  EXPECT_EQ(list.pop_front(), &items[1]);
+  EXPECT_EQ(list.pop_front(), &items[3]);
+  EXPECT_EQ(list.pop_front(), nullptr);
+}
+
+TEST(Cursor, GathersWhatItScatteredInAnyPieces) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 200; ++round) {
+    std::array<std::array<std::byte, 16>, 6> storage{};
+    std::vector<iovec> segments;
+    for (auto& piece : storage) segments.push_back({piece.data(), random() % (piece.size() + 1)});
+    const std::size_t size = memory::total_size(segments);
+    std::vector<std::byte> sent(size);
+    std::vector<std::byte> received(size);
+    for (std::byte& byte : sent) byte = static_cast<std::byte>(random());
+
+    for (memory::Cursor cursor(segments, size); cursor.left() > 0;) {
+      cursor.scatter(&sent[size - cursor.left()], 1 + random() % cursor.left());
+    }
+    for (memory::Cursor cursor(segments, size); cursor.left() > 0;) {
+      std::array<iovec, 6> room{};
+      const std::size_t step = 1 + random() % cursor.left();
+      ASSERT_EQ(memory::total_size(cursor.peek(room, step)), step);
+      cursor.gather(&received[size - cursor.left()], step);
+    }
+    ASSERT_EQ(received, sent);
+  }
+}
+
+}  // namespace
+}  // namespace sennit
