@@ -25,4 +25,14 @@ bool prepare_for_nic(const Placement& placement) noexcept;
 /// Call after a NIC has written to the allocation and before reporting that: makes the GPU see the bytes.
 bool flush_nic_writes(const Placement& placement) noexcept;
 
+struct PciAddress {
+  std::uint16_t domain = 0;
+  std::uint8_t bus = 0;
+  std::uint8_t device = 0;
+  std::uint8_t function = 0;
+};
+
+/// Of the GPU that holds the allocation, for choosing the nearest NIC.
+std::optional<PciAddress> pci_address(const Placement& placement) noexcept;
+
 }  // namespace sennit::memory

@@ -4,43 +4,14 @@
 // an Error that names the vendor's call and its answer.
 #pragma once
 
-#include <array>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "base/error.hpp"
+#include "memory/copies.hpp"
 #include "memory/dmabuf.hpp"
-#include "memory/placement.hpp"
+#include "memory/ticket.hpp"
 
 namespace sennit::memory {
-
-/// One end of a copy. Without a placement it is an address that Driver::pin returned.
-struct Side {
-  std::byte* address = nullptr;
-  const Placement* placement = nullptr;
-};
-
-enum class CopyId : std::uint64_t {};
-
-/// Asynchronous copies in one context, used by one thread at a time. They may end in any order.
-class CopyQueue {
- public:
-  virtual ~CopyQueue() = default;
-  virtual CopyId start(Side to, Side from, std::size_t size) = 0;
-  /// Once this has returned true or thrown, the copy touches no memory and its id is spent.
-  virtual bool finished(CopyId copy) = 0;
-};
-
-/// A piece of device memory that another process maps as a whole. It travels on the wire.
-struct Extent {
-  std::uint64_t address = 0;  ///< In the process that owns it.
-  std::uint64_t size = 0;
-  std::uint64_t allocation = 0;
-};
-
-/// The vendor's name for an extent of plain memory.
-using IpcHandle = std::array<std::byte, 64>;
 
 class Driver {
  public:
@@ -59,7 +30,7 @@ class Driver {
   /// Lets a queue of `to` read `from`, which is in this process. Throws if it cannot.
   virtual void reach(const Placement& to, const Placement& from) = 0;
 
-  /// The extent around an address of an exportable allocation.
+  /// The extent around an address of an exportable allocation. Throws if that has been freed.
   virtual Extent extent_at(const Placement& placement, const std::byte* address) = 0;
   virtual IpcHandle export_handle(const Placement& placement) = 0;
   virtual os::Descriptor export_descriptor(const Placement& placement, const Extent& extent) = 0;
@@ -69,9 +40,14 @@ class Driver {
   virtual void unmap(const Placement& mapping) noexcept = 0;
 
   virtual Dmabuf export_dmabuf(const Placement& placement, const std::byte* address, std::size_t size) = 0;
+  virtual PciAddress pci_address(const Placement& placement) = 0;
   virtual void prepare_for_nic(const Placement& placement) = 0;
   virtual void flush_nic_writes(const Placement& placement) = 0;
 };
+
+[[noreturn]] inline void fail_as_freed() {
+  fail(Errc::invalid_argument, "the memory was freed after it was registered. Register it again.");
+}
 
 /// These throw, saying why, if the library is not there or finds no GPU.
 std::unique_ptr<Driver> load_cuda();

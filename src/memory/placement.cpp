@@ -88,6 +88,12 @@ std::optional<Dmabuf> export_dmabuf(const Placement& placement, const void* addr
   return std::nullopt;
 }
 
+std::optional<PciAddress> pci_address(const Placement& placement) noexcept try {
+  return placement.driver->pci_address(placement);
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
 bool prepare_for_nic(const Placement& placement) noexcept try {
   if (placement.origin == Origin::managed || placement.origin == Origin::pool) return false;
   placement.driver->prepare_for_nic(placement);
