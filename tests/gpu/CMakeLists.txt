@@ -1,0 +1,22 @@
+# sennit_gpu_support gives any suite device memory, backed by the doubles. A program that is not built here gets
+# them from LD_PRELOAD=BUILD/gpu-doubles/libcuda.so.1 (or libhsa-runtime64.so.1).
+set(doubles ${PROJECT_BINARY_DIR}/gpu-doubles)
+
+add_library(sennit_gpu_support STATIC support.cpp)
+target_include_directories(sennit_gpu_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(sennit_gpu_support PRIVATE SENNIT_DOUBLES="${doubles}")
+target_link_libraries(sennit_gpu_support PUBLIC sennit_memory PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(sennit_gpu_board OBJECT doubles/board.cpp)
+set(cuda_library cuda)
+set(hsa_library hsa-runtime64)
+foreach(vendor cuda hsa)
+  if(TARGET sennit_${vendor}_headers)
+    add_library(sennit_${vendor}_double SHARED doubles/${vendor}.cpp)
+    target_link_libraries(sennit_${vendor}_double PRIVATE sennit_gpu_board sennit_${vendor}_headers)
+    set_target_properties(sennit_${vendor}_double PROPERTIES OUTPUT_NAME ${${vendor}_library} SOVERSION 1
+                                                             LIBRARY_OUTPUT_DIRECTORY ${doubles})
+    target_link_libraries(sennit_gpu_support PRIVATE sennit_${vendor}_headers)
+    add_dependencies(sennit_gpu_support sennit_${vendor}_double)
+  endif()
+endforeach()
