@@ -20,3 +20,5 @@ foreach(vendor cuda hsa)
     add_dependencies(sennit_gpu_support sennit_${vendor}_double)
   endif()
 endforeach()
+
+sennit_test(gpu_test SOURCES memory_test.cpp USES sennit_gpu_support sennit_os LABELS gpu)

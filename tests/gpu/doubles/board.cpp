@@ -63,6 +63,7 @@ std::shared_ptr<Physical> Physical::from_descriptor(int descriptor) {
 }
 
 std::shared_ptr<Physical> Physical::from_name(const Name& name) {
+  if (name.check != name.digest()) return nullptr;
   const std::string path = "/proc/" + std::to_string(name.process) + "/fd/" + std::to_string(name.descriptor);
   struct stat status {};
   if (stat(path.c_str(), &status) != 0 || status.st_ino != name.inode) return nullptr;
@@ -74,7 +75,12 @@ Physical::~Physical() {
   close(descriptor);
 }
 
-Name Physical::name() const { return {getpid(), descriptor, inode, size}; }
+Name Physical::name() const {
+  Name name{getpid(), descriptor, inode, 0};
+  name.check = name.digest();
+  return name;
+}
+
 int Physical::duplicate() const { return fcntl(descriptor, F_DUPFD_CLOEXEC, 0); }
 
 Address Board::reserve(std::size_t size, std::size_t alignment) {

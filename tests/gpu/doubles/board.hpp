@@ -29,7 +29,9 @@ struct Name {
   std::int32_t process;
   std::int32_t descriptor;
   std::uint64_t inode;
-  std::uint64_t size;
+  std::uint32_t check;  ///< A damaged name is refused before anything is looked up.
+
+  [[nodiscard]] std::uint32_t digest() const { return process * 0x9E3779B1U ^ descriptor * 0x85EBCA6BU; }
 };
 
 struct Physical {

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "gpu/processes.hpp"
+#include "gpu/support.hpp"
+
+namespace sennit::test::gpu {
+
+/// How many devices a vendor has here. A child finds out, so this process can still fork.
+inline int device_count(Kind vendor) {
+  if (!real()) return 2;
+  return run_children(1, 120, [&](const Partner&) { return 64 + start(vendor); }) - 64;
+}
+
+inline bool built_with(Kind vendor) { return std::ranges::count(vendors(), vendor) > 0; }
+
+/// Runs a case in children that have started those vendors' drivers. Their failures are the case's.
+inline void in_children(int count, const std::vector<Kind>& needed,
+                        const std::function<void(const Partner&)>& body) {
+  for (const Kind vendor : needed) {
+    if (!built_with(vendor) || device_count(vendor) < 1) GTEST_SKIP() << "no " << name(vendor) << " device";
+  }
+  const int status = run_children(count, 120, [&](const Partner& partner) {
+    for (const Kind vendor : needed) start(vendor);
+    body(partner);
+    return testing::Test::HasFailure() ? 1 : 0;
+  });
+  ASSERT_EQ(status, 0) << "a child failed; above 128, by a signal";
+}
+
+inline void alone(Kind vendor, const std::function<void()>& body) {
+  in_children(1, {vendor}, [&](const Partner&) { body(); });
+}
+
+/// Runs each of its cases for each vendor.
+class EachVendor : public testing::TestWithParam<Kind> {
+ public:
+  static std::string label(const testing::TestParamInfo<Kind>& info) { return std::string(name(info.param)); }
+
+ protected:
+  const Kind vendor = GetParam();
+};
+
+inline testing::AssertionResult mentions(const std::string& text, std::string_view part) {
+  if (text.find(part) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "'" << text << "' does not mention '" << part << "'";
+}
+
+}  // namespace sennit::test::gpu
+
+/// For a case that turns a switch of the double or reads its counters.
+#define NEEDS_THE_DOUBLE() \
+  if (sennit::test::gpu::real()) GTEST_SKIP() << "needs the double"
