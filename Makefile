@@ -12,6 +12,7 @@ comma := ,
 sanitized := build/$(subst $(comma),-,$(SANITIZE))
 configure = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS) \
 	$(if $(shell command -v ccache),-DCMAKE_C_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+cuda = -DSENNIT_CUDA_INCLUDE="$$(tools/cuda-headers build/cuda-headers)"
 compile = cmake --build $(BUILD) -j $(JOBS)
 ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
@@ -25,8 +26,8 @@ all: configure ## Build the sennit command, the provider and the libraries
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s%s\n", $$1, $$2 }'
 
-run: packages-mpi configure ## Run an MPI program over shared memory and over TCP
-	$(configure) -B $(BUILD) -DSENNIT_EXAMPLES=ON
+run: packages-build packages-mpi ## Run an MPI program over shared memory and over TCP
+	$(configure) -B $(BUILD) $(cuda) -DSENNIT_EXAMPLES=ON
 	$(compile) --target sennit_command sennit-fi mpi_tour
 	@examples/mpi/run $(BUILD) $(MPIRUN)
 
@@ -35,7 +36,7 @@ test: configure-tests ## Run the tests that need no special hardware or emulator
 	$(ctest) --test-dir $(BUILD) -LE rdma $(CTEST_FLAGS)
 
 test-sanitized: packages-build packages-mpi packages-test ## Run the GoogleTest programs with SANITIZE=address,undefined or thread
-	$(configure) -B $(sanitized) -DCMAKE_BUILD_TYPE=Sanitize -DSENNIT_TESTS=ON -DSENNIT_SANITIZE=$(SANITIZE)
+	$(configure) -B $(sanitized) -DCMAKE_BUILD_TYPE=Sanitize $(cuda) -DSENNIT_TESTS=ON -DSENNIT_SANITIZE=$(SANITIZE)
 	cmake --build $(sanitized) -j $(JOBS) --target googletest_programs
 	$(ctest) --test-dir $(sanitized) -L googletest -LE rdma $(CTEST_FLAGS)
 
@@ -60,7 +61,7 @@ configure: packages-build
 	$(configure) -B $(BUILD)
 
 configure-tests: packages-build packages-mpi packages-test
-	$(configure) -B $(BUILD) -DSENNIT_TESTS=ON
+	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON
 
 packages-%:
 	@tools/install-packages $*

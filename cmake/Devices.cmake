@@ -18,8 +18,8 @@ if(cuda_folder AND cuda_version GREATER_EQUAL 12010)
   target_include_directories(sennit_cuda_headers SYSTEM INTERFACE ${cuda_folder})
   target_compile_definitions(sennit_cuda_headers INTERFACE SENNIT_HAVE_CUDA)
 elseif(SENNIT_CUDA)
-  message(STATUS "Building without CUDA: found no cuda.h of release 12.1 or later. "
-                 "Run tools/cuda-headers FOLDER and set SENNIT_CUDA_INCLUDE to what it prints.")
+  message(WARNING "Building without CUDA: found no cuda.h of release 12.1 or later. "
+                  "Run tools/cuda-headers FOLDER and set SENNIT_CUDA_INCLUDE to what it prints.")
 endif()
 
 if(SENNIT_ROCM)
@@ -30,5 +30,5 @@ if(hsa_folder)
   target_include_directories(sennit_hsa_headers SYSTEM INTERFACE ${hsa_folder})
   target_compile_definitions(sennit_hsa_headers INTERFACE SENNIT_HAVE_ROCM)
 elseif(SENNIT_ROCM)
-  message(STATUS "Building without ROCm: found no hsa/hsa_ext_amd.h. Install libhsa-runtime-dev or set ROCM_PATH.")
+  message(WARNING "Building without ROCm: found no hsa/hsa_ext_amd.h. Install libhsa-runtime-dev or set ROCM_PATH.")
 endif()
