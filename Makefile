@@ -45,7 +45,7 @@ test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (So
 	$(ctest) --test-dir $(BUILD) -L rdma -j 1 $(CTEST_FLAGS)
 
 bench: packages-bench configure-tests $(VENV)/ready ## Measure Sennit beside its peers; BENCH='compare shm' runs one part
-	$(compile) --target sennit_command sennit-fi floors
+	$(compile) --target sennit_command sennit-fi floors fabric_bench
 	$(VENV)/bin/python bench/run --build $(BUILD) $(BENCH)
 
 lint: packages-lint configure-tests $(VENV)/ready ## Check the layout and lint all code; LINT=format runs one check

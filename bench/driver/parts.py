@@ -1,0 +1,141 @@
+"""The parts of `make bench`. Each runs inside test hosts, prints a table, and is False on failure."""
+
+import re
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from driver.stacks import BENCH, OPEN_MPI_PEERS, SENNIT, YIELDING, Line, Mpi, open_mpi_stacks, over_sennit
+from driver.turns import Case, cell, measure, show
+
+K, M = 1 << 10, 1 << 20
+PAIR_CASES = [
+    *(Case("latency", size) for size in (8, 4 * K, 64 * K, M)),
+    *(Case("exchange", size) for size in (64 * K, M)),
+    *(Case("stream", size) for size in (8, 4 * K, 64 * K, 4 * M)),
+    Case("deep", 8),
+]
+PINNED = "--bind-to core"
+
+
+@dataclass(frozen=True)
+class Request:
+    build: Path
+    link: str
+    rounds: int
+
+
+def compare(request: Request) -> bool:
+    """Sennit beside its peers under one Open MPI 5 binary"""
+    mpi = Mpi.installed("openmpi")
+    stacks = open_mpi_stacks(request.build, mpi, request.link, PINNED)
+    return show(measure(mpi, stacks, PAIR_CASES, request.rounds))
+
+
+def sweep(request: Request) -> bool:
+    """The same at every power of two from 1 B to 64 MiB; redraws docs/sweep-LINK.svg"""
+    from driver.plot import draw  # Only this part needs matplotlib.
+
+    mpi = Mpi.installed("openmpi")
+    cases = [Case(pattern, 1 << power) for pattern in ("latency", "stream") for power in range(27)]
+    stacks = open_mpi_stacks(request.build, mpi, request.link, PINNED)
+    rows = measure(mpi, stacks, cases, request.rounds, goal_s=0.005)
+    if not show(rows):
+        return False
+    medium = {"shm": "shared memory", "tcp": "TCP"}[request.link]
+    draw(rows, f"Open MPI 5, two ranks, {medium}", BENCH.parent / f"docs/sweep-{request.link}.svg")
+    return True
+
+
+def mpich(request: Request) -> bool:
+    """MPICH 5 over Sennit and over libfabric's own provider"""
+    mpi = Mpi.installed("mpich")
+    line = mpi.line("-bind-to core")
+    theirs = ["env", f"FI_PROVIDER={request.link}", "MPIR_CVAR_CH4_NETMOD=ofi", "MPIR_CVAR_NOLOCAL=1", *line]
+    stacks = {f"ofi-{request.link}": theirs, SENNIT: over_sennit(request.build, line, request.link)}
+    return show(measure(mpi, stacks, PAIR_CASES, request.rounds))
+
+
+def crowd(request: Request) -> bool:
+    """Three senders to one (stream) and all-to-all: four ranks on two hosts, beside stock Open MPI 5"""
+    mpi = Mpi.installed("openmpi")
+    cases = [Case(pattern, size) for pattern in ("stream", "alltoall") for size in (8, 4 * K, 64 * K, M)]
+    stacks = {"stock": mpi.line(YIELDING), SENNIT: over_sennit(request.build, mpi.line(YIELDING))}
+    return show(measure(mpi, stacks, cases, request.rounds, ranks=4, goal_s=0.05))
+
+
+def flows(request: Request) -> bool:
+    """Bulk data between two hosts when each TCP flow is capped at 1 Gbit/s"""
+    for host in ("hosta", "hostb"):
+        subprocess.run(["on", host, str(BENCH / "cap-flows"), "1gbit"], check=True)
+    mpi = Mpi.installed("openmpi")
+    apart = "--map-by node --bind-to none"
+    stacks = {
+        "ompi-tcp": mpi.line(f"{apart} {OPEN_MPI_PEERS['tcp']['ompi-tcp']}"),
+        "one-stream": over_sennit(request.build, mpi.line(apart), "tcp", "FI_SENNIT_TCP_STREAMS=1"),
+        SENNIT: over_sennit(request.build, mpi.line(apart)),
+    }
+    return show(measure(mpi, stacks, [Case("stream", 4 * M)], request.rounds), by_placement=False)
+
+
+def run_hpcc(line: Line) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", Path(folder, "hpccinf.txt"))
+        subprocess.run([*line, "-n", "4", "hpcc"], cwd=folder, stdin=subprocess.DEVNULL, check=True)
+        return dict(re.findall(r"^(\w+)=(.*)$", Path(folder, "hpccoutf.txt").read_text(), re.MULTILINE))
+
+
+def hpcc(request: Request) -> bool:
+    """HPC Challenge, four ranks on two hosts, beside Debian's stock Open MPI 4.1"""
+    line = ["/usr/bin/mpirun.openmpi", *YIELDING.split()]
+    runs = [(run_hpcc(line), run_hpcc(over_sennit(request.build, line))) for _ in range(request.rounds)]
+    print(f"{'':38}{'stock':>12}{SENNIT:>12}{'lead':>8}")
+    for figure in (
+        "HPL_Tflops",
+        "PTRANS_GBs",
+        "MPIRandomAccess_GUPs",
+        "MPIFFT_Gflops",
+        "RandomlyOrderedRingBandwidth_GBytes",
+        "RandomlyOrderedRingLatency_usec",
+    ):
+        stock, ours = (statistics.median(float(run[side][figure]) for run in runs) for side in (0, 1))
+        lead = stock / ours if figure.endswith("usec") else ours / stock
+        print(f"{figure:38}{cell(stock, 5)}{cell(ours, 5)}{cell(lead, 2, 8)}")
+    return all(ours["Success"] == "1" for _, ours in runs)
+
+
+@dataclass(frozen=True)
+class Part:
+    run: Callable[[Request], bool]
+    links: tuple[str, ...] = ()
+    hosts: str = "testhost"
+    rounds: int = 21
+    needs_peers: bool = False
+
+
+def program(name: str, summary: str, *words: str) -> Callable[[Request], bool]:
+    def run(request: Request) -> bool:
+        return subprocess.call([str(request.build / "bin" / name), *words, *request.link.split()]) == 0
+
+    run.__doc__ = summary
+    return run
+
+
+BOTH = ("shm", "tcp")
+PARTS = {
+    "floors": Part(program("floors", "What the machine itself can do: cache lines, copies and bare TCP")),
+    "compare": Part(compare, BOTH, needs_peers=True),
+    "sweep": Part(sweep, BOTH, rounds=11, needs_peers=True),
+    "mpich": Part(mpich, BOTH, needs_peers=True),
+    "crowd": Part(crowd, hosts="twohosts", needs_peers=True),
+    "hpcc": Part(hpcc, hosts="twohosts", rounds=3),
+    "flows": Part(flows, hosts="twohosts", rounds=7, needs_peers=True),
+    "match": Part(program("fabric_bench", "The cost of a match among 100 and 50,000 entries", "match")),
+    "flood": Part(program("fabric_bench", "Memory growth when a receiver posts nothing", "flood"), BOTH),
+    "scatter": Part(program("fabric_bench", "20,000 writes of 8 KiB beside one block", "scatter"), BOTH),
+    "idle": Part(program("fabric_bench", "The processor time of an idle wait", "idle"), BOTH),
+}
