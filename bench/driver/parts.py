@@ -84,7 +84,7 @@ def flows(request: Request) -> bool:
 
 def run_hpcc(line: Line) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", Path(folder, "hpccinf.txt"))
+        shutil.copy(BENCH / "mpi/hpccinf.txt", folder)
         subprocess.run([*line, "-n", "4", "hpcc"], cwd=folder, stdin=subprocess.DEVNULL, check=True)
         return dict(re.findall(r"^(\w+)=(.*)$", Path(folder, "hpccoutf.txt").read_text(), re.MULTILINE))
 
