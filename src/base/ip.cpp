@@ -1,0 +1,64 @@
+#include "base/ip.hpp"
+
+#include <arpa/inet.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace sennit {
+namespace {
+
+constexpr std::array<std::uint8_t, 12> v4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+
+}  // namespace
+
+Ip Ip::from(Bytes bytes) {
+  Ip ip;
+  std::ranges::copy(v4_prefix, ip.octets.begin());
+  std::memcpy(ip.octets.data() + ip.octets.size() - bytes.size(), bytes.data(), bytes.size());
+  return ip;
+}
+
+std::optional<Ip> Ip::parse(std::string_view text) {
+  const std::string terminated(text);
+  std::array<std::byte, 16> bytes{};
+  if (inet_pton(AF_INET, terminated.c_str(), bytes.data()) == 1) return from(Bytes(bytes).first(4));
+  if (inet_pton(AF_INET6, terminated.c_str(), bytes.data()) == 1) return from(bytes);
+  return std::nullopt;
+}
+
+Ip Ip::loopback4() { return from(bytes_of(htonl(INADDR_LOOPBACK))); }
+
+bool Ip::is_v4() const { return std::equal(v4_prefix.begin(), v4_prefix.end(), octets.begin()); }
+
+bool Ip::is_any() const {
+  return std::ranges::all_of(bytes(), [](std::byte octet) { return octet == std::byte{0}; });
+}
+
+bool Ip::is_loopback() const {
+  return is_v4() ? octets[v4_prefix.size()] == IN_LOOPBACKNET : *this == from(bytes_of(in6addr_loopback));
+}
+
+Bytes Ip::bytes() const { return bytes_of(octets).subspan(is_v4() ? v4_prefix.size() : 0); }
+
+bool Ip::in_network(const Ip& network, std::size_t prefix_bits) const {
+  const Bytes ours = bytes();
+  const Bytes theirs = network.bytes();
+  if (ours.size() != theirs.size() || prefix_bits > 8 * ours.size()) return false;
+  for (std::size_t bit = 0; bit < prefix_bits; ++bit) {
+    if (((ours[bit / 8] ^ theirs[bit / 8]) & (std::byte{0x80} >> (bit % 8))) != std::byte{0}) return false;
+  }
+  return true;
+}
+
+std::string Ip::text() const {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(is_v4() ? AF_INET : AF_INET6, bytes().data(), text.data(), text.size());
+  return text.data();
+}
+
+std::string SocketAddress::text() const {
+  return ip.is_v4() ? fmt::format("{}:{}", ip.text(), port) : fmt::format("[{}]:{}", ip.text(), port);
+}
+
+}  // namespace sennit

@@ -1,0 +1,81 @@
+// Large transfers by cross-memory attach, with both processes copying at once.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <vector>
+
+#include "link/channel.hpp"
+#include "links/shm/layout.hpp"
+
+namespace sennit::links::shm {
+
+class Attach {
+ public:
+  struct Rights {
+    pid_t process = 0;    ///< The peer, in this PID namespace.
+    bool ours = false;    ///< We may reach its memory.
+    bool theirs = false;  ///< It may reach ours.
+  };
+
+  /// `socket` tells whether the process id still names the peer.
+  Attach(Control& inbound, Control& outbound, int socket, Rights rights)
+      : inbound_(inbound), outbound_(outbound), socket_(socket), rights_(rights) {}
+
+  // As in link::Channel.
+  std::optional<link::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket);
+  void withdraw(link::ExposureId exposure);
+  bool pull(link::PullId id, Bytes ticket, const memory::Buffer& into);
+  void abandon(link::PullId id);
+
+  [[nodiscard]] bool active() const { return exposed_ != 0 || !pulls_.empty(); }
+  /// Whether advance() would do something.
+  [[nodiscard]] bool has_work() const;
+
+  struct Step {
+    bool worked = false;
+    std::optional<link::PullId> ended;
+    bool succeeded = false;
+  };
+  /// Ends one pull, or copies one chunk.
+  Step advance();
+
+ private:
+  enum class Direction { read, write };
+
+  struct Exposure {
+    std::byte* address = nullptr;
+    std::size_t size = 0;
+    std::uint32_t generation = 0;
+  };
+
+  struct Pull {
+    link::PullId id;
+    std::uint32_t grant;
+    std::uint32_t generation;
+    std::uint64_t source;
+    std::byte* sink;
+    std::size_t size;
+    std::size_t chunk;
+    std::uint32_t chunks;
+  };
+
+  enum class Standing { claimable, waiting, finished, failed };
+  [[nodiscard]] Standing standing(const Pull& pull) const;
+  bool read_chunk(const Pull& pull);
+  [[nodiscard]] std::optional<std::uint32_t> grant_to_help() const;
+  void write_chunk(std::uint32_t index);
+  bool copy(Direction direction, Grant& grant, std::uint64_t name, iovec local, std::uint64_t remote);
+  void revoke(Grant& grant, std::uint64_t name);
+
+  Control& inbound_;
+  Control& outbound_;
+  int socket_;
+  Rights rights_;
+  std::uint64_t exposed_ = 0;  ///< A bit for each of our grants that is in use.
+  std::array<Exposure, grant_count> exposures_{};
+  std::vector<Pull> pulls_;
+};
+
+}  // namespace sennit::links::shm

@@ -1,0 +1,105 @@
+// A ring of frames with one writer and one reader. Neither trusts what the other keeps in shared memory.
+#pragma once
+
+#include "links/shm/layout.hpp"
+
+namespace sennit::links::shm {
+
+/// One side's position in a ring.
+class Ring {
+ public:
+  Ring(std::byte* memory, Geometry geometry)
+      : control_(reinterpret_cast<Control*>(memory)),
+        slots_(reinterpret_cast<Slot*>(memory + Geometry::slots_offset)),
+        data_(memory + geometry.data_offset()),
+        geometry_(geometry) {}
+
+  [[nodiscard]] Control& control() const { return *control_; }
+  [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+
+ protected:
+  static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
+  [[nodiscard]] Slot& slot() const { return slots_[frames_ & (geometry_.slots - 1)]; }
+  [[nodiscard]] std::uint16_t sequence() const { return static_cast<std::uint16_t>(frames_ + 1); }
+  [[nodiscard]] std::byte* data_at(std::uint64_t position) const {
+    return data_ + (position & (geometry_.bytes - 1));
+  }
+
+  /// Where the next body starts: it skips the end of the data ring if it would not fit there.
+  [[nodiscard]] std::uint64_t start_of(std::size_t size) const {
+    const std::uint64_t to_end = geometry_.bytes - (bytes_ & (geometry_.bytes - 1));
+    return size <= to_end ? bytes_ : bytes_ + to_end;
+  }
+
+  void advance(std::size_t size) {
+    ++frames_;
+    if (!fits_slot(size)) bytes_ = start_of(size) + round_up(size, cache_line);
+  }
+
+  Control* control_;
+  Slot* slots_;
+  std::byte* data_;
+  Geometry geometry_;
+  std::uint64_t frames_ = 0;
+  std::uint64_t bytes_ = 0;
+};
+
+class Writer : public Ring {
+ public:
+  using Ring::Ring;
+
+  /// Null if the ring is full.
+  std::byte* reserve(std::size_t size) {
+    if (!has_room(size)) [[unlikely]] {
+      slots_read_ = control_->slots_read.load(std::memory_order_acquire);
+      bytes_read_ = control_->bytes_read.load(std::memory_order_acquire);
+      if (!has_room(size)) return nullptr;
+    }
+    return fits_slot(size) ? slot().body.data() : data_at(start_of(size));
+  }
+
+  void commit(wire::Header header) {
+    header.link = sequence();
+    // The reader polls the header alone, so it must be the last store of the frame.
+    slot().header.store(std::bit_cast<std::uint64_t>(header), std::memory_order_release);
+    advance(header.size);
+  }
+
+ private:
+  [[nodiscard]] bool has_room(std::size_t size) const {
+    return frames_ - slots_read_ < geometry_.slots &&
+           (fits_slot(size) || start_of(size) + round_up(size, cache_line) - bytes_read_ <= geometry_.bytes);
+  }
+
+  // The reader's position when last looked at; the look is rare because it costs a cache miss.
+  std::uint64_t slots_read_ = 0;
+  std::uint64_t bytes_read_ = 0;
+};
+
+class Reader : public Ring {
+ public:
+  using Ring::Ring;
+
+  /// False if the next frame has not been committed yet.
+  bool peek(wire::Header& header) const {
+    header = std::bit_cast<wire::Header>(slot().header.load(std::memory_order_acquire));
+    return header.link == sequence();
+  }
+
+  /// Steps over the frame that peek() found, and gives its body; null if no body can be that large.
+  const std::byte* take(wire::Header header) {
+    if (header.size > geometry_.max_body()) [[unlikely]]
+      return nullptr;
+    const std::byte* body = fits_slot(header.size) ? slot().body.data() : data_at(start_of(header.size));
+    advance(header.size);
+    return body;
+  }
+
+  /// Gives the room of every frame taken back to the writer.
+  void release() {
+    control_->bytes_read.store(bytes_, std::memory_order_release);
+    control_->slots_read.store(frames_, std::memory_order_release);
+  }
+};
+
+}  // namespace sennit::links::shm

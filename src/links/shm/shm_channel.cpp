@@ -1,0 +1,231 @@
+#include "links/shm/shm_channel.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "os/socket.hpp"
+
+namespace sennit::links::shm {
+namespace {
+
+constexpr unsigned frames_per_poll = 64;
+/// The reader copies one piece of payload out while the writer copies the next one in.
+constexpr std::size_t payload_piece = 16 * KiB;
+/// Leaving Attention::polling costs a system call, so a reader enters it only after this many batches.
+constexpr std::uint32_t streak_to_poll = 64;
+constexpr std::size_t max_borrowed = 256;
+
+}  // namespace
+
+ShmChannel::ShmChannel(Owner& owner, os::Poller& poller, Connection connection, Shared shared)
+    : reader_(shared.inbound.data(), shared.inbound_geometry),
+      writer_(shared.outbound.data(), shared.outbound_geometry),
+      owner_(owner),
+      poller_(poller),
+      socket_(std::move(connection.socket)),
+      shared_(std::move(shared)),
+      attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights) {
+  traits_ = {.link = "shm",
+             .reason = shared_.rights.ours
+                           ? "the peer is on this host; large transfers use cross-memory attach"
+                           : "the peer is on this host; large transfers take two copies because " +
+                                 shared_.attach_remark,
+             .max_body = 8 * KiB,
+             .eager_limit = 128 * KiB,
+             .commit_is_arrival = true,
+             .same_host = true};
+  poller_.add(socket_.get(), EPOLLIN, this);
+}
+
+ShmChannel::~ShmChannel() {
+  if (socket_) poller_.remove(socket_.get(), this);
+}
+
+std::byte* ShmChannel::reserve(std::size_t size) {
+  std::byte* body = writer_.reserve(size);
+  if (body == nullptr) [[unlikely]] {
+    refused_ = size;
+    unsettle();
+  }
+  return body;
+}
+
+void ShmChannel::commit(wire::Header header, bool /*more*/) {
+  writer_.commit(header);
+  notify(false);
+}
+
+std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) {
+  const std::size_t total = memory::total_size(segments);
+  const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
+  memory::Cursor cursor(segments, total);
+  while (cursor.left() > 0) {
+    const std::size_t piece = std::min(cursor.left(), largest);
+    std::byte* body = reserve(piece);
+    if (body == nullptr) break;
+    cursor.gather(body, piece);
+    commit({static_cast<std::uint32_t>(piece), wire::Type::payload}, true);
+  }
+  return total - cursor.left();
+}
+
+void ShmChannel::ring_if_cold(bool only_expectant) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  Control& control = writer_.control();
+  Attention attention = control.attention.load();
+  if (attention != Attention::cold || (only_expectant && control.expectant.load() == 0)) return;
+  if (!control.attention.compare_exchange_strong(attention, Attention::wary)) return;
+  auto& doorbell = *reinterpret_cast<Doorbell*>(shared_.doorbell.data());
+  const std::uint32_t word = shared_.bell / 64;
+  doorbell.words[word].fetch_or(std::uint64_t{1} << (shared_.bell % 64));
+  doorbell.summary.fetch_or(std::uint64_t{1} << (word % 64));
+  // A full socket already holds a wake-up, and a closed one is noticed by reading it.
+  if (doorbell.asleep.load() != 0) os::send_bytes(socket_.get(), bytes_of(std::byte{}));
+}
+
+std::optional<link::ExposureId> ShmChannel::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
+  unsettle();
+  return attach_.expose(buffer, ticket);
+}
+
+void ShmChannel::withdraw(link::ExposureId exposure) {
+  attach_.withdraw(exposure);
+  notify(true);
+}
+
+bool ShmChannel::pull(link::PullId pull, Bytes ticket, const memory::Buffer& into) {
+  if (hung_up_ || !attach_.pull(pull, ticket, into)) return false;
+  unsettle();
+  notify(true);
+  return true;
+}
+
+void ShmChannel::abandon(link::PullId pull) { attach_.abandon(pull); }
+
+std::optional<std::uint32_t> ShmChannel::lend_descriptor(int descriptor) {
+  std::byte carrier{};
+  const iovec segment{&carrier, 1};
+  if (os::send_segments(socket_.get(), {&segment, 1}, {&descriptor, 1}) != 1) return std::nullopt;
+  return lent_++;
+}
+
+int ShmChannel::collect_descriptor(std::uint32_t number) {
+  read_socket();
+  const std::uint32_t index = number - first_borrowed_;
+  if (index >= borrowed_.size() || !borrowed_[index]) return -1;
+  const os::Descriptor descriptor = std::move(borrowed_[index]);
+  return fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0);
+}
+
+void ShmChannel::close() {
+  if (retired()) return;
+  receiver_ = nullptr;
+  poller_.remove(socket_.get(), this);
+  owner_.on_retired();
+}
+
+void ShmChannel::unsettle() {
+  unsettled_ = true;
+  if (!hot) owner_.heat(*this);
+}
+
+bool ShmChannel::work() {
+  if (retired()) return false;
+  bool worked = read_frames();
+  if (!unsettled_ || retired()) [[likely]]
+    return worked;
+  if (hung_up_) {
+    // The peer wrote its last frame before the socket closed, so an empty ring stays empty.
+    if (!worked) end({Errc::peer_lost, "its process ended or closed the connection"});
+    return true;
+  }
+  if (refused_ && writer_.reserve(*refused_) != nullptr) {
+    refused_.reset();
+    worked = true;
+  }
+  if (attach_.active()) worked |= advance_attach();
+  unsettled_ = hung_up_ || refused_ || attach_.active();
+  return worked;
+}
+
+bool ShmChannel::read_frames() {
+  wire::Header header{};
+  unsigned count = 0;
+  for (; count < frames_per_poll && !retired() && reader_.peek(header); ++count) {
+    const std::byte* body = reader_.take(header);
+    if (body == nullptr) [[unlikely]] {
+      end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
+                     reader_.geometry().max_body()));
+    } else if (header.type == wire::Type::payload) {
+      receiver_->on_payload({body, header.size});
+      reader_.release();
+    } else {
+      receiver_->on_frame(header, body);
+    }
+  }
+  if (count == 0) return false;
+  reader_.release();
+  notify(true);
+  used_ = true;
+  if (!polling_ && shared_.fences && ++streak_ >= streak_to_poll) [[unlikely]] {
+    polling_ = true;
+    reader_.control().attention.store(Attention::polling, std::memory_order_relaxed);
+  }
+  return true;
+}
+
+bool ShmChannel::advance_attach() {
+  const Attach::Step step = attach_.advance();
+  if (step.worked) notify(true);
+  if (step.ended) receiver_->on_pulled(*step.ended, step.succeeded);
+  return step.worked;
+}
+
+bool ShmChannel::look_away() {
+  streak_ = 0;
+  reader_.control().expectant.store(unsettled_ ? 1 : 0, std::memory_order_relaxed);
+  reader_.control().attention.store(Attention::cold, std::memory_order_release);
+  return std::exchange(polling_, false);
+}
+
+bool ShmChannel::has_work() {
+  wire::Header header{};
+  return !retired() && (reader_.peek(header) || hung_up_ || attach_.has_work() ||
+                        (refused_ && writer_.reserve(*refused_) != nullptr));
+}
+
+void ShmChannel::look_back() {
+  if (!polling_) reader_.control().attention.store(Attention::wary, std::memory_order_relaxed);
+}
+
+bool ShmChannel::idle() { return !std::exchange(used_, false) && !unsettled_; }
+
+void ShmChannel::on_ready(std::uint32_t /*events*/) { read_socket(); }
+
+void ShmChannel::read_socket() {
+  std::array<std::byte, 256> discarded{};
+  for (std::size_t reads = 0; reads < 2 * max_borrowed && !hung_up_; ++reads) {
+    const std::size_t before = borrowed_.size();
+    const ssize_t count = os::receive_descriptors(socket_.get(), discarded, borrowed_);
+    if (count == -EAGAIN || count == -EINTR) break;
+    if (count <= 0) {
+      hung_up_ = true;
+      unsettle();
+    }
+    // Only a descriptor cuts a read short of what the socket holds.
+    if (borrowed_.size() == before && count < std::ssize(discarded)) break;
+  }
+  if (borrowed_.size() <= max_borrowed) return;
+  const auto surplus = static_cast<std::uint32_t>(borrowed_.size() - max_borrowed);
+  borrowed_.erase(borrowed_.begin(), borrowed_.begin() + surplus);
+  first_borrowed_ += surplus;
+}
+
+void ShmChannel::end(const Error& reason) {
+  receiver_->on_closed(reason);
+  close();
+}
+
+}  // namespace sennit::links::shm

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/list.hpp"
+#include "links/common/link.hpp"
+
+namespace sennit::links::tcp {
+
+class TcpChannel;
+
+constexpr std::size_t max_body = 16 * KiB;
+constexpr std::size_t buffer_size = 256 * KiB;
+using Storage = std::unique_ptr<std::array<std::byte, buffer_size>>;
+
+/// What the channels of one link have in common. Buffers are shared, so an idle peer holds none.
+struct Common {
+  explicit Common(Host& served) : host(served) {}
+
+  Host& host;
+  std::uint64_t polls = 1;
+  bool polling = false;
+  bool retirements = false;
+  unsigned full = 0;         ///< Channels that wait for their socket to take more.
+  List<TcpChannel> holding;  ///< Channels with bytes to send at the next poll.
+  TcpChannel* last_heard = nullptr;
+  Storage input;
+  std::vector<Storage> spare_outputs;
+};
+
+/// Frames on a stream socket. The first frame after a poll leaves at once; the rest of a burst is gathered.
+class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
+ public:
+  TcpChannel(Common& common, Connection connection);
+  ~TcpChannel() override;
+
+  std::byte* reserve(std::size_t size) override;
+  void commit(wire::Header header, bool more) override;
+  std::size_t write_payload(memory::Segments segments, bool more) override;
+  [[nodiscard]] std::size_t undelivered() override;
+  void close() override;
+
+  /// Reads the socket and delivers what it held. True if it held anything.
+  bool read();
+  void flush();
+
+  /// A socket that is read at every poll is faster outside the poller, which each arrival would have to mark.
+  void set_watched(bool watched);
+
+  /// Ends the channel if sent bytes have long had no answer. True while some are unanswered.
+  bool check_network(std::chrono::milliseconds elapsed);
+  [[nodiscard]] bool retired() const { return receiver_ == nullptr; }
+
+ private:
+  void on_ready(std::uint32_t events) override;
+  void update_events();
+  void set_full(bool full);
+  [[nodiscard]] bool gathering(bool more) const;
+  void hold();
+  std::byte* room(std::size_t size);
+  std::size_t send(memory::Segments segments);
+  void consume(std::size_t size);
+  std::size_t copy_payload(memory::Segments segments, std::size_t total, bool more);
+  ssize_t read_once(bool& drained);
+  void parse(Bytes bytes);
+  void end(const Error& reason);
+
+  Common& common_;
+  os::Descriptor socket_;
+  bool local_;
+  bool watched_ = true;
+  bool full_ = false;
+  bool broken_ = false;  ///< A write failed. Output is dropped, and reading finds the end.
+  std::uint32_t events_ = EPOLLIN;
+
+  Storage output_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  std::size_t owed_ = 0;  ///< Payload that a header has announced, but that the socket has not taken.
+  std::uint64_t sent_in_poll_ = 0;
+
+  std::vector<std::byte> partial_;  ///< The start of a frame whose end has not arrived.
+  std::size_t payload_left_ = 0;
+  bool bulk_ = false;  ///< The last frames were large, so reading far ahead would only add a copy.
+
+  bool unanswered_ = false;
+  std::uint32_t segments_received_ = 0;
+  std::chrono::milliseconds silence_{0};
+};
+
+}  // namespace sennit::links::tcp

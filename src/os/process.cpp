@@ -1,0 +1,46 @@
+#include "os/process.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <string_view>
+
+#include "os/descriptor.hpp"
+
+namespace sennit::os {
+
+std::uint64_t pid_namespace() noexcept {
+  struct stat status {};
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
+pid_t this_thread() noexcept { return gettid(); }
+
+bool may_be_running(pid_t process, pid_t thread) noexcept {
+  std::array<char, 256> text{};
+  fmt::format_to_n(text.data(), text.size() - 1, "/proc/{}/task/{}/stat", process, thread);
+  const int file = open(text.data(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return true;
+  const ssize_t size = read(file, text.data(), text.size());
+  close(file);
+  // The state follows the thread's name, which is in parentheses and may contain some.
+  const std::string_view line(text.data(), size > 0 ? static_cast<std::size_t>(size) : 0);
+  const std::size_t end = line.rfind(") ");
+  if (end == std::string_view::npos || end + 2 >= line.size()) return true;
+  return line[end + 2] == 'R' || line[end + 2] == 'D';
+}
+
+ssize_t read_process(pid_t process, const iovec& local, const iovec* remote) noexcept {
+  const ssize_t count = process_vm_readv(process, &local, 1, remote, 1, 0);
+  return count < 0 ? -errno : count;
+}
+
+ssize_t write_process(pid_t process, const iovec& local, const iovec* remote) noexcept {
+  const ssize_t count = process_vm_writev(process, &local, 1, remote, 1, 0);
+  return count < 0 ? -errno : count;
+}
+
+}  // namespace sennit::os

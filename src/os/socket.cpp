@@ -1,0 +1,259 @@
+#include "os/socket.hpp"
+
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <memory>
+
+#include "base/text.hpp"
+
+namespace sennit::os {
+namespace {
+
+constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr std::size_t max_descriptors = 4;
+
+struct alignas(cmsghdr) Control {
+  std::array<std::byte, CMSG_SPACE(max_descriptors * sizeof(int))> bytes{};
+};
+
+Descriptor open_socket(int family) {
+  return Descriptor::try_open([&] { return socket(family, SOCK_STREAM | socket_flags, 0); });
+}
+
+void set_option(int socket, int level, int name, int value) {
+  setsockopt(socket, level, name, &value, sizeof value);
+}
+
+template <typename Address>
+sockaddr* generic(Address& address) {
+  return reinterpret_cast<sockaddr*>(&address);
+}
+
+Descriptor listen_on(Descriptor socket, const sockaddr* address, socklen_t size) {
+  if (socket && (bind(socket.get(), address, size) != 0 || listen(socket.get(), SOMAXCONN) != 0))
+    socket.reset();
+  return socket;
+}
+
+Descriptor connect_to(const sockaddr* address, socklen_t size) {
+  Descriptor socket = open_socket(address->sa_family);
+  if (socket && connect(socket.get(), address, size) != 0 && errno != EINPROGRESS) socket.reset();
+  return socket;
+}
+
+/// 0, with errno set, if the name is too long.
+socklen_t to_unix(const std::string& name, sockaddr_un& address) {
+  errno = ENAMETOOLONG;
+  if (name.size() >= sizeof address.sun_path) return 0;
+  address = {.sun_family = AF_UNIX};
+  name.copy(address.sun_path + (name.starts_with('/') ? 0 : 1), name.size());
+  return static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size() + 1);
+}
+
+// Data calls go through syscall(): the C library's wrappers are cancellation points, which costs two atomic
+// operations a call and could unwind a thread in the middle of a frame.
+ssize_t result(long count) { return count < 0 ? -errno : count; }
+
+msghdr message_of(std::span<const iovec> segments) {
+  msghdr message{};
+  message.msg_iov = const_cast<iovec*>(segments.data());
+  message.msg_iovlen = segments.size();
+  return message;
+}
+
+}  // namespace
+
+std::optional<SocketAddress> from_sockaddr(const void* address, std::size_t size) {
+  const auto* bytes = static_cast<const std::byte*>(address);
+  if (size >= sizeof(sockaddr_in) && load<sa_family_t>(bytes) == AF_INET) {
+    const auto v4 = load<sockaddr_in>(bytes);
+    return SocketAddress{Ip::from(bytes_of(v4.sin_addr)), ntohs(v4.sin_port)};
+  }
+  if (size >= sizeof(sockaddr_in6) && load<sa_family_t>(bytes) == AF_INET6) {
+    const auto v6 = load<sockaddr_in6>(bytes);
+    return SocketAddress{Ip::from(bytes_of(v6.sin6_addr)), ntohs(v6.sin6_port)};
+  }
+  return std::nullopt;
+}
+
+socklen_t to_sockaddr(const SocketAddress& address, sockaddr_storage& storage) {
+  auto* bytes = reinterpret_cast<std::byte*>(&storage);
+  const std::byte* ip = address.ip.bytes().data();
+  const std::byte* end =
+      address.ip.is_v4() ? store(bytes, sockaddr_in{AF_INET, htons(address.port), load<in_addr>(ip)})
+                         : store(bytes, sockaddr_in6{AF_INET6, htons(address.port), 0, load<in6_addr>(ip)});
+  return static_cast<socklen_t>(end - bytes);
+}
+
+std::vector<Ip> resolve(const std::string& node) {
+  if (const auto ip = Ip::parse(node)) return {*ip};
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  if (const int status = getaddrinfo(node.c_str(), nullptr, &hints, &list); status != 0) {
+    fail(Errc::invalid_argument, "cannot resolve the host name '{}': {}. Check it, or give an IP address.",
+         node, gai_strerror(status));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
+  std::vector<Ip> ips;
+  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+    const auto address = from_sockaddr(entry->ai_addr, entry->ai_addrlen);
+    if (address && std::ranges::count(ips, address->ip) == 0) ips.push_back(address->ip);
+  }
+  if (ips.empty()) fail(Errc::invalid_argument, "the host name '{}' has no IP address", node);
+  return ips;
+}
+
+std::uint16_t resolve_port(const std::string& service) {
+  const auto number = parse_count(service);
+  if (number && *number <= UINT16_MAX) return static_cast<std::uint16_t>(*number);
+  servent entry{};
+  servent* found = nullptr;
+  std::array<char, 1024> room{};
+  if (getservbyname_r(service.c_str(), "tcp", &entry, room.data(), room.size(), &found) != 0 ||
+      found == nullptr) {
+    fail(Errc::invalid_argument, "'{}' is no port. Give a number up to 65535 or a service name.", service);
+  }
+  return ntohs(static_cast<std::uint16_t>(entry.s_port));
+}
+
+Descriptor listen_tcp(const SocketAddress& address) {
+  sockaddr_storage storage{};
+  const socklen_t size = to_sockaddr(address, storage);
+  Descriptor socket = open_socket(storage.ss_family);
+  if (!socket && errno == EAFNOSUPPORT && address.ip == Ip{}) {
+    return listen_tcp({Ip::from(bytes_of(INADDR_ANY)), address.port});
+  }
+  if (!socket) return socket;
+  set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  if (storage.ss_family == AF_INET6) set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  return listen_on(std::move(socket), generic(storage), size);
+}
+
+Descriptor listen_unix(const std::string& name) {
+  sockaddr_un address{};
+  const socklen_t size = to_unix(name, address);
+  return size == 0 ? Descriptor() : listen_on(open_socket(AF_UNIX), generic(address), size);
+}
+
+Descriptor connect_tcp(const SocketAddress& address) {
+  sockaddr_storage storage{};
+  const socklen_t size = to_sockaddr(address, storage);
+  return connect_to(generic(storage), size);
+}
+
+Descriptor connect_unix(const std::string& name) {
+  sockaddr_un address{};
+  const socklen_t size = to_unix(name, address);
+  return size == 0 ? Descriptor() : connect_to(generic(address), size);
+}
+
+Descriptor accept_from(int listener) {
+  return Descriptor::try_open([&] { return accept4(listener, nullptr, nullptr, socket_flags); });
+}
+
+SocketAddress local_address(int socket) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  if (getsockname(socket, generic(storage), &size) != 0) throw_errno("read a socket's address");
+  return from_sockaddr(&storage, size).value_or(SocketAddress{});
+}
+
+std::optional<SocketAddress> remote_address(int socket) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  return getpeername(socket, generic(storage), &size) == 0 ? from_sockaddr(&storage, size) : std::nullopt;
+}
+
+pid_t remote_process(int socket) {
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) == 0 ? credentials.pid : 0;
+}
+
+void tune_tcp(int socket, std::chrono::milliseconds timeout) {
+  // The kernel counts whole seconds, and gives up one interval after the last probe.
+  const int seconds = static_cast<int>(timeout.count() / 1000);
+  const int interval = std::max(1, seconds / 6);
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::max(1, seconds / interval - 2));
+}
+
+std::uint32_t segments_received(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info.tcpi_segs_in;
+}
+
+std::size_t unacknowledged(int socket) {
+  int count = 0;
+  return ioctl(socket, SIOCOUTQ, &count) == 0 ? static_cast<std::size_t>(count) : 0;
+}
+
+bool hung_up(int socket) {
+  pollfd entry{.fd = socket, .events = POLLRDHUP};
+  return poll(&entry, 1, 0) > 0;
+}
+
+ssize_t send_bytes(int socket, Bytes bytes) {
+  return result(syscall(SYS_sendto, socket, bytes.data(), bytes.size(), MSG_NOSIGNAL, nullptr, 0));
+}
+
+ssize_t send_segments(int socket, std::span<const iovec> segments, std::span<const int> descriptors) {
+  if (descriptors.size() > max_descriptors) return -EINVAL;
+  msghdr message = message_of(segments);
+  Control control;
+  if (!descriptors.empty()) {
+    message.msg_control = &control;
+    message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+    cmsghdr* header = CMSG_FIRSTHDR(&message);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+    std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
+  }
+  return result(syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL));
+}
+
+ssize_t receive_bytes(int socket, MutableBytes bytes) {
+  return result(syscall(SYS_recvfrom, socket, bytes.data(), bytes.size(), 0, nullptr, nullptr));
+}
+
+ssize_t receive_segments(int socket, std::span<const iovec> segments) {
+  msghdr message = message_of(segments);
+  return result(syscall(SYS_recvmsg, socket, &message, 0));
+}
+
+ssize_t receive_descriptors(int socket, MutableBytes bytes, std::vector<Descriptor>& descriptors) {
+  const iovec segment{bytes.data(), bytes.size()};
+  msghdr message = message_of({&segment, 1});
+  Control control;
+  message.msg_control = &control;
+  message.msg_controllen = sizeof control;
+  const ssize_t count = result(recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
+  if (count < 0) return count;
+  for (cmsghdr* header = CMSG_FIRSTHDR(&message); header != nullptr; header = CMSG_NXTHDR(&message, header)) {
+    if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) continue;
+    const auto* numbers = reinterpret_cast<const std::byte*>(CMSG_DATA(header));
+    for (std::size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
+      descriptors.push_back(Descriptor::try_open([&] { return load<int>(numbers + at); }));
+    }
+  }
+  if ((message.msg_flags & MSG_CTRUNC) != 0) descriptors.emplace_back();
+  return count;
+}
+
+}  // namespace sennit::os
