@@ -36,7 +36,8 @@ class Receiver {
   /// A pull has ended. If it did not succeed, the engine has the bytes streamed instead.
   virtual void on_pulled(PullId pull, bool succeeded) = 0;
 
-  /// The channel's end, after every frame that arrived. Unfinished pulls get no on_pulled.
+  /// The channel's end, after every frame that arrived. Unfinished pulls get no on_pulled. The receiver
+  /// withdraws and abandons everything during the call; after it, the channel is as if closed.
   virtual void on_closed(const Error& reason) = 0;
 
  protected:
