@@ -1,0 +1,74 @@
+// "strict", a libfabric provider that stands in for RDMA NICs within one process and notes every rule that
+// its caller breaks. A test links it for these controls; libfabric loads it from FI_PROVIDER_PATH.
+//
+// Each profile is a fabric, so FI_SENNIT_RAIL selects it as it selects efa-direct:
+//
+//   strict-efa               any size, no order, local registration, nothing to sleep on
+//   strict-efa-direct        no order, 8 KiB sends, FI_CONTEXT2, reads only from known addresses
+//   strict-efa-direct-plain  the same without RMA
+//   strict-cxi               the caller's 32-bit keys, offsets, regions bound to endpoints, no size options
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace strict {
+
+constexpr std::size_t most_nics = 4;
+
+/// How a NIC treats device memory.
+enum class Gpu {
+  reached,
+  not_offered,    ///< It has no FI_HMEM.
+  bounced,        ///< It has FI_HMEM, but refuses FI_HMEM_P2P_REQUIRED.
+  refused,        ///< Registration fails.
+  no_descriptor,  ///< Registration succeeds, with no descriptor or key.
+};
+
+/// NIC n is the domain "nicN", at PCI address 0000:(0x10 * (n + 1) + 1):00.0.
+struct Nic {
+  bool opens = true;
+  int network = 0;             ///< NICs on different networks lose what they send each other.
+  bool drops_packets = false;  ///< Its sends succeed and go nowhere.
+  bool fails_sends = false;    ///< Its sends end in errors.
+  bool holds_reads = false;    ///< Its reads make no progress.
+  bool fails_reads = false;
+  bool queue_is_broken = false;  ///< fi_cq_read fails.
+
+  std::size_t bytes_sent = 0;
+  std::size_t bytes_read = 0;
+};
+
+struct State {
+  std::size_t nic_count = 1;
+  std::array<Nic, most_nics> nics;
+  Gpu gpu = Gpu::reached;
+  std::size_t read_limit = std::size_t{1} << 30;
+  bool refuses_host_buffers = false;  ///< As when the limit on locked memory is reached.
+  bool caches_keys = false;           ///< A closed region can still be read, as under a provider's own cache.
+
+  std::vector<std::string> violations;
+  std::size_t largest_send = 0;
+  std::size_t largest_read = 0;
+  std::size_t overtaken = 0;   ///< Packets that arrived before an earlier one.
+  std::size_t unexpected = 0;  ///< Times that a packet found no receive posted.
+  std::size_t live_objects = 0;
+  std::size_t live_regions = 0;
+  std::size_t device_registrations = 0;
+  std::size_t dmabuf_registrations = 0;
+};
+
+/// Calls `visit` under the provider's lock.
+__attribute__((visibility("default"))) void with_state(const std::function<void(State&)>& visit);
+
+inline State snapshot() {
+  State copy;
+  with_state([&](const State& state) { copy = state; });
+  return copy;
+}
+
+}  // namespace strict
