@@ -32,7 +32,7 @@ struct Settings {
   std::uint64_t tcp_streams = 4;
   std::string rail;
   bool strict = false;
-  std::uint64_t staging_size = std::uint64_t{32} << 20;
+  std::uint64_t staging_size = std::uint64_t{64} << 20;
   std::uint64_t ipc_mappings = 64;
 
   /// The defaults, changed by the FI_SENNIT_* variables. Throws on a bad value.

@@ -5,6 +5,7 @@
 // Link::poll or a poller event, never from inside one of the calls below; the receiver may call any of them.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -89,6 +90,10 @@ class Channel {
   virtual std::optional<std::uint32_t> lend_descriptor(int descriptor);
   /// The caller owns the result and must close it; negative if there is none of that number.
   virtual int collect_descriptor(std::uint32_t number);
+  /// Two counters in memory that both ends share, or null. An end raises its own when it takes back device
+  /// memory that the other may be reading, which no frame could say in time.
+  enum class End : std::uint8_t { ours, theirs };
+  virtual std::atomic<std::uint64_t>* recalls(End /*end*/) { return nullptr; }
 
   /// How many committed bytes would be lost if this process ended now. Close waits while it shrinks.
   [[nodiscard]] virtual std::size_t undelivered() { return 0; }

@@ -50,6 +50,7 @@ Piece Pieces::peek(std::size_t limit) {
   auto* address = static_cast<std::byte*>(next.iov_base);
   const std::size_t size = std::min(next.iov_len, limit);
   if (!known_.holds(address, 1) && !locate(address, known_)) return {{address, nullptr}, size};
+  if (known_.origin == Origin::mistaken) throw mistake(known_);
   // Memory that the driver would not describe has no size. The copy then reports the driver's error.
   if (known_.size == 0 || known_.holds(address, next.iov_len)) return {{address, &known_}, size};
   // Only reservations of virtual memory are put side by side on purpose.

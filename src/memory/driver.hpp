@@ -19,6 +19,9 @@ class Driver {
 
   virtual bool locate(const void* address, Placement& placement) noexcept = 0;
 
+  /// Whether the address is host memory that this vendor allocated or pinned.
+  virtual bool pinned(const void* address) noexcept = 0;
+
   virtual int device_count() = 0;
   virtual Placement allocate(int device, std::size_t size) = 0;
   virtual void release(const Placement& placement) noexcept = 0;

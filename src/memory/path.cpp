@@ -7,6 +7,11 @@
 
 namespace sennit::memory {
 
+std::string_view name(Path path) {
+  constexpr std::array<std::string_view, all_paths.size()> names{"copy", "ipc", "nic", "staged", "small"};
+  return names[static_cast<std::size_t>(path)];
+}
+
 std::string_view describe(Detour detour) {
   switch (detour) {
     case Detour::none:
@@ -32,6 +37,8 @@ std::string_view describe(Detour detour) {
     case Detour::not_reachable:
       return "the destination's GPU cannot reach the source's memory. Check that both processes see both "
              "GPUs, and that these have peer access.";
+    case Detour::in_frame:
+      return "injected data and atomics always pass through host memory. Keep their buffers there.";
   }
   return "";
 }
@@ -41,23 +48,20 @@ PeerToPeer effective(PeerToPeer wanted) {
   return text != nullptr && parse_switch(text).value_or(false) ? PeerToPeer::disabled : wanted;
 }
 
-Failure permit_staging(PeerToPeer mode, Detour detour, std::string_view detail) {
-  const std::string_view reason = describe(detour);
-  const auto text = [&] {
-    return fmt::format("{}{}{}", reason, detail.empty() ? "" : " In detail: ", detail);
-  };
-  if (mode == PeerToPeer::required) {
-    return make_error(
-        Errc::unsupported,
-        "FI_SENNIT_STRICT or FI_HMEM_P2P_REQUIRED forbids staging GPU data through host memory, "
-        "and {}",
-        text());
-  }
+Failure permit_staging(PeerToPeer mode, Path path, Detour detour, std::string_view detail) {
   // Staging that was asked for is no fallback.
-  static std::atomic<unsigned> warned{0};
-  const unsigned bit = 1U << static_cast<unsigned>(detour);
-  if (mode == PeerToPeer::allowed && (warned.fetch_or(bit) & bit) == 0) {
-    warn_once(reason, "GPU data is staged through host memory, which is slower, because " + text());
+  if (mode == PeerToPeer::disabled || (path == Path::small && mode != PeerToPeer::required)) return {};
+  const auto reason = [&] {
+    return fmt::format("{}{}{}", describe(detour), detail.empty() ? "" : " In detail: ", detail);
+  };
+  if (mode != PeerToPeer::allowed) {
+    return make_error(Errc::unsupported, "{} forbids staging GPU data through host memory, and {}",
+                      mode == PeerToPeer::strict ? "FI_SENNIT_STRICT" : "FI_HMEM_P2P_REQUIRED", reason());
+  }
+  static std::array<std::atomic<bool>, static_cast<std::size_t>(last_detour) + 1> warned{};
+  if (!warned[static_cast<std::size_t>(detour)].exchange(true)) {
+    warn_once(describe(detour),
+              "GPU data is staged through host memory, which is slower, because " + reason());
   }
   return {};
 }

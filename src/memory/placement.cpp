@@ -80,6 +80,32 @@ bool locate(Segments segments, Placement& placement) noexcept {
   });
 }
 
+Placement place_region(void* address, std::size_t size, Kind claimed) {
+  Driver* vendor = claimed == Kind::host ? nullptr : &driver_for(claimed);
+  // A region from the null pointer stands for the whole address space, so it says nothing about any buffer.
+  if (address == nullptr || size == 0) return {};
+  Placement placement{.base = static_cast<std::byte*>(address), .size = size};
+  const bool on_device = devices_present() && locate(address, placement);
+  if (vendor != nullptr && placement.kind != claimed && !vendor->pinned(address)) {
+    return {
+        .kind = claimed, .origin = Origin::mistaken, .base = static_cast<std::byte*>(address), .size = size};
+  }
+  if (on_device) {
+    const iovec range{address, size};
+    Pieces({{&range, 1}, size, &placement}).peek(size);
+  }
+  return placement;
+}
+
+Error mistake(const Placement& placement) {
+  Placement actual;
+  locate(placement.base, actual);
+  return make_error(
+      Errc::invalid_argument,
+      "the buffer at {} was registered as {} memory, but it is {} memory. Name that kind, or none.",
+      static_cast<const void*>(placement.base), name(placement.kind), name(actual.kind));
+}
+
 std::optional<Dmabuf> export_dmabuf(const Placement& placement, const void* address,
                                     std::size_t size) noexcept try {
   if (!placement.dmabuf || size == 0 || !placement.holds(address, size)) return std::nullopt;

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.hpp"
 #include "memory/buffer.hpp"
 
 namespace sennit::memory {
@@ -26,8 +27,9 @@ enum class Origin : std::uint8_t {
   plain,           ///< cuMemAlloc or an HSA pool. Other processes map it by a handle.
   virtual_memory,  ///< cuMemCreate. Other processes map it by descriptors, if it was made for that.
   managed,
-  pool,     ///< cuMemAllocAsync.
-  foreign,  ///< Mapped from another process or another API.
+  pool,      ///< cuMemAllocAsync.
+  foreign,   ///< Mapped from another process or another API.
+  mistaken,  ///< Registered as this kind, which it is not. It has no driver, and whatever uses it fails.
 };
 
 /// One allocation. It is a plain value that owns nothing.
@@ -54,6 +56,9 @@ struct Placement {
   [[nodiscard]] bool holds(Segments segments) const;
 };
 
+/// Stands for "host memory, and nobody need ask again".
+inline constexpr Placement host_memory{};
+
 /// Looks for the vendors' libraries. Call it when an endpoint opens; it is cheap from the second time on.
 void discover_devices() noexcept;
 
@@ -73,5 +78,11 @@ inline bool devices_present() { return detail::devices_present.load(std::memory_
 bool locate(const void* address, Placement& placement) noexcept;
 /// The same for the first segment that is device memory.
 bool locate(Segments segments, Placement& placement) noexcept;
+
+/// What a region keeps. `claimed` is the kind that the program named, if any. Throws if that kind is not
+/// available, or if the range leaves its allocation.
+Placement place_region(void* address, std::size_t size, Kind claimed = Kind::host);
+/// The error for using a region whose origin is `mistaken`.
+Error mistake(const Placement& placement);
 
 }  // namespace sennit::memory

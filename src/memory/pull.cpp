@@ -39,6 +39,10 @@ Importer::~Importer() {
 
 void Importer::forget(ProcessToken process) noexcept { drop_stale(process, {0, UINT64_MAX}); }
 
+void Importer::settle() noexcept {
+  pulls_.for_each([](Pull& pull) { pull.wait(); });
+}
+
 void Importer::discard(Bytes ticket, const Collect& collect) {
   for (std::size_t at = sizeof(TicketHeader); at + sizeof(Grant) <= ticket.size();) {
     const auto grant = load<Grant>(ticket.data() + at);
@@ -88,7 +92,7 @@ void Importer::drop_stale(ProcessToken process, const Extent& extent) noexcept {
 void Importer::drop(Position mapping) noexcept {
   if (!mapping->refusal) {
     // Unmapping is rare and slow in any case, so nobody counts which copies read which mapping.
-    pulls_.for_each([](Pull& pull) { pull.wait(); });
+    settle();
     mapping->placement.driver->unmap(mapping->placement);
   }
   by_key_.erase(mapping->key);

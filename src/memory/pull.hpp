@@ -27,6 +27,8 @@ class Importer {
 
   /// Unmaps a process's memory, which its GPU cannot reuse until then.
   void forget(ProcessToken process) noexcept;
+  /// Returns once no copy reads any source.
+  void settle() noexcept;
   /// Closes the descriptors that came with a ticket that nobody is going to use.
   static void discard(Bytes ticket, const Collect& collect);
 

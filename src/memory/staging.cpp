@@ -15,20 +15,23 @@ std::size_t step_for(std::size_t size) {
 Outflow::Outflow(Stage& stage, const Buffer& from, Window* window)
     : stage_(stage), window_(window), pieces_(from), size_(from.size) {}
 
+void Outflow::prefetch() noexcept try {
+  while (!failure_ && !all_started() && held_ < StagingPool::depth) {
+    Chunk* chunk = window_ != nullptr ? window_->take() : stage_.pool.take(*this);
+    if (chunk == nullptr) return;
+    fill(*chunk);
+  }
+} catch (const std::exception&) {
+  note(failure_);
+}
+
 Bytes Outflow::ready() noexcept {
+  prefetch();
   try {
-    while (!failure_ && pieces_.left() > 0 && held_ < StagingPool::depth) {
-      Chunk* chunk = window_ != nullptr ? window_->take() : stage_.pool.take(*this);
-      if (chunk != nullptr) {
-        fill(*chunk);
-        continue;
-      }
-      if (window_ == nullptr && held_ == 0) {
-        // The next caller may seize this chunk in turn, so its bytes have to be on offer before then.
-        fill(stage_.pool.seize(*this));
-        chunks_.front()->copies.wait(failure_);
-      }
-      break;
+    if (window_ == nullptr && held_ == 0 && !failure_ && !all_started()) {
+      // The next caller may seize this chunk in turn, so its bytes have to be on offer before then.
+      fill(stage_.pool.seize(*this));
+      chunks_.front()->copies.wait(failure_);
     }
   } catch (const std::exception&) {
     note(failure_);
@@ -55,7 +58,12 @@ unsigned Outflow::hand_over() noexcept {
 }
 
 // The bytes are still in the buffer, so they can be copied again later.
-void Outflow::surrender() noexcept {
+void Outflow::surrender() {
+  if (before_surrender) before_surrender();
+  release();
+}
+
+void Outflow::release() noexcept {
   while (Chunk* chunk = chunks_.front()) {
     chunk->copies.wait(failure_);
     chunk->go_home();

@@ -4,6 +4,8 @@
 // nothing touches its buffer.
 #pragma once
 
+#include <functional>
+
 #include "memory/staging_pool.hpp"
 #include "memory/window.hpp"
 
@@ -21,7 +23,13 @@ class Outflow final : ChunkHolder {
  public:
   /// With a window the chunks are that window's, and leave by hand_over(). Otherwise they leave by consume().
   Outflow(Stage& stage, const Buffer& from, Window* window = nullptr);
-  ~Outflow() { surrender(); }
+  ~Outflow() { release(); }
+
+  /// Called before another pipeline takes the chunks away, for a user that keeps ready() for longer.
+  std::function<void()> before_surrender;
+
+  /// Starts copies into whatever chunks are free.
+  void prefetch() noexcept;
 
   /// The next bytes, or none if they have not arrived yet. They stay until another pipeline is called.
   Bytes ready() noexcept;
@@ -30,12 +38,14 @@ class Outflow final : ChunkHolder {
   unsigned hand_over() noexcept;
 
   [[nodiscard]] std::size_t left() const { return size_ - sent_; }
+  [[nodiscard]] bool all_started() const { return pieces_.left() == 0; }
   /// Whether ready() will have more without any word from the peer.
   [[nodiscard]] bool copying() const { return !chunks_.empty(); }
   [[nodiscard]] const Failure& failure() const { return failure_; }
 
  private:
-  void surrender() noexcept override;
+  void surrender() override;
+  void release() noexcept;
   void fill(Chunk& chunk);
 
   Stage& stage_;

@@ -53,7 +53,9 @@ Chunk* StagingPool::take(ChunkHolder& holder) {
 Chunk& StagingPool::seize(ChunkHolder& holder) {
   for (;;) {
     if (Chunk* chunk = take(holder)) return *chunk;
-    holders_.pop_front()->surrender();
+    ChunkHolder& oldest = *holders_.front();
+    oldest.surrender();
+    oldest.unlink();
   }
 }
 

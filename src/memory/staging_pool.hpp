@@ -57,7 +57,7 @@ class Chunk : public ListHook<> {
 class ChunkHolder : public ListHook<> {
  public:
   /// Sends every chunk home, waiting for the device if need be, but never for a peer.
-  virtual void surrender() noexcept = 0;
+  virtual void surrender() = 0;
 
  protected:
   ~ChunkHolder() { unlink(); }

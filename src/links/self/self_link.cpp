@@ -92,6 +92,8 @@ class SelfLink final : public Link, link::Channel {
 
   void abandon(PullId pull) override { std::erase(pulled_, pull); }
 
+  std::atomic<std::uint64_t>* recalls(End /*end*/) override { return &recalls_; }
+
   void close() override {
     receiver_ = nullptr;
     filled_ = 0;
@@ -104,6 +106,7 @@ class SelfLink final : public Link, link::Channel {
   std::unordered_map<ExposureId, memory::Buffer> exposed_;
   std::uint64_t exposures_ = 0;
   std::vector<PullId> pulled_;
+  std::atomic<std::uint64_t> recalls_{0};
 };
 
 }  // namespace

@@ -60,6 +60,7 @@ struct Control {
   // Written by the writer.
   Copier copier;
   std::array<Grant, grant_count> grants;
+  std::atomic<std::uint64_t> recalls;  ///< See link::Channel::recalls.
 };
 
 struct Geometry {

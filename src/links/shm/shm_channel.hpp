@@ -33,6 +33,9 @@ class ShmChannel final : public link::Channel, os::Watcher {
   void abandon(link::PullId pull) override;
   std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
   int collect_descriptor(std::uint32_t number) override;
+  std::atomic<std::uint64_t>* recalls(End end) override {
+    return &(end == End::ours ? writer_.control() : reader_.control()).recalls;
+  }
   void close() override;
 
   bool poll() {

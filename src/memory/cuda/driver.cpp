@@ -98,6 +98,12 @@ class CudaDriver final : public Driver {
     return true;
   }
 
+  bool pinned(const void* address) noexcept override {
+    unsigned type = 0;
+    query(address, {CU_POINTER_ATTRIBUTE_MEMORY_TYPE}, &type);
+    return type == CU_MEMORYTYPE_HOST;
+  }
+
   int device_count() override { return start(); }
 
   Placement allocate(int device, std::size_t size) override {

@@ -98,6 +98,12 @@ class RocmDriver final : public Driver {
     return true;
   }
 
+  bool pinned(const void* address) noexcept override {
+    hsa_amd_pointer_info_t info{.size = sizeof info};
+    return api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) == HSA_STATUS_SUCCESS &&
+           info.type != HSA_EXT_POINTER_TYPE_UNKNOWN;
+  }
+
   int device_count() override {
     start();
     return static_cast<int>(gpus_.size());
