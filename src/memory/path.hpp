@@ -19,7 +19,7 @@ enum class Path : std::uint8_t {
   staged,  ///< Through pinned host memory.
   small,   ///< Through pinned host memory, and at most small_transfer bytes or injected.
 };
-constexpr std::array all_paths{Path::copy, Path::ipc, Path::nic, Path::staged, Path::small};
+inline constexpr std::array<Path, 5> all_paths{Path::copy, Path::ipc, Path::nic, Path::staged, Path::small};
 
 std::string_view name(Path path);
 
