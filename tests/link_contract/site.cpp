@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <sched.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -251,6 +252,7 @@ void Exposed::withdraw() {
 }
 
 void LinkContract::SetUp() {
+  alarm(60);  // Ends a case that hangs inside a call, where no wait of ours can give up.
   here_ = std::make_unique<Site>(GetParam());
   if (GetParam().self) {
     near_ = far_ = &here_->adopt({.local = true, .leader = true});
@@ -266,6 +268,7 @@ void LinkContract::SetUp() {
 void LinkContract::TearDown() {
   here_.reset();
   there_.reset();
+  alarm(0);
 }
 
 }  // namespace sennit::test

@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <deque>
 #include <fstream>
 
@@ -22,9 +21,7 @@ using link::PullId;
 using strict::snapshot;
 
 Rig rig(const std::string& profile) {
-  std::string name = profile;
-  std::ranges::replace(name, '-', '_');
-  return {.name = name,
+  return {.name = identifier(profile),
           .make = links::make_ofi_link,
           .pulls = profile != "efa-direct-plain",
           .rail = "strict-" + profile};
@@ -146,6 +143,21 @@ TEST(Agreement, DeclinesWhenPacketsGetThroughOneWayOrNotAtAll) {
   expect_declined(adopt(here, there, greet(here, there, false)), "no packet came through in 500");
   STRICT(nics[1] = {.network = 1});
   expect_declined(adopt(here, there, greet(here, there, false)), "no packet came through");
+}
+
+TEST(Agreement, SurvivesAPacketThatOutrunsTheSocket) {
+  Site leader(rig("cxi"));
+  Site follower(rig("cxi"));
+  Sockets sockets = greet(leader, follower, false);
+  const End& near = leader.adopt(std::move(sockets.leader));
+  const End& far = follower.adopt(std::move(sockets.follower));
+  leader.paused = true;
+  until([] { return snapshot().nics[0].bytes_sent > 0; }, "the follower's packet");
+  leader.link->poll();  // With no event dispatched, the NIC is read before the socket.
+  leader.paused = false;
+  until([&] { return (near.channel != nullptr && far.channel != nullptr) || near.declined; },
+        "the agreement");
+  EXPECT_FALSE(near.declined);
 }
 
 TEST(Packets, AreReorderedAndNeverOutrunTheReceives) {

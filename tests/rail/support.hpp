@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <string>
 
 #include "rail/strict/strict.hpp"
@@ -16,8 +17,16 @@ inline bool contains(const std::string& text, const std::string& part) {
   return text.find(part) != std::string::npos;
 }
 
+/// A profile's name as GoogleTest accepts it.
+inline std::string identifier(std::string name) {
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
 /// Gives each test a fresh provider, and fails it for every rule that was broken and everything left open.
 class StrictReferee : public testing::EmptyTestEventListener {
+  void OnTestStart(const testing::TestInfo&) override { strict::snapshot(); }
+
   void OnTestEnd(const testing::TestInfo&) override {
     strict::with_state([](strict::State& state) {
       for (const std::string& rule : state.violations)

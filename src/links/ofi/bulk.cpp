@@ -188,7 +188,7 @@ bool Bulk::pull(link::PullId id, Bytes ticket, const memory::Buffer& into) {
   pull.source = pull.sink = {};
   pull.unposted = into.size;
   pull.confirmed = pull.failed = pull.moved = false;
-  // Pulls are posted in turn, or a late one could hold reads while it is too far back to be looked at.
+  // Behind others it waits for the next poll, so that it cannot take the reads that they need.
   const bool its_turn = pulls_.empty();
   pulls_.push_back(pull);
   ++nics_.transfers;
@@ -216,9 +216,9 @@ bool Bulk::read_ticket(Pull& pull, Bytes ticket) {
     const std::byte* part = ticket.data() + ticket_size(head.segments, index);
     const auto rail = load<TicketRail>(part);
     if (rail.rail >= peer_.rail_count) return false;
-    Lane* lane = choose_lane(pull, static_cast<std::uint8_t>(rail.rail));
+    Lane* lane = choose_lane(pull, rail);
     if (lane == nullptr) continue;
-    lane->probe = rail.guard;
+
     if (pull.stripes.size() == pull.stripe_count) pull.stripes.emplace_back();
     Pull::Stripe& stripe = pull.stripes[pull.stripe_count++];
     stripe.lane = lane;
@@ -231,7 +231,8 @@ bool Bulk::read_ticket(Pull& pull, Bytes ticket) {
 }
 
 /// Our nearest NIC that reaches theirs and that this pull does not use yet.
-Lane* Bulk::choose_lane(const Pull& pull, std::uint8_t theirs) {
+Lane* Bulk::choose_lane(const Pull& pull, const TicketRail& source) {
+  const auto theirs = static_cast<std::uint8_t>(source.rail);
   const auto chosen = std::span(pull.stripes).first(pull.stripe_count);
   for (const std::uint8_t ours : nics_.by_distance(pull.into.placement)) {
     if (!can_read(nics_[ours], pull.into.placement) || !pairs_with(nics_.offer(), ours, peer_, theirs) ||
@@ -239,8 +240,10 @@ Lane* Bulk::choose_lane(const Pull& pull, std::uint8_t theirs) {
       continue;
     }
     Lane& lane = lane_between(ours, theirs);
+    lane.probe = source.guard;
     advance(lane);
-    if (lane.state != Lane::State::closed || (os::now() >= lane.deadline && open(lane))) return &lane;
+    if (lane.state == Lane::State::closed && os::now() >= lane.deadline) open(lane);
+    if (lane.state != Lane::State::closed && !lane.doubted) return &lane;
   }
   return nullptr;
 }
@@ -252,7 +255,7 @@ Lane& Bulk::lane_between(std::uint8_t ours, std::uint8_t theirs) {
   return lanes_.emplace_back(Lane{ours, theirs});
 }
 
-bool Bulk::open(Lane& lane) try {
+void Bulk::open(Lane& lane) try {
   Nic& nic = nics_[lane.ours];
   if (!nic.reads) nic.reads = std::make_unique<Reads>(nic.rail);
   Switchboard& switchboard = nic.rail.switchboard();
@@ -262,10 +265,8 @@ bool Bulk::open(Lane& lane) try {
   messenger_.notify(notice::introduce, bytes_of(introduction));
   lane.state = Lane::State::introduced;
   lane.deadline = os::never;  // A source that is busy computing is no fault of the NICs.
-  return true;
 } catch (const Error& error) {
   close(lane, error.what());
-  return false;
 }
 
 void Bulk::on_introduction(wire::Type type, const Introduction& introduction) {
@@ -305,6 +306,7 @@ void Bulk::advance(Lane& lane) {
   if (lane.state != Lane::State::proving || route.state != Route::State::open) return;
   if (route.proven) {
     lane.state = Lane::State::open;
+    lane.doubted = false;
   } else if (route.reads == 0) {
     nics_[lane.ours].reads->read_word(route, lane.probe);
   }
@@ -315,6 +317,7 @@ void Bulk::close(Lane& lane, std::string_view reason) {
   // it.
   const bool unreachable = lane.state != Lane::State::open && !(lane.route && lane.route->stopped);
   if (unreachable) {
+    lane.doubted = true;
     warn_once("ofi-lane",
               fmt::format("the NIC {} cannot read from a peer's NIC ({}), so bulk data takes another "
                           "NIC or is copied through packets.",

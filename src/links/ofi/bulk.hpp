@@ -66,6 +66,7 @@ struct Lane {
   std::uint8_t ours = 0;
   std::uint8_t theirs = 0;
   State state = State::closed;
+  bool doubted = false;  ///< It has failed to open, so pulls do not wait while it is tried again.
   Token token{};
   RoutePointer route;
   Place probe{};
@@ -130,9 +131,9 @@ class Bulk {
   };
 
   bool read_ticket(Pull& pull, Bytes ticket);
-  Lane* choose_lane(const Pull& pull, std::uint8_t theirs);
+  Lane* choose_lane(const Pull& pull, const TicketRail& source);
   Lane& lane_between(std::uint8_t ours, std::uint8_t theirs);
-  bool open(Lane& lane);
+  void open(Lane& lane);
   void advance(Lane& lane);
   void close(Lane& lane, std::string_view reason);
 

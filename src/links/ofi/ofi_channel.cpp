@@ -125,6 +125,7 @@ void OfiChannel::on_hello(const Record& record) try {
     open_flow(nic_->rail.switchboard().dial(Traffic::packets, peer_.rails[peer_rail_].address, record.token));
   }
   flow_->begin(record.token);
+  if (!first_packet_.empty()) on_packet(first_packet_);
 } catch (const Error& error) {
   refuse(error.what());
 }
@@ -249,8 +250,10 @@ void OfiChannel::unwatch() {
 }
 
 void OfiChannel::on_packet(Bytes packet) {
-  if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]]
+  if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]] {
+    if (!flow_) first_packet_.assign(packet.begin(), packet.end());
     return;
+  }
   if (!flow_->receive(packet, state_ == State::agreeing ? nullptr : this)) break_off("a packet out of turn");
   if (state_ != State::open || flow_->needs_service()) wait_for_poll();
 }

@@ -107,6 +107,7 @@ class OfiChannel final : public link::Channel, public ListHook<>, os::Watcher, F
   bool watched_ = false;
   std::optional<Error> socket_failure_;
 
+  std::vector<std::byte> first_packet_;  ///< If it outran the peer's hello.
   bool peer_greeted_ = false;
   bool peer_decided_ = false;
   bool decided_ = false;

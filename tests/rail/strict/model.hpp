@@ -119,6 +119,7 @@ struct Endpoint : Object, fid_ep {
 
 struct World : State {
   std::mutex mutex;
+  bool watched = false;
   std::mt19937 random{1};
   std::uint64_t last_number = 0;
   std::map<std::uint64_t, Endpoint*> endpoints;

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -481,12 +483,17 @@ Object::Object() { ++world().live_objects; }
 Object::~Object() { --world().live_objects; }
 
 int violation(const std::string& rule, int error) {
+  if (!world().watched) {
+    std::fprintf(stderr, "the NIC's rules were broken: %s\n", rule.c_str());
+    std::abort();
+  }
   if (std::ranges::count(world().violations, rule) == 0) world().violations.push_back(rule);
   return -error;
 }
 
 void with_state(const std::function<void(State&)>& visit) {
   const Lock lock(world().mutex);
+  world().watched = true;
   visit(world());
 }
 

@@ -62,7 +62,8 @@ struct State {
   std::size_t dmabuf_registrations = 0;
 };
 
-/// Calls `visit` under the provider's lock.
+/// Calls `visit` under the provider's lock. In a process that has never called this, nobody would read
+/// `violations`, so a broken rule aborts it.
 __attribute__((visibility("default"))) void with_state(const std::function<void(State&)>& visit);
 
 inline State snapshot() {
