@@ -32,8 +32,10 @@ std::vector<Rig> rigs() {
 #ifdef SENNIT_HAS_OFI
   if (const char* rail = std::getenv("SENNIT_TEST_RAIL")) return {ofi_rig("nic", rail)};
   all.push_back(ofi_rig("ofi_tcp", "tcp"));
-  // Later versions' tcp is connectionless; in 1.17 only its successor is.
+  // Later versions' tcp is connectionless. In 1.17 only its forerunner is, which leaks memory of its own.
+#ifndef __SANITIZE_ADDRESS__
   if (links::ofi::library().version < FI_VERSION(1, 18)) all.push_back(ofi_rig("ofi_net", "net"));
+#endif
 #endif
   return all;
 }

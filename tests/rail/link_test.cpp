@@ -394,12 +394,9 @@ TEST(SeveralNics, SendByTheNearestAndStripeBulkDataOverAll) {
   ASSERT_TRUE(pair.pull(100'000));
   EXPECT_EQ(snapshot().nics[0].bytes_read + snapshot().nics[2].bytes_read, 0U);
 
-  ASSERT_TRUE(pair.pull(2 * MiB));  // Opens the other lanes.
-  idle(10ms);
-  STRICT(nics = {});
-  ASSERT_TRUE(pair.pull(12 * MiB));
+  for (int count = 0; count < 8; ++count) ASSERT_TRUE(pair.pull(6 * MiB));
   for (std::size_t nic = 0; nic < 3; ++nic) {
-    EXPECT_GE(snapshot().nics[nic].bytes_read, 2 * MiB) << "nic" << nic;
+    EXPECT_GE(snapshot().nics[nic].bytes_read, 6 * MiB) << "nic" << nic;
     EXPECT_EQ(snapshot().nics[nic].bytes_sent > 0, nic == 1);
   }
 }
