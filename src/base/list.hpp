@@ -36,6 +36,7 @@ class List {
   [[nodiscard]] Item* front() const { return item(head_.next_); }
   [[nodiscard]] Item* back() const { return item(head_.previous_); }
   [[nodiscard]] Item* after(const Hook& hook) const { return item(hook.next_); }
+  [[nodiscard]] Item* before(const Hook& hook) const { return item(hook.previous_); }
 
   void push_back(Hook& hook) {
     hook.next_ = &head_;

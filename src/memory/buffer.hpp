@@ -31,6 +31,13 @@ class Cursor {
 
   [[nodiscard]] std::size_t left() const { return left_; }
 
+  /// The same position, limited to the next `size` bytes.
+  [[nodiscard]] Cursor first(std::size_t size) const {
+    Cursor part = *this;
+    part.left_ = size;
+    return part;
+  }
+
   /// Describes up to `limit` of the next bytes in `room`, without moving.
   [[nodiscard]] Segments peek(std::span<iovec> room, std::size_t limit) const;
 

@@ -1,0 +1,68 @@
+// Credit bounds what a receiver holds for messages that nobody has asked for. A sender that runs out asks
+// for more, and if there is none it sends offers, whose bytes stay with it. The link is always drained.
+#include <algorithm>
+
+#include "engine/engine.hpp"
+
+namespace sennit::engine {
+namespace {
+
+constexpr std::size_t first_window_pool = 64 * MiB;
+constexpr std::size_t growth_pool = 96 * MiB;
+constexpr std::size_t least_window = 32 * KiB;
+constexpr std::size_t most_window = 64 * MiB;
+
+}  // namespace
+
+void Engine::welcome(Peer& peer) {
+  const std::size_t left = first_window_pool - std::min(first_window_pool, first_windows_);
+  peer.window_ = peer.returnable_ = std::max(least_window, left / 16);
+  first_windows_ += peer.window_;
+  // The peer's own welcome answers a request that we need not send.
+  peer.credit_state_ = Peer::Credit::requested;
+  grant(peer, wire::flag::credit_answer);
+  wake(peer);
+}
+
+void Engine::reclaim_window(Peer& peer) {
+  first_windows_ -= peer.window_ - peer.grown_;
+  grown_windows_ -= peer.grown_;
+  peer.window_ = peer.grown_ = 0;
+}
+
+void Engine::grant(Peer& peer, std::uint8_t flags) {
+  const std::uint64_t amount = std::exchange(peer.returnable_, 0);
+  peer.granted_ += amount;
+  reply(peer, {0, wire::Type::credit, flags}, bytes_of(amount));
+}
+
+/// For a send that lacks credit: whether it may go as an offer, or is held until the peer has answered.
+Engine::Started Engine::seek_credit(Peer& peer) {
+  if (peer.credit_state_ == Peer::Credit::refused) return Started::yes;
+  if (peer.credit_state_ == Peer::Credit::normal) {
+    peer.credit_state_ = Peer::Credit::requested;
+    reply(peer, {0, wire::Type::credit, wire::flag::credit_request}, bytes_of(std::uint64_t{0}));
+  }
+  return Started::held;
+}
+
+void Engine::on_credit(Peer& peer, Header header, wire::Reader body) {
+  const auto amount = body.take<std::uint64_t>();
+  if ((header.flags & wire::flag::credit_request) != 0) {
+    const std::size_t growth =
+        std::min({peer.window_, most_window - peer.window_, growth_pool - grown_windows_});
+    grown_windows_ += growth;
+    peer.grown_ += growth;
+    peer.window_ += growth;
+    peer.returnable_ += growth;
+    return grant(peer, wire::flag::credit_answer);
+  }
+  if (amount > most_window - peer.credit_) fail(Errc::protocol, "it granted more credit than there can be");
+  peer.credit_ += amount;
+  if ((header.flags & wire::flag::credit_answer) != 0 || peer.credit_state_ == Peer::Credit::refused) {
+    peer.credit_state_ = amount == 0 ? Peer::Credit::refused : Peer::Credit::normal;
+  }
+  if (!peer.backlog_.empty()) wake(peer);
+}
+
+}  // namespace sennit::engine

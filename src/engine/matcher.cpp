@@ -1,0 +1,108 @@
+#include "engine/matcher.hpp"
+
+#include <algorithm>
+
+namespace sennit::engine {
+namespace {
+
+/// A few comparisons cost less than keeping an index.
+constexpr unsigned short_search = 6;
+
+/// True if a short search settles the matter, with `found` null if nothing matches.
+template <typename Item, typename Matches>
+bool search_front(const List<Item>& list, Item*& found, Matches matches) {
+  found = list.front();
+  for (unsigned tried = 0; found != nullptr && !matches(*found); found = list.after(*found)) {
+    if (++tried == short_search) return false;
+  }
+  return true;
+}
+
+/// Visits the items after the last indexed one, oldest first.
+template <typename Item, typename Indexed, typename Visitor>
+void visit_unindexed(const List<Item>& list, Indexed indexed, Visitor visit) {
+  Item* first = nullptr;
+  for (Item* item = list.back(); item != nullptr && !indexed(*item); item = list.before(*item)) first = item;
+  for (; first != nullptr; first = list.after(*first)) visit(*first);
+}
+
+}  // namespace
+
+Operation* PostedQueue::search(const Peer* from, std::uint64_t tag) {
+  Operation* best = nullptr;
+  const auto matches = [&](const Operation& receive) { return receive.pattern.matches(from, tag); };
+  if (shapes_.empty() && search_front(order_, best, matches)) return best;
+
+  visit_unindexed(
+      order_, [](const Operation& receive) { return receive.indexed.next != nullptr; },
+      [&](Operation& receive) {
+        const Shape shape = Shape::of(receive.pattern);
+        auto use = std::ranges::find(shapes_, shape, &Use::shape);
+        if (use == shapes_.end()) use = shapes_.insert(use, {shape, 0});
+        index_.push_back(receive.pattern, receive.indexed, &receive);
+        ++use->count;
+        receive.order = ++indexed_;
+      });
+  best = nullptr;
+  for (const Use& use : shapes_) {
+    auto* found = static_cast<Operation*>(index_.front(use.shape.pattern(from, tag)));
+    if (found != nullptr && (best == nullptr || found->order < best->order)) best = found;
+  }
+  return best;
+}
+
+void PostedQueue::unindex(Operation& receive) {
+  index_.remove(receive.pattern, receive.indexed);
+  const auto use = std::ranges::find(shapes_, Shape::of(receive.pattern), &Use::shape);
+  if (--use->count == 0) shapes_.erase(use);
+}
+
+void PostedQueue::drop_index() {
+  order_.for_each([&](Operation& receive) {
+    if (receive.indexed.next != nullptr) unindex(receive);
+  });
+}
+
+Arrival* UnexpectedQueue::search(const Pattern& pattern) {
+  Arrival* found = nullptr;
+  const auto matches = [&](const Arrival& arrival) {
+    return pattern.matches(arrival.peer, arrival.envelope.tag);
+  };
+  if (search_front(order_, found, matches)) return found;
+
+  const std::size_t number = view_for(Shape::of(pattern));
+  View& view = views_[number];
+  visit_unindexed(
+      order_, [&](const Arrival& arrival) { return arrival.indexed[number].next != nullptr; },
+      [&](Arrival& arrival) {
+        view.index.push_back(view.shape.pattern(arrival.peer, arrival.envelope.tag), arrival.indexed[number],
+                             &arrival);
+      });
+  return static_cast<Arrival*>(view.index.front(pattern));
+}
+
+std::size_t UnexpectedQueue::view_for(const Shape& shape) {
+  auto* view = std::ranges::find(views_, shape, &View::shape);
+  const bool missing = view == views_.end();
+  if (missing) view = std::ranges::min_element(views_, {}, &View::last_use);
+  const auto number = static_cast<std::size_t>(view - views_.begin());
+  if (missing) {
+    order_.for_each([&](Arrival& arrival) { unindex(arrival, number); });
+    view->shape = shape;
+  }
+  view->last_use = ++searches_;
+  return number;
+}
+
+void UnexpectedQueue::unindex(Arrival& arrival, std::size_t view) {
+  if (arrival.indexed[view].next == nullptr) return;
+  views_[view].index.remove(views_[view].shape.pattern(arrival.peer, arrival.envelope.tag),
+                            arrival.indexed[view]);
+}
+
+void UnexpectedQueue::remove(Arrival& arrival) {
+  for (std::size_t view = 0; view < views_.size(); ++view) unindex(arrival, view);
+  arrival.unlink();
+}
+
+}  // namespace sennit::engine
