@@ -1,6 +1,7 @@
 #include "os/poller.hpp"
 
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -13,6 +14,12 @@ void control(int epoll, int operation, int descriptor, std::uint32_t events, Wat
   if (epoll_ctl(epoll, operation, descriptor, &event) == 0) return;
   if (errno == ENOSPC) fail(Errc::exhausted, "cannot watch a descriptor. Raise fs.epoll.max_user_watches.");
   throw_errno("watch a descriptor");
+}
+
+timespec to_timespec(std::chrono::nanoseconds duration) {
+  constexpr std::int64_t second = 1'000'000'000;
+  const std::int64_t left = std::max<std::int64_t>(duration.count(), 0);
+  return {.tv_sec = left / second, .tv_nsec = left % second};
 }
 
 }  // namespace
@@ -55,10 +62,17 @@ void Signal::clear() const noexcept {
   eventfd_read(event_.get(), &count);
 }
 
+Timer::Timer()
+    : timer_(
+          Descriptor::open("create a timer", [] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC); })) {}
+
+void Timer::start(std::chrono::microseconds delay) const noexcept {
+  const itimerspec setting{.it_value = to_timespec(delay)};
+  timerfd_settime(timer_.get(), 0, &setting, nullptr);
+}
+
 void sleep_on(std::span<pollfd> descriptors, Time deadline) noexcept {
-  constexpr std::int64_t second = 1'000'000'000;
-  const std::int64_t left = std::max<std::int64_t>(std::chrono::nanoseconds(deadline - now()).count(), 0);
-  const timespec timeout{.tv_sec = left / second, .tv_nsec = left % second};
+  const timespec timeout = to_timespec(deadline - now());
   ppoll(descriptors.data(), descriptors.size(), deadline == never ? nullptr : &timeout, nullptr);
 }
 

@@ -55,6 +55,18 @@ class Signal {
   Descriptor event_;
 };
 
+/// A descriptor that turns readable when a delay has passed. Starting it wakes nobody.
+class Timer {
+ public:
+  Timer();
+  /// Also clears an earlier expiry. A delay of zero only does that.
+  void start(std::chrono::microseconds delay) const noexcept;
+  [[nodiscard]] int descriptor() const { return timer_.get(); }
+
+ private:
+  Descriptor timer_;
+};
+
 /// Sleeps until a descriptor is ready, the deadline passes or a signal handler runs.
 void sleep_on(std::span<pollfd> descriptors, Time deadline) noexcept;
 

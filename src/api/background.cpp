@@ -1,0 +1,135 @@
+#include "api/background.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+
+namespace sennit::api {
+namespace {
+
+using namespace std::chrono_literals;
+using Served = Background::Client::Served;
+
+/// Held bytes wait for at most two of these.
+constexpr auto flush_period = 400us;
+constexpr auto tick_period = 100ms;
+constexpr auto shortest_patience = 1ms;
+/// With automatic progress, the looks at a program that keeps polling grow this far apart.
+constexpr auto longest_automatic_patience = 8ms;
+
+}  // namespace
+
+void Background::start(int greeter, int worker) {
+  // The program's signals are for its own threads.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int number = 0;
+  try {
+    thread_ = std::thread([this, greeter, worker] { run(greeter, worker); });
+  } catch (const std::exception&) {
+    number = EAGAIN;
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (number != 0) {
+    fail(Errc::exhausted,
+         "cannot start the endpoint's thread. Raise RLIMIT_NPROC (ulimit -u) or RLIMIT_AS (ulimit -v).");
+  }
+}
+
+void Background::stop() noexcept {
+  if (!thread_.joinable()) return;
+  stopping_.store(true);
+  signal_.raise();
+  thread_.join();
+}
+
+void Background::request_poll(std::uint64_t polls) {
+  wanted_at_.store(polls);
+  if (timing_.load() || timing_.exchange(true)) return;
+  timed_at_.store(polls, std::memory_order_relaxed);
+  timer_.start(flush_period);
+}
+
+/// The timer has expired. It keeps running while the program both polls and asks for polls.
+bool Background::flush_is_due() {
+  const std::uint64_t polls = polls_.load();
+  const std::uint64_t timed_at = timed_at_.load(std::memory_order_relaxed);
+  if (polls != timed_at && wanted_at_.load() > timed_at) {
+    timed_at_.store(polls, std::memory_order_relaxed);
+    timer_.start(flush_period);
+    return false;
+  }
+  timer_.start(0us);
+  timing_.store(false);
+  return poll_is_wanted();
+}
+
+void Background::serve(bool watch) {
+  state_ = client_.serve(signal_, watch, automatic_ && watch);
+  // What still waits, such as injected bytes behind a full ring, is best left to a wake-up.
+  if (state_ == Served::done && !watch && poll_is_wanted()) state_ = client_.serve(signal_, true, false);
+}
+
+void Background::run(int greeter, int worker) {
+  pthread_setname_np(pthread_self(), "sennit");
+  os::Time now = os::now();
+  os::Time greet_at = now;
+  os::Time tick_at = now + tick_period;
+  os::Time looked_at = now;
+  std::uint64_t polls_seen = 0;
+  std::chrono::milliseconds patience = shortest_patience;
+  while (!stopping_.load()) {
+    const bool watching = state_ == Served::watching;
+    const os::Time look_at = looked_at + (joining.load() > 0 ? shortest_patience
+                                          : automatic_       ? patience
+                                                             : tick_period);
+    std::array<pollfd, 4> ready{{{greeter, POLLIN},
+                                 {signal_.descriptor(), POLLIN},
+                                 {timer_.descriptor(), POLLIN},
+                                 {watching ? worker : -1, POLLIN}}};
+    os::sleep_on(ready, state_ == Served::busy ? now
+                        : watching             ? std::min(greet_at, wants_ticks.load() ? tick_at : os::never)
+                                               : std::min({greet_at, tick_at, look_at}));
+    now = os::now();
+    try {
+      if (ready[0].revents != 0 || now >= greet_at) greet_at = client_.greet(now);
+      if (ready[1].revents != 0) {
+        signal_.clear();
+        state_ = Served::done;
+        looked_at = now;
+        polls_seen = polls_.load();
+      }
+      const bool ticks = now >= tick_at;
+      if (ticks) {
+        client_.request_tick();
+        tick_at = now + tick_period;
+      }
+      const bool flushes = ready[2].revents != 0 && flush_is_due();
+      bool stands_in =
+          state_ == Served::busy || (state_ == Served::watching && (ready[3].revents != 0 || ticks));
+      if (state_ == Served::done && now >= look_at && looked_at != now) {
+        const std::uint64_t polls = polls_.load();
+        stands_in = std::exchange(polls_seen, polls) == polls && sleepers.load() == 0;
+        patience = stands_in ? shortest_patience
+                             : std::min<std::chrono::milliseconds>(2 * patience, longest_automatic_patience);
+        looked_at = now;
+      }
+      if (stands_in) {
+        serve(true);
+      } else if (state_ == Served::done &&
+                 (flushes || (ticks && wants_ticks.load() && sleepers.load() > 0))) {
+        serve(false);
+      }
+    } catch (const std::exception&) {
+      // Only memory can have run out. The program's own calls report that, and this tries again.
+      state_ = Served::done;
+      greet_at = now + tick_period;
+      std::this_thread::sleep_for(shortest_patience);
+    }
+  }
+}
+
+}  // namespace sennit::api

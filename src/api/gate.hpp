@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+namespace sennit::api {
+
+/// Lets one thread at a time into an endpoint.
+///
+/// The program's calls enter. While it promises to make them one at a time, that costs two plain stores.
+/// Any other thread visits, and pays for both with a fence on the whole process.
+class Gate {
+ public:
+  explicit Gate(bool shared);
+
+  void enter() {
+    inside_.store(true, std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (barred_.load(std::memory_order_acquire)) [[unlikely]]
+      enter_by_lock();
+  }
+
+  void leave() {
+    const bool locked = locked_;
+    locked_ = false;
+    inside_.store(false, std::memory_order_release);
+    if (locked) [[unlikely]]
+      mutex_.unlock();
+  }
+
+  class Visit {
+   public:
+    explicit Visit(Gate& gate) : gate_(gate) { gate_.begin_visit(); }
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+    ~Visit() { gate_.end_visit(); }
+
+   private:
+    Gate& gate_;
+  };
+
+  /// From here on, the program may enter from several threads at once. Call it during a visit.
+  void share() { shared_ = true; }
+  /// Whether another thread waits to get in.
+  [[nodiscard]] bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
+
+ private:
+  void lock();
+  void enter_by_lock();
+  void begin_visit();
+  void end_visit();
+
+  std::atomic<bool> inside_{false};  ///< Means nothing once the gate is shared.
+  std::atomic<bool> barred_;         ///< Entering takes the mutex: there is a visitor, or the gate is shared.
+  bool locked_ = false;
+  bool shared_;
+  std::atomic<unsigned> waiting_{0};
+  std::mutex mutex_;
+};
+
+}  // namespace sennit::api

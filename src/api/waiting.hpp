@@ -1,0 +1,79 @@
+// How a program's thread waits for one or more workers: spinning politely, then asleep.
+#pragma once
+
+#include <functional>
+
+#include "api/worker.hpp"
+
+namespace sennit::api {
+
+/// Gives the core away when polls find nothing and another thread wants it.
+class Courtesy {
+ public:
+  /// Call it outside every gate, after each poll.
+  void after_poll(bool worked) {
+    const unsigned idle = worked ? 0 : idle_.load(std::memory_order_relaxed) + 1;
+    idle_.store(idle, std::memory_order_relaxed);
+    if (idle >= patience_.load(std::memory_order_relaxed)) [[unlikely]]
+      yield();
+  }
+
+ private:
+  static constexpr unsigned most_patience = 1024;
+  void yield();
+
+  // Threads that share these may lose each other's updates, which is harmless.
+  std::atomic<unsigned> idle_{0};
+  std::atomic<unsigned> patience_{most_patience};
+};
+
+/// The workers behind one thing that a program waits for, such as a completion queue.
+class WaitSet {
+ public:
+  /// `shared`: the program may use it from several threads at once. interrupt() is always safe.
+  explicit WaitSet(bool shared) : shared_(shared) {}
+
+  /// Held while the set of workers, or a face's list beside it, is used or changed.
+  [[nodiscard]] std::unique_lock<std::mutex> lock() {
+    return shared_ ? std::unique_lock(mutex_) : std::unique_lock<std::mutex>();
+  }
+  void add(Worker& worker);
+  void remove(Worker& worker);
+
+  /// Makes progress on every worker. It does not yield.
+  bool progress();
+
+  /// Makes progress until `ready()`, which is called outside every gate. False if the deadline came first.
+  /// With `interruptible` it also returns false after any sleep, so that the caller can look for signals.
+  bool wait(os::Time deadline, const std::function<bool()>& ready, bool interruptible = false);
+  /// Has every waiter look at its condition again, and makes descriptor() readable.
+  void interrupt();
+
+  /// A descriptor for the program's own event loop. It is made on first use.
+  int descriptor();
+  /// True if the program may now sleep on descriptor(); it must still check its condition after this.
+  bool try_arm();
+
+  Courtesy courtesy;
+
+ private:
+  bool arm(const os::Signal& signal, std::vector<pollfd>& descriptors);
+  void sleep(os::Time deadline, const std::function<bool()>& ready);
+
+  struct Pollable {
+    os::Poller poller;
+    os::Signal signal;
+  };
+
+  const bool shared_;
+  std::mutex mutex_;
+  std::vector<Worker*> workers_;
+
+  std::mutex signals_mutex_;
+  std::atomic<unsigned> listening_{0};  ///< Sleepers, and the pollable descriptor.
+  std::list<os::Signal> sleeping_;
+  std::list<os::Signal> spare_;
+  std::unique_ptr<Pollable> pollable_;
+};
+
+}  // namespace sennit::api

@@ -1,0 +1,177 @@
+// One endpoint, whichever face it wears: an engine, its links, its peers and its background thread.
+#pragma once
+
+#include <memory>
+
+#include "api/background.hpp"
+#include "api/directory.hpp"
+#include "api/gate.hpp"
+
+namespace sennit::api {
+
+struct WorkerOptions {
+  Settings settings;
+  /// Where to listen for peers that have the user's key. Without it, only the holders of the address get in.
+  std::optional<SocketAddress> chosen;
+  bool shared = false;     ///< The program may call from several threads at once.
+  bool automatic = false;  ///< Peers are served promptly while the program does not call.
+};
+
+class Worker final : links::Host, engine::Environment, Background::Client {
+ public:
+  /// Closes it. In a forked child it does nothing, since all that the worker has is the parent's.
+  struct Closer {
+    void operator()(Worker* worker) const noexcept;
+  };
+  using Pointer = std::unique_ptr<Worker, Closer>;
+
+  /// The listener and the regions must outlive the worker.
+  static Pointer open(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions);
+
+  // Any thread may call these.
+
+  [[nodiscard]] const Settings& settings() const override { return settings_; }
+  [[nodiscard]] const wire::Address& address() const { return address_; }
+  /// Readable when an armed worker has work.
+  [[nodiscard]] int descriptor() const { return poller_.descriptor(); }
+  /// It belongs to the parent of this process, and must not be used.
+  [[nodiscard]] bool inherited() const { return generation_ != os::fork_generation(); }
+  Gate& gate() { return gate_; }
+  /// Counts the threads that sleep on descriptor() and will make progress when woken.
+  std::atomic<unsigned>& sleepers() { return background_.sleepers; }
+
+  /// A call of the program's that only makes progress or looks.
+  class Entry {
+   public:
+    explicit Entry(Worker& worker) : gate_(worker.gate_) { gate_.enter(); }
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry() { gate_.leave(); }
+
+   private:
+    Gate& gate_;
+  };
+
+  /// A call of the program's that changes something, which those who sleep on the worker must then look at.
+  class Post : Entry {
+   public:
+    explicit Post(Worker& worker) : Entry(worker) {
+      if (worker.armed_) [[unlikely]]
+        worker.wake_all();
+    }
+  };
+
+  /// Like Post, for a thread that the program has not put in order with its other calls.
+  class Visit : Gate::Visit {
+   public:
+    explicit Visit(Worker& worker) : Gate::Visit(worker.gate_) { worker.wake_all(); }
+  };
+
+  // These need one of the three above.
+
+  engine::Engine& engine() { return engine_; }
+
+  /// The peer stays until it is released as often as it was held. Holding sends nothing.
+  engine::Peer& hold(const wire::Address& address);
+  static void hold(const engine::Peer& peer) { ++Record::of(peer).holds; }
+  void release(const engine::Peer& peer);
+
+  /// Sends and delivers what it can without waiting. True if anything happened.
+  bool progress() {
+    background_.note_poll();
+    if (armed_ || chores_.load(std::memory_order_relaxed) != 0) [[unlikely]]
+      return progress_with_chores(false);
+    return poll();
+  }
+
+  /// False if there is work now. Otherwise descriptor() turns readable or `signal` is raised when there is.
+  bool arm(const os::Signal& signal);
+  /// The signal is not raised any more.
+  void disarm(const os::Signal& signal);
+
+  /// Waits, within the close timeout, until what counts as sent has left, and ends every peer.
+  /// The worker is inert afterwards. It needs no entry, and nothing else may be using the worker.
+  void close() noexcept;
+
+ private:
+  Worker(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions);
+  ~Worker() = default;
+
+  enum Chore : unsigned { read_inbox = 1, read_poller = 2, tick = 4 };
+
+  bool poll() {
+    bool worked = false;
+    try {
+      // By index: a link may pass a connection on to one that was not in use.
+      for (std::size_t i = 0; i < active_count_; ++i) worked |= active_[i]->poll();
+    } catch (...) {
+      fail_all(current_error());
+    }
+    return engine_.progress() || worked;
+  }
+
+  // worker.cpp
+  void open_links();
+  bool progress_with_chores(bool in_background);
+  void disarm_links();
+  bool arm_links();
+  void wake_all();
+  bool on_tick(os::Time now);
+  void fail_all(const Error& reason);
+  void linger();
+  os::Poller& poller() override { return poller_; }
+  void poll_soon() override { background_.poll_soon(); }
+  os::Time greet(os::Time now) override;
+  void request_tick() override;
+  Served serve(const os::Signal& signal, bool watch, bool spin) override;
+
+  // worker_peers.cpp
+  void post(links::ConnectorEvent event);
+  bool read_events();
+  void on_event(const links::Identified& event);
+  void on_event(links::Connected& event);
+  void on_event(const links::DialFailed& event);
+  void adopt(Record& record, links::Connection connection);
+  void activate(links::Link& link);
+  void set_joining(Record& record, bool joining);
+  void dial(engine::Peer& peer) override;
+  std::string name_of(const engine::Peer& peer) override;
+  void on_ended(engine::Peer& peer) override;
+  void on_channel(std::uint64_t serial, link::Channel& channel) override;
+  void on_declined(links::Connection connection) override;
+  void on_failed(std::uint64_t serial, const Error& reason) override;
+  bool tend_peers(os::Time now);
+  void note_statistics(const Record& record);
+
+  static constexpr std::size_t link_count = 4;
+
+  Gate gate_;
+  bool armed_ = false;
+  std::atomic<unsigned> chores_{0};
+  std::size_t active_count_ = 0;
+  std::array<links::Link*, link_count> active_{};  ///< The links that have had a connection.
+  engine::Engine engine_;
+
+  const Settings settings_;
+  const std::uint32_t generation_ = os::fork_generation();
+  os::Poller poller_;
+  os::Signal inbox_signal_;
+  Directory directory_;
+  std::unique_ptr<links::Link> self_;
+  std::unique_ptr<links::Link> shm_;
+  std::unique_ptr<links::Link> ofi_;
+  std::unique_ptr<links::Link> tcp_;
+  std::string ofi_remark_;  ///< Why there is no NIC link.
+  std::vector<const os::Signal*> waiters_;
+  std::vector<std::string> statistics_;
+  bool untidy_ = false;  ///< Some record has a deadline, or may be forgotten.
+  bool closed_ = false;
+
+  std::mutex inbox_mutex_;
+  std::vector<links::ConnectorEvent> inbox_;
+  std::optional<links::Connector> connector_;
+  wire::Address address_;
+  Background background_;
+};
+
+}  // namespace sennit::api
