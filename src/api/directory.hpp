@@ -24,6 +24,7 @@ struct Record {
   std::string_view link;   ///< This and the reason outlive the channel.
   std::string reason;
   os::Time deadline = os::never;  ///< For a link's handshake, or for the receives of a peer that has closed.
+  std::uint64_t last_label = engine::Peer::no_label;  ///< Names it after the face has let go.
   unsigned holds = 0;
 
   static Record& of(const engine::Peer& peer) { return *static_cast<Record*>(peer.owner); }

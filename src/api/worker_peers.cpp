@@ -23,12 +23,14 @@ engine::Peer& Worker::hold(const wire::Address& address) {
 }
 
 void Worker::release(const engine::Peer& peer) {
+  Record::of(peer.actual()).last_label = peer.actual().label;
   if (--Record::of(peer).holds == 0) untidy_ = true;
 }
 
 std::string Worker::name_of(const engine::Peer& peer) {
-  if (peer.label != engine::Peer::no_label) return fmt::format("peer {}", peer.label);
   const Record& record = Record::of(peer);
+  const std::uint64_t label = peer.label != engine::Peer::no_label ? peer.label : record.last_label;
+  if (label != engine::Peer::no_label) return fmt::format("peer {}", label);
   if (!record.ips.empty()) return "peer " + SocketAddress{record.ips.front(), record.port}.text();
   if (record.target && record.target->keyed) return "peer " + record.target->text();
   return "peer " + record.identity.value_or(wire::Identity{}).text().substr(0, 8);

@@ -88,7 +88,7 @@ class Object : public Handle {
   Object(const Object&) = delete;
   Object& operator=(const Object&) = delete;
 
-  static Self& of(Handle* handle) { return *static_cast<Self*>(handle); }
+  static Self& of(Handle* handle) { return static_cast<Self&>(*handle); }
   static Self& of(::fid* generic) { return of(reinterpret_cast<Handle*>(generic)); }
 
   int bind(::fid* /*other*/, std::uint64_t /*flags*/) { return -FI_ENOSYS; }

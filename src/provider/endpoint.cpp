@@ -288,6 +288,7 @@ void Endpoint::add_peer(fi_addr_t index, const wire::Address& address) {
 void Endpoint::remove_peer(fi_addr_t index) {
   engine::Peer* removed = index < peers_.size() ? std::exchange(peers_[index], nullptr) : nullptr;
   if (removed == nullptr) return;
+  worker_->release(*removed);
   engine::Peer& peer = removed->actual();
   if (peer.label == index) {
     // The same peer may have been inserted twice.
@@ -296,7 +297,6 @@ void Endpoint::remove_peer(fi_addr_t index) {
     peer.label =
         other == peers_.end() ? engine::Peer::no_label : static_cast<std::uint64_t>(other - peers_.begin());
   }
-  worker_->release(*removed);
 }
 
 ssize_t Endpoint::refuse(Errc reason) {
