@@ -15,6 +15,20 @@ namespace sennit::api {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+engine::DeviceSettings device_settings(const WorkerOptions& options) {
+  if (options.devices) memory::discover_devices();
+  const Settings& settings = options.settings;
+  return {.locate = options.devices && memory::devices_present(),
+          .mode = settings.strict ? memory::PeerToPeer::strict : memory::PeerToPeer::allowed,
+          .staging_size = settings.staging_size,
+          .mappings = settings.ipc_mappings,
+          .verbose = settings.verbose};
+}
+
+}  // namespace
+
 Worker::Pointer Worker::open(WorkerOptions options, engine::Listener& listener,
                              const memory::RegionTable& regions) {
   return Pointer(new Worker(std::move(options), listener, regions));
@@ -28,11 +42,10 @@ void Worker::Closer::operator()(Worker* worker) const noexcept {
 
 Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions)
     : gate_(options.shared),
-      engine_(*this, listener, regions),
+      engine_(*this, listener, regions, device_settings(options)),
       settings_(std::move(options.settings)),
       directory_(engine_),
       background_(*this, options.automatic) {
-  memory::discover_devices();
   poller_.add(inbox_signal_.descriptor(), EPOLLIN, nullptr);
   open_links();
   links::Connector::Plan plan{options.chosen};

@@ -15,6 +15,7 @@ struct WorkerOptions {
   std::optional<SocketAddress> chosen;
   bool shared = false;     ///< The program may call from several threads at once.
   bool automatic = false;  ///< Peers are served promptly while the program does not call.
+  bool devices = true;     ///< Buffers and regions may be device memory.
 };
 
 class Worker final : links::Host, engine::Environment, Background::Client {

@@ -14,6 +14,15 @@ using State = engine::Peer::State;
 /// How long receives outlast a peer that closed in good order.
 constexpr auto goodbye_grace = 400ms;
 
+std::string device_text(const engine::Statistics& counts) {
+  std::vector<std::string> parts;
+  for (const memory::Path path : memory::all_paths) {
+    const std::uint64_t bytes = counts.device_bytes[static_cast<std::size_t>(path)];
+    if (bytes > 0) parts.push_back(fmt::format("{} {}", name(path), bytes));
+  }
+  return parts.empty() ? "" : "; GPU bytes: " + join(parts, ", ");
+}
+
 }  // namespace
 
 engine::Peer& Worker::hold(const wire::Address& address) {
@@ -205,11 +214,12 @@ bool Worker::tend_peers(os::Time now) {
 void Worker::note_statistics(const Record& record) {
   if (!settings_.stats || record.link.empty()) return;
   const engine::Statistics& counts = record.peer.statistics();
-  statistics_.push_back(
-      fmt::format("{} link {} messages {} bytes {} (sent {} and {}, received {} and {}, direct bytes {}): {}",
-                  name_of(record.peer), record.link, counts.messages_sent + counts.messages_received,
-                  counts.bytes_sent + counts.bytes_received, counts.messages_sent, counts.bytes_sent,
-                  counts.messages_received, counts.bytes_received, counts.direct_bytes, record.reason));
+  statistics_.push_back(fmt::format(
+      "{} link {} messages {} bytes {} (sent {} and {}, received {} and {}, direct bytes {}{}): {}",
+      name_of(record.peer), record.link, counts.messages_sent + counts.messages_received,
+      counts.bytes_sent + counts.bytes_received, counts.messages_sent, counts.bytes_sent,
+      counts.messages_received, counts.bytes_received, counts.direct_bytes, device_text(counts),
+      record.reason));
 }
 
 }  // namespace sennit::api

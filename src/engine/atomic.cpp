@@ -1,4 +1,5 @@
 // The target's processor applies every atomic, whichever link brought it, so all of them agree.
+#include "engine/devices.hpp"
 #include "engine/engine.hpp"
 
 namespace sennit::engine {
@@ -46,8 +47,13 @@ Errc Engine::atomic(const Request& request, std::span<const Block> blocks, const
   extras.operation = atomic.operation;
   extras.datatype = atomic.datatype;
   std::byte* copy = keep_copy(operation, operands + compared);
-  memory::Cursor(request.segments, operands).gather(copy, operands);
-  memory::Cursor(atomic.compare, compared).gather(copy + operands, compared);
+  if (!locates_) {
+    memory::Cursor(request.segments, operands).gather(copy, operands);
+    memory::Cursor(atomic.compare, compared).gather(copy + operands, compared);
+  } else if (!devices_->gather(operation, request.segments, operands, copy) ||
+             !devices_->gather(operation, atomic.compare, compared, copy + operands)) {
+    return Errc::ok;
+  }
   return submit(operation);
 }
 
@@ -73,11 +79,16 @@ void Engine::on_atomic(Peer& peer, Header header, wire::Reader body) {
   std::array<std::byte, 2 * wire::max_atomic_size> inputs;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   std::array<std::byte, wire::max_atomic_size> old;         // NOLINT(cppcoreguidelines-pro-type-member-init)
   copy_bytes(inputs.data(), body.rest().data(), body.rest().size());
-  std::size_t at = 0;
-  for (const iovec& segment : service.buffer.segments) {
-    apply(operation, datatype, static_cast<std::byte*>(segment.iov_base), segment.iov_len / size_of(datatype),
-          inputs.data() + at, inputs.data() + size + at, old.data() + at);
-    at += segment.iov_len;
+  if (service.buffer.placement != nullptr) {
+    if (!devices_->apply(service, operation, datatype, inputs.data(), old.data())) return;
+  } else {
+    std::size_t at = 0;
+    for (const iovec& segment : service.buffer.segments) {
+      apply(operation, datatype, static_cast<std::byte*>(segment.iov_base),
+            segment.iov_len / size_of(datatype), inputs.data() + at, inputs.data() + size + at,
+            old.data() + at);
+      at += segment.iov_len;
+    }
   }
   if (fetches && size > 0) {
     reply(peer, {0, wire::Type::data}, bytes_of(wire::Data{access.id, size}), {old.data(), size});

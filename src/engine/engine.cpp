@@ -1,5 +1,6 @@
 // The life of peers, and the dispatch of their frames.
 #include "engine/engine.hpp"
+#include "engine/devices.hpp"
 
 namespace sennit::engine {
 namespace {
@@ -44,8 +45,15 @@ void Peer::on_closed(const Error& reason) {
   engine_.end(*this, said_goodbye_ ? Error(Errc::peer_lost, "it closed its endpoint") : reason);
 }
 
-Engine::Engine(Environment& environment, Listener& listener, const memory::RegionTable& regions)
-    : listener_(&listener), environment_(environment), regions_(regions) {}
+Engine::Engine(Environment& environment, Listener& listener, const memory::RegionTable& regions,
+               const DeviceSettings& devices)
+    : listener_(&listener),
+      locates_(devices.locate),
+      devices_(std::make_unique<Devices>(*this, devices)),
+      environment_(environment),
+      regions_(regions) {}
+
+Engine::~Engine() = default;
 
 void Engine::on_frame(Peer& peer, Header header, const std::byte* body) {
   if (peer.incoming_.left > 0) [[unlikely]]
@@ -73,7 +81,7 @@ void Engine::on_frame(Peer& peer, Header header, const std::byte* body) {
     case Type::data:
       return on_data(peer, header, body);
     case Type::exposed:
-      return on_exposed(peer, body);
+      return on_exposed(peer, header, body);
     case Type::done:
       return on_done(peer, body);
     case Type::retract:
@@ -84,6 +92,8 @@ void Engine::on_frame(Peer& peer, Header header, const std::byte* body) {
       return on_read(peer, body);
     case Type::atomic:
       return on_atomic(peer, header, body);
+    case Type::device:
+      return devices_->on_frame(peer, header, body);
     case Type::goodbye:
       peer.said_goodbye_ = true;
       return;
@@ -131,6 +141,7 @@ void Engine::end(Peer& peer, const Error& reason) {
   peer.replies_sent_ = 0;
   peer.unlink();
   reclaim_window(peer);
+  devices_->forget(peer);
   ++arrival_count_;
   if (link::Channel* channel = std::exchange(peer.channel_, nullptr)) channel->close();
 }

@@ -28,7 +28,9 @@ class Environment {
 
 class Engine {
  public:
-  Engine(Environment& environment, Listener& listener, const memory::RegionTable& regions);
+  Engine(Environment& environment, Listener& listener, const memory::RegionTable& regions,
+         const DeviceSettings& devices = {});
+  ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
@@ -53,8 +55,14 @@ class Engine {
   /// Ends it now, however far it has come. Afterwards nothing touches its buffer.
   void abort(OperationId id);
 
-  /// Sends what had to wait. True if anything happened.
-  bool progress() { return !waiting_.empty() && pump_waiting(); }
+  /// Sends what had to wait. True if anything happened, or a device is copying, which wakes no sleeper.
+  bool progress() {
+    const bool worked = !waiting_.empty() && pump_waiting();
+    return (copying_ && poll_devices()) || worked;
+  }
+
+  /// For transfers that start from here on.
+  void set_peer_to_peer(memory::PeerToPeer mode);
 
   /// Ends every access to a region that has left the table.
   void forget(const memory::Region& region);
@@ -89,6 +97,7 @@ class Engine {
   void goodbye(Peer& peer);
 
  private:
+  friend class Devices;
   friend class Peer;
   using Header = wire::Header;
 
@@ -151,6 +160,14 @@ class Engine {
   }
   void grant(Peer& peer, std::uint8_t flags);
 
+  // devices.cpp
+  [[nodiscard]] bool unlocated(const Request& request) const {
+    return locates_ && request.placement != &memory::host_memory;
+  }
+  Errc locate_and_send(Request request);
+  Errc locate_and_receive(Request request, const Pattern& pattern);
+  bool poll_devices();
+
   // send.cpp
   Errc send_slowly(const Request& request);
   Started start_send(Operation& operation);
@@ -179,12 +196,13 @@ class Engine {
   // mover.cpp: the bytes of rendezvous, reads and writes
   using Ticket = std::array<std::byte, wire::max_ticket>;
   Bytes expose(Operation& source, Ticket& room);
+  static std::uint8_t ticket_flag(const Operation& source);
   static void withdraw(Operation& source);
   void stream(Operation& source, wire::Id sink, std::size_t size);
   bool send_data(Operation& source);
   void on_streamed(Operation& source);
-  void fill(Operation& sink, wire::Id source, Bytes ticket);
-  void fetch(Operation& sink);
+  void fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t flags);
+  void fetch(Operation& sink, Bytes reason = {});
   void expect_payload(Peer& peer, Operation* sink, std::size_t size);
   void store_bytes(Operation& sink, Bytes bytes);
   void on_payload(Peer& peer, Bytes bytes);
@@ -194,7 +212,7 @@ class Engine {
   void on_pulled(Peer& peer, wire::Id id, bool succeeded);
   void on_fetch(Peer& peer, wire::Reader body);
   void on_data(Peer& peer, Header header, wire::Reader body);
-  void on_exposed(Peer& peer, wire::Reader body);
+  void on_exposed(Peer& peer, Header header, wire::Reader body);
   void on_done(Peer& peer, wire::Reader body);
 
   // rma.cpp
@@ -216,6 +234,9 @@ class Engine {
   void fail_operations(Peer& peer, bool receives);
 
   Listener* listener_;
+  bool locates_;
+  bool copying_ = false;              ///< Some copy of a device's is running.
+  std::unique_ptr<Devices> devices_;  ///< Before the operations, whose passages go back to it.
   Pool<Operation> operations_;
   std::size_t open_receives_ = 0;
   std::size_t open_requests_ = 0;

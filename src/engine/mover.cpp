@@ -9,6 +9,7 @@
 // Either end that fails sends `done` with the error instead.
 #include <algorithm>
 
+#include "engine/devices.hpp"
 #include "engine/engine.hpp"
 
 namespace sennit::engine {
@@ -20,12 +21,17 @@ constexpr std::size_t chunk_size = MiB;
 }  // namespace
 
 Bytes Engine::expose(Operation& source, Ticket& room) {
+  if (source.buffer.placement != nullptr) return devices_->expose(source, room);
   link::Channel& channel = *source.peer->channel_;
   // Small offers, made for want of credit, may wait for long and would use up the link's exposures.
   if (source.buffer.size <= channel.traits().eager_limit) return {};
   MutableBytes ticket(room);
   source.extras->exposure = channel.expose(source.buffer, ticket);
   return source.extras->exposure ? ticket : Bytes();
+}
+
+std::uint8_t Engine::ticket_flag(const Operation& source) {
+  return source.buffer.placement != nullptr && !source.extras->exposure ? wire::flag::device_ticket : 0;
 }
 
 void Engine::withdraw(Operation& source) {
@@ -43,6 +49,7 @@ void Engine::on_fetch(Peer& peer, wire::Reader body) {
     fail(Errc::protocol, "it fetched bytes that were not offered");
   }
   withdraw(*source);
+  if (source->buffer.placement != nullptr && !devices_->begin_stream(*source, fetch, body.rest())) return;
   stream(*source, fetch.sink, fetch.size);
 }
 
@@ -55,6 +62,7 @@ void Engine::stream(Operation& source, wire::Id sink, std::size_t size) {
 }
 
 bool Engine::send_data(Operation& source) {
+  if (source.buffer.placement != nullptr) return devices_->send_data(source);
   link::Channel& channel = *source.peer->channel_;
   memory::Cursor& cursor = source.extras->cursor;
   const wire::Data data{source.extras->remote, std::min(cursor.left(), chunk_size)};
@@ -82,10 +90,12 @@ void Engine::on_streamed(Operation& source) {
   if (source.role == Role::serve_read || source.extras->debt == Debt::none) finish(source, Errc::ok);
 }
 
-void Engine::fill(Operation& sink, wire::Id source, Bytes ticket) {
+void Engine::fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t flags) {
   sink.extras->remote = source;
   if (sink.buffer.size == 0) return finish(sink, Errc::ok);
-  if (!ticket.empty() &&
+  const bool device_ticket = (flags & wire::flag::device_ticket) != 0;
+  if (sink.buffer.placement != nullptr) return devices_->fill(sink, ticket, device_ticket);
+  if (!ticket.empty() && !device_ticket &&
       sink.peer->channel_->pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
   } else {
@@ -93,11 +103,11 @@ void Engine::fill(Operation& sink, wire::Id source, Bytes ticket) {
   }
 }
 
-void Engine::fetch(Operation& sink) {
+void Engine::fetch(Operation& sink, Bytes reason) {
   sink.stage = Stage::fetching;
   sink.extras->cursor = {sink.buffer.segments, sink.buffer.size};
   reply(*sink.peer, {0, wire::Type::fetch},
-        bytes_of(wire::Fetch{sink.extras->remote, sink.id(), sink.buffer.size}));
+        bytes_of(wire::Fetch{sink.extras->remote, sink.id(), sink.buffer.size}), reason);
 }
 
 void Engine::on_pulled(Peer& peer, wire::Id id, bool succeeded) {
@@ -109,7 +119,7 @@ void Engine::on_pulled(Peer& peer, wire::Id id, bool succeeded) {
   finish(*sink, Errc::ok);
 }
 
-void Engine::on_exposed(Peer& peer, wire::Reader body) {
+void Engine::on_exposed(Peer& peer, Header header, wire::Reader body) {
   const auto exposed = body.take<wire::Exposed>();
   Operation* sink = find(exposed.sink, peer);
   if (sink == nullptr) return send_done(peer, exposed.source, Errc::canceled);
@@ -117,7 +127,7 @@ void Engine::on_exposed(Peer& peer, wire::Reader body) {
       peer.incoming_.operation == sink || body.rest().size() > wire::max_ticket) {
     fail(Errc::protocol, "it exposed bytes that were not asked for");
   }
-  fill(*sink, exposed.source, body.rest());
+  fill(*sink, exposed.source, body.rest(), header.flags);
 }
 
 void Engine::on_data(Peer& peer, Header header, wire::Reader body) {
@@ -137,6 +147,7 @@ void Engine::expect_payload(Peer& peer, Operation* sink, std::size_t size) {
   if (size > 0) {
     peer.incoming_ = {size, sink, nullptr};
   } else if (sink != nullptr && sink->extras->cursor.left() == 0) {
+    if (sink->buffer.placement != nullptr) return devices_->arrived(*sink);
     finish(*sink, Errc::ok);
   }
 }
@@ -144,7 +155,9 @@ void Engine::expect_payload(Peer& peer, Operation* sink, std::size_t size) {
 /// Drops what does not fit.
 void Engine::store_bytes(Operation& sink, Bytes bytes) {
   memory::Cursor& cursor = sink.extras->cursor;
-  cursor.scatter(bytes.data(), std::min(bytes.size(), cursor.left()));
+  bytes = bytes.first(std::min(bytes.size(), cursor.left()));
+  if (sink.buffer.placement != nullptr) return devices_->store(sink, bytes);
+  cursor.scatter(bytes.data(), bytes.size());
 }
 
 void Engine::on_payload(Peer& peer, Bytes bytes) {
@@ -161,14 +174,20 @@ void Engine::on_payload(Peer& peer, Bytes bytes) {
 memory::Segments Engine::landing(Peer& peer, std::span<iovec> room, std::size_t limit) {
   const Peer::Incoming& incoming = peer.incoming_;
   limit = std::min(limit, incoming.left);
-  if (incoming.operation != nullptr) return incoming.operation->extras->cursor.peek(room, limit);
+  if (Operation* sink = incoming.operation) {
+    return sink->buffer.placement != nullptr ? devices_->landing(*sink, room, limit)
+                                             : sink->extras->cursor.peek(room, limit);
+  }
   if (incoming.arrival == nullptr || room.empty()) return {};
   room[0] = {incoming.arrival->bytes() + incoming.arrival->stored, limit};
   return room.first(1);
 }
 
 void Engine::on_landed(Peer& peer, std::size_t size) {
-  if (peer.incoming_.operation != nullptr) peer.incoming_.operation->extras->cursor.skip(size);
+  if (Operation* sink = peer.incoming_.operation) {
+    sink->extras->cursor.skip(size);
+    if (sink->buffer.placement != nullptr) sink->extras->passage->in->filled(size);
+  }
   on_payload_moved(peer, size);
 }
 

@@ -1,4 +1,5 @@
 // The life of an operation: how it opens, and its one exit.
+#include "engine/devices.hpp"
 #include "engine/engine.hpp"
 
 namespace sennit::engine {
@@ -33,6 +34,7 @@ Operation& Engine::open(Role role, const Request& request) {
   try {
     operation.more();
     set_buffer(operation, request.segments, request.size);
+    if (unlocated(request)) devices_->adopt(operation, request);
     if (operation.has(option::inject) && (role == Role::send || role == Role::write))
       inject(operation, request);
   } catch (...) {
@@ -63,6 +65,7 @@ std::byte* Engine::keep_copy(Operation& operation, std::size_t size) {
 }
 
 void Engine::inject(Operation& operation, const Request& request) {
+  if (operation.buffer.placement != nullptr) return devices_->take_copy(operation);
   const iovec copy{keep_copy(operation, request.size), request.size};
   memory::Cursor(request.segments, request.size).gather(static_cast<std::byte*>(copy.iov_base), request.size);
   set_buffer(operation, {&copy, 1}, request.size);
@@ -96,6 +99,8 @@ void Engine::finish(Operation& operation, Errc error, const char* reason) {
     return recycle(operation);
   }
   Extras& extras = *operation.extras;
+  if (extras.passage) [[unlikely]]
+    devices_->settle(operation, error);
   Peer* peer = operation.peer;
   const std::size_t charge = extras.charge;
   const wire::Id remote = extras.remote;
@@ -125,11 +130,7 @@ void Engine::detach(Operation& operation) {
   Peer::Outgoing& outgoing = peer->outgoing_;
   if (outgoing.operation == &operation && peer->state_ != Peer::State::ended) {
     // The peer has been promised these bytes.
-    const std::size_t left = outgoing.cursor.left();
-    outgoing.orphan = std::make_unique_for_overwrite<std::byte[]>(left);
-    outgoing.cursor.gather(outgoing.orphan.get(), left);
-    outgoing.orphan_segment = {outgoing.orphan.get(), left};
-    outgoing.cursor = {{&outgoing.orphan_segment, 1}, left};
+    outgoing.copy_rest();
     outgoing.operation = nullptr;
   }
 

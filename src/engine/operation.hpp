@@ -42,11 +42,17 @@ enum class Stage : std::uint8_t {
 /// What a started operation counts as, for fences and limits.
 enum class Debt : std::uint8_t { none, message, eager_write, offered_write, read, service };
 
+struct Passage;
+struct PassageReturn {
+  void operator()(Passage* passage) const noexcept;
+};
+
 /// How far an operation has come. A small message never needs this.
 struct Progress {
   OwnedBytes copy;  ///< Injected bytes or atomic operands.
   std::size_t copied = 0;
-  memory::Cursor cursor;  ///< The bytes that are still to be streamed.
+  std::unique_ptr<Passage, PassageReturn> passage;  ///< Only for device memory.
+  memory::Cursor cursor;                            ///< The bytes that are still to be streamed.
   std::optional<link::ExposureId> exposure;
   wire::Id remote = wire::Id::none;  ///< The peer's operation that waits for our `done` or `data`.
   const memory::Region* region = nullptr;

@@ -1,5 +1,6 @@
 // The order in which frames leave for one peer: announced payload, then replies, then requests in the order
 // of posting, taking turns with the chunks of streams.
+#include "engine/devices.hpp"
 #include "engine/engine.hpp"
 
 namespace sennit::engine {
@@ -10,6 +11,15 @@ constexpr unsigned steps_per_pump = 64;
 constexpr std::size_t max_reply_bytes = 32 * MiB;
 
 }  // namespace
+
+void Peer::Outgoing::copy_rest() {
+  const std::size_t left = cursor.left();
+  OwnedBytes copy = std::make_unique_for_overwrite<std::byte[]>(left);
+  cursor.gather(copy.get(), left);
+  orphan = std::move(copy);
+  orphan_segment = {orphan.get(), left};
+  cursor = {{&orphan_segment, 1}, left};
+}
 
 Errc Engine::submit(Operation& operation) {
   Peer& peer = *operation.peer;
@@ -84,6 +94,7 @@ bool Engine::held_back(Peer& peer, std::uint32_t options) {
 
 Engine::Started Engine::start(Operation& operation) {
   if (held_back(*operation.peer, operation.options)) return Started::held;
+  if (operation.buffer.placement != nullptr && !devices_->prepare(operation)) return Started::yes;
   return operation.role == Role::send ? start_send(operation) : start_access(operation);
 }
 

@@ -7,6 +7,7 @@
 
 namespace sennit::engine {
 
+class Devices;
 class Engine;
 
 struct Statistics {
@@ -15,6 +16,9 @@ struct Statistics {
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
   std::uint64_t direct_bytes = 0;  ///< Those of both directions that went by a pull, not in frames.
+  /// The bytes that have left or reached device memory at this end, by memory::Path.
+  std::array<std::uint64_t, memory::all_paths.size()> device_bytes{};
+  memory::Detour detour = memory::Detour::none;  ///< Why the last staged transfer was staged.
 };
 
 /// Another endpoint, or this one, as the engine knows it. Its owner destroys it once it is unused().
@@ -47,6 +51,7 @@ class Peer final : public link::Receiver, public ListHook<> {
   void* const owner;
 
  private:
+  friend class Devices;
   friend class Engine;
 
   void on_frame(wire::Header header, const std::byte* body) override;
@@ -74,6 +79,9 @@ class Peer final : public link::Receiver, public ListHook<> {
     bool more = false;
     OwnedBytes orphan;
     iovec orphan_segment{};
+
+    /// Moves the rest to `orphan`, so that the memory it was in can go.
+    void copy_rest();
   };
 
   std::uint32_t& debts(Debt debt) { return debts_[static_cast<std::size_t>(debt)]; }

@@ -11,6 +11,8 @@ Errc Engine::receive(const Request& request) {
                         request.ignore};
   if (open_receives_ >= limit::operations) [[unlikely]]
     return Errc::again;
+  if (unlocated(request)) [[unlikely]]
+    return locate_and_receive(request, pattern);
   if (request.segments.size() != 1 || request.options != 0 ||
       (peer != nullptr && peer->state_ != Peer::State::connected) ||
       unexpected(request.space).find(pattern) != nullptr) [[unlikely]] {
@@ -37,7 +39,7 @@ Errc Engine::receive(const Request& request) {
   if (request.peer != nullptr) reach(*request.peer->actual_);
   Arrival* arrival = unexpected(request.space).find(pattern);
   if (arrival != nullptr && request.segments.size() == 1 && request.options == 0 && !arrival->offered &&
-      arrival->stored == arrival->size && arrival->size <= request.size) {
+      arrival->stored == arrival->size && arrival->size <= request.size && !unlocated(request)) {
     unexpected(request.space).remove(*arrival);
     copy_bytes(request.segments[0].iov_base, arrival->bytes(), arrival->size);
     complete_whole(request.context, request.cookie, request.segments[0].iov_base, *arrival->peer,
@@ -117,7 +119,7 @@ void Engine::on_message(Peer& peer, Header header, wire::Reader body) {
   peer.statistics_.bytes_received += size;
 
   if (Operation* receive = match(peer, envelope, size)) {
-    if (offered) return fill(*receive, envelope.id, bytes);
+    if (offered) return fill(*receive, envelope.id, bytes, envelope.flags);
     receive->extras->charge = charged;
     receive->extras->remote = envelope.id;
     store_bytes(*receive, bytes);
@@ -183,10 +185,13 @@ Operation* Engine::carve(Operation& receive, std::size_t size) {
     return nullptr;
   }
   const iovec segment{static_cast<std::byte*>(receive.segment.iov_base) + whole.used, std::min(size, left)};
-  Operation& part = open(Role::receive, {.segments = {&segment, 1},
-                                         .size = segment.iov_len,
-                                         .context = receive.context,
-                                         .cookie = receive.cookie});
+  Operation& part = open(
+      Role::receive,
+      {.segments = {&segment, 1},
+       .size = segment.iov_len,
+       .context = receive.context,
+       .cookie = receive.cookie,
+       .placement = receive.buffer.placement != nullptr ? receive.buffer.placement : &memory::host_memory});
   part.extras->parent = &receive;
   ++whole.parts;
   whole.used += segment.iov_len;
@@ -221,7 +226,7 @@ void Engine::deliver(Arrival& arrival, Operation& receive) {
   if (peer.state_ == Peer::State::ended && (arrival.offered || arrival.stored < arrival.size)) {
     finish(receive, peer.failure_->code(), peer.failure_->what());
   } else if (arrival.offered) {
-    fill(receive, arrival.envelope.id, bytes);
+    fill(receive, arrival.envelope.id, bytes, arrival.envelope.flags);
   } else {
     receive.extras->charge = arrival.size + wire::message_overhead;
     receive.extras->remote = arrival.envelope.id;

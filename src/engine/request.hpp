@@ -5,6 +5,7 @@
 #include <span>
 
 #include "engine/arithmetic.hpp"
+#include "memory/path.hpp"
 #include "memory/region.hpp"
 #include "wire/frames.hpp"
 
@@ -50,6 +51,8 @@ struct Request {
   std::uint64_t data = 0;
   std::uint32_t options = 0;
   Space space = Space::untagged;
+  /// That of a region around the segments, if the face knows one. It saves asking the GPU's driver.
+  const memory::Placement* placement = nullptr;
   OperationId* id = nullptr;  ///< If set, gets a name for cancel(), unless the request ends within the call.
 };
 
@@ -98,6 +101,14 @@ class Listener {
 
  protected:
   ~Listener() = default;
+};
+
+struct DeviceSettings {
+  bool locate = false;  ///< Whether a buffer may be device memory. If not, no driver is ever asked.
+  memory::PeerToPeer mode = memory::PeerToPeer::allowed;
+  std::size_t staging_size = MiB;
+  std::size_t mappings = 1;
+  bool verbose = false;
 };
 
 namespace limit {

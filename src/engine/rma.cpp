@@ -1,6 +1,7 @@
 // Reads and writes: how they start, and how their target checks and serves them.
 #include <algorithm>
 
+#include "engine/devices.hpp"
 #include "engine/engine.hpp"
 
 namespace sennit::engine {
@@ -43,7 +44,7 @@ Errc Engine::post_group(Role role, const Request& request, std::span<const Block
   // The group counts as a part of itself until all are posted, since a part may end at once.
   group.extras->parts = 1;
   memory::Cursor cursor(request.segments, request.size);
-  Request part_request{.peer = request.peer, .options = request.options};
+  Request part_request{.peer = request.peer, .options = request.options, .placement = request.placement};
   try {
     std::vector<iovec> room(request.segments.size());
     while (!blocks.empty()) {
@@ -79,7 +80,8 @@ Engine::Started Engine::start_access(Operation& operation) {
   const Bytes blocks = std::as_bytes(std::span(extras.blocks));
   const std::size_t head = sizeof(wire::Access) + blocks.size();
   const bool writes = operation.role == Role::write;
-  const bool whole = writes && head + size <= channel.traits().max_body;
+  const bool whole =
+      writes && operation.buffer.placement == nullptr && head + size <= channel.traits().max_body;
   Ticket room;
   Bytes tail;
   if (operation.role == Role::atomic) tail = {extras.copy.get(), extras.copied};
@@ -105,9 +107,9 @@ Engine::Started Engine::start_access(Operation& operation) {
   if (whole) extras.cursor.gather(body + blocks.size(), size);
 
   const bool follows = writes && !whole && !offered;
-  const auto flags =
-      static_cast<std::uint8_t>((operation.options & option::has_data) | (offered ? wire::flag::offered : 0) |
-                                (follows ? wire::flag::follows : 0));
+  const auto flags = static_cast<std::uint8_t>((operation.options & option::has_data) |
+                                               (offered ? wire::flag::offered | ticket_flag(operation) : 0) |
+                                               (follows ? wire::flag::follows : 0));
   const wire::Type type = writes                         ? wire::Type::write
                           : operation.role == Role::read ? wire::Type::read
                                                          : wire::Type::atomic;
@@ -203,6 +205,7 @@ bool Engine::admit(Operation& service, std::uint8_t rights) {
   }
   set_buffer(service, extras.segments, service.buffer.size);
   extras.cursor = {service.buffer.segments, service.buffer.size};
+  if (locates_ && !devices_->adopt_service(service)) return false;
   Statistics& statistics = service.peer->statistics_;
   (service.role == Role::serve_read ? statistics.bytes_sent : statistics.bytes_received) +=
       service.buffer.size;
@@ -221,7 +224,7 @@ void Engine::on_write(Peer& peer, Header header, wire::Reader body) {
     fail(Errc::protocol, "it sent a write whose bytes do not match its blocks");
   }
   if (!admit(service, memory::right::write)) return expect_payload(peer, nullptr, following);
-  if (offered) return fill(service, access.id, body.rest());
+  if (offered) return fill(service, access.id, body.rest(), header.flags);
   store_bytes(service, body.rest());
   expect_payload(peer, &service, following);
 }
@@ -235,7 +238,8 @@ void Engine::on_read(Peer& peer, wire::Reader body) {
   const Bytes ticket = expose(service, room);
   if (ticket.empty()) return stream(service, access.id, service.buffer.size);
   service.stage = Stage::offered;
-  reply(peer, {0, wire::Type::exposed}, bytes_of(wire::Exposed{access.id, service.id()}), ticket);
+  reply(peer, {0, wire::Type::exposed, ticket_flag(service)},
+        bytes_of(wire::Exposed{access.id, service.id()}), ticket);
 }
 
 }  // namespace sennit::engine

@@ -16,6 +16,8 @@ bool needs_answer(std::uint32_t options, const link::Traits& traits) {
 }  // namespace
 
 Errc Engine::send(const Request& request) {
+  if (unlocated(request)) [[unlikely]]
+    return locate_and_send(request);
   Peer& peer = *request.peer;
   link::Channel* channel = peer.clear_;
   const std::size_t size = request.size;
@@ -54,7 +56,8 @@ Engine::Started Engine::start_send(Operation& operation) {
   const std::size_t size = operation.buffer.size;
   wire::Envelope envelope{flags_of(operation.space, operation.options), operation.pattern.tag, operation.data,
                           operation.id()};
-  if (size > channel.traits().eager_limit || operation.has(option::on_match))
+  if (size > channel.traits().eager_limit || operation.buffer.placement != nullptr ||
+      operation.has(option::on_match))
     return offer(operation, envelope);
   if (size + wire::message_overhead > peer.credit_) {
     return seek_credit(peer) == Started::held ? Started::held : offer(operation, envelope);
@@ -92,6 +95,7 @@ Engine::Started Engine::offer(Operation& operation, wire::Envelope envelope) {
   envelope.flags |= wire::flag::has_id;
   Ticket room;
   const Bytes ticket = expose(operation, room);
+  envelope.flags |= ticket_flag(operation);
   const auto body_size = static_cast<std::uint32_t>(envelope.size() + sizeof(std::uint64_t) + ticket.size());
   std::byte* body = peer.channel_->reserve(body_size);
   if (body == nullptr) {

@@ -23,6 +23,7 @@ constexpr std::uint8_t has_data = 4;  ///< The sender's 64 bits of completion da
 constexpr std::uint8_t has_id = 8;    ///< The sender waits for `done`.
 constexpr std::uint8_t follows = 16;  ///< The bytes come as payload, not in this frame.
 constexpr std::uint8_t offered = 32;  ///< The bytes stay with the sender; the rest of the frame is a ticket.
+constexpr std::uint8_t device_ticket = 64;  ///< The ticket is for GPU memory, and not the link's.
 constexpr std::uint8_t credit_request = 1;
 constexpr std::uint8_t credit_answer = 2;
 }  // namespace flag
@@ -53,7 +54,7 @@ struct Access {
   std::uint8_t unused;
 };
 
-/// The sink asks the source to stream `size` bytes.
+/// The sink asks the source to stream `size` bytes. A sink in GPU memory adds a byte: its memory::Detour.
 struct Fetch {
   Id source;
   Id sink;
@@ -75,6 +76,36 @@ struct Exposed {
 struct Done {
   Id id;
   std::uint64_t error;  ///< An Errc. A text that gives the cause may follow.
+};
+
+/// What two endpoints on one host say about GPU memory.
+enum class DeviceFrame : std::uint8_t {
+  ask = 1,       ///< An Ask.
+  ticket,        ///< The sink's Id, and a device ticket.
+  same_process,  ///< The sink has found that both ends are in one process.
+  window,        ///< The 32-bit number under which a staging window's descriptor is lent.
+  no_window,     ///< The sink cannot map it.
+  filled,        ///< A Filled.
+  emptied,       ///< A byte with a bit for each chunk of the window that the source may fill.
+};
+
+/// Starts a device ticket: the source's count of recalls. memory/ticket.hpp has the rest.
+struct Recalls {
+  std::uint64_t count;
+};
+
+/// The sink wants a ticket for the source's bytes from `position` on.
+struct Ask {
+  Id source;
+  Id sink;
+  std::uint64_t position;
+  std::uint64_t descriptors;  ///< Not 0 if the descriptors of virtual memory are to be lent.
+};
+
+/// The next bytes for a sink are at the start of a chunk of the window.
+struct Filled {
+  Data data;
+  std::uint64_t chunk;
 };
 
 constexpr std::size_t max_error_text = 512;

@@ -24,6 +24,7 @@ enum class Type : std::uint8_t {
   read,
   atomic,
   goodbye,
+  device,               ///< Its flags are a DeviceFrame.
   first_private = 128,  ///< Types from here up belong to a link, and never reach the engine.
 };
 

@@ -21,4 +21,4 @@ foreach(vendor cuda hsa)
   endif()
 endforeach()
 
-sennit_test(gpu_test SOURCES memory_test.cpp USES sennit_gpu_support sennit_os LABELS gpu)
+sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp USES sennit_gpu_support sennit_api sennit_os LABELS gpu)

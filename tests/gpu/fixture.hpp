@@ -23,6 +23,7 @@ inline void in_children(int count, const std::vector<Kind>& needed,
   for (const Kind vendor : needed) {
     if (!built_with(vendor) || device_count(vendor) < 1) GTEST_SKIP() << "no " << name(vendor) << " device";
   }
+  if (testing::Test::HasFailure()) return;  // The children would inherit it.
   const int status = run_children(count, 120, [&](const Partner& partner) {
     for (const Kind vendor : needed) start(vendor);
     body(partner);

@@ -190,19 +190,34 @@ Memory::~Memory() {
 #endif
 }
 
-void Memory::copy(void* to, const void* from, std::size_t size) const {
+void Memory::copy(void* to, const void* from, std::size_t size, [[maybe_unused]] int times) const {
   if (size == 0) return;
   if (kind_ == Kind::host) std::memcpy(to, from, size);
 #ifdef SENNIT_HAVE_CUDA
   if (kind_ == Kind::cuda) {
     const InContext scope(device_);
-    CUDA(cuMemcpy, reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), size);
+    for (int i = 0; i < times; ++i) {
+      CUDA(cuMemcpy, reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), size);
+    }
     CUDA(cuCtxSynchronize);
   }
 #endif
 #ifdef SENNIT_HAVE_ROCM
-  if (kind_ == Kind::rocm) HSA(hsa_memory_copy, to, from, size);
+  for (int i = 0; kind_ == Kind::rocm && i < times; ++i) HSA(hsa_memory_copy, to, from, size);
 #endif
+}
+
+std::byte* Memory::pin(std::byte* host, [[maybe_unused]] std::size_t size) const {
+#ifdef SENNIT_HAVE_CUDA
+  if (kind_ == Kind::cuda) {
+    const InContext scope(device_);
+    CUDA(cuMemHostRegister, host, size, CU_MEMHOSTREGISTER_PORTABLE);
+  }
+#endif
+#ifdef SENNIT_HAVE_ROCM
+  if (kind_ == Kind::rocm) HSA(hsa_amd_memory_lock, host, size, nullptr, 0, reinterpret_cast<void**>(&host));
+#endif
+  return host;
 }
 
 void Memory::write(std::span<const std::byte> bytes, std::size_t offset) const {

@@ -56,9 +56,13 @@ class Memory {
   void fill(unsigned seed, std::size_t size, std::size_t offset = 0) const;
   [[nodiscard]] bool holds(unsigned seed, std::size_t size, std::size_t offset = 0) const;
 
- private:
-  void copy(void* to, const void* from, std::size_t size) const;
+  /// The vendor's plain copy on this memory's device, `times` times over. It returns when the last has
+  /// landed.
+  void copy(void* to, const void* from, std::size_t size, int times = 1) const;
+  /// Pins host memory for good, and returns the address to copy with.
+  std::byte* pin(std::byte* host, std::size_t size) const;
 
+ private:
   Kind kind_;
   int device_;
   Flavour flavour_;
