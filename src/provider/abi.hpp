@@ -4,6 +4,7 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
+#include <rdma/fi_collective.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
@@ -114,6 +115,7 @@ class Object : public Handle {
     return boundary([&] { return of(self).control(command, argument); });
   }
 
+  // fi_tostr prints an object's address by itself only if the slot for text is null.
   static inline fi_ops operations{sizeof(fi_ops), close,   bind_to,    take_command,
                                   unsupported,    nullptr, unsupported};
 };

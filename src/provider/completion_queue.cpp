@@ -171,10 +171,13 @@ ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
     out.overflow = failure.overflow;
     out.error = fabric_errno(failure.error);
     out.provider_error = static_cast<int>(failure.error);
-    error_text_ =
-        failure.text.empty() ? describe(failure.error) : failure.text.substr(0, limit::error_text - 1);
+    error_text_ = failure.text.substr(0, limit::error_text - 1);
     const bool sized = FI_VERSION_GE(version, FI_VERSION(1, 5));
-    if (sized && out.data_size > 0 && out.data != nullptr) {
+    // Programs that expect a missed peek or a cancellation often pass an entry that they never initialised.
+    if (error_text_.empty()) {
+      out.data = nullptr;
+      if (sized) out.data_size = 0;
+    } else if (sized && out.data_size > 0 && out.data != nullptr) {
       out.data_size =
           std::strlen(explain(0, error_text_.c_str(), static_cast<char*>(out.data), out.data_size)) + 1;
     } else {

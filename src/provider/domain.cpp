@@ -91,6 +91,7 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       names(info.addr_format),
       threading(info.domain_attr->threading),
       automatic_progress(info.domain_attr->data_progress == FI_PROGRESS_AUTO),
+      mr_mode(info.domain_attr->mr_mode),
       virtual_addresses(has_mode(info, FI_MR_VIRT_ADDR)),
       own_keys(has_mode(info, FI_MR_PROV_KEY)),
       next_key(random_key()) {

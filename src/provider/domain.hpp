@@ -31,6 +31,7 @@ class Domain final : public Object<Domain, fid_domain> {
   const Names names;
   const fi_threading threading;
   const bool automatic_progress;
+  const int mr_mode;
   const bool virtual_addresses;
   const bool own_keys;
   /// Starts at random, so that a key from before a restart names nothing.

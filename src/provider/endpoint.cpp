@@ -58,16 +58,26 @@ fi_ops_cm connection_operations{
     .join = unsupported,
 };
 
+fi_ops_collective collective_operations{sizeof(fi_ops_collective),
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported,
+                                        unsupported};
+
 api::WorkerOptions options_for(const Domain& domain, const fi_info& info) {
   api::WorkerOptions options{.settings = Settings::from_environment(),
                              .shared = domain.thread_safe(),
                              .automatic = domain.automatic_progress};
-  const auto source = Names::read(info.src_addr, info.src_addrlen);
-  if (source && source->keyed) {
-    options.chosen = {source->ips.front(), source->port};
-  } else if (domain.names.are_socket_addresses()) {
-    options.chosen = {domain.names.can_hold(Ip{}) ? Ip{} : Ip::parse("0.0.0.0").value()};
-  }
+  auto source = Names::read(info.src_addr, info.src_addrlen);
+  if (!source || !source->keyed) source = domain.names.anywhere();
+  if (source->keyed) options.chosen = {source->ips.front(), source->port};
   return options;
 }
 
@@ -118,6 +128,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
   tagged = &tagged_operations;
   rma = &rma_operations;
   atomic = &atomic_operations;
+  collective = &collective_operations;
   if (info.rx_attr != nullptr) receive_.flags = info.rx_attr->op_flags;
   if (info.tx_attr != nullptr) {
     transmit_.flags = info.tx_attr->op_flags;

@@ -10,6 +10,7 @@
 #include "os/socket.hpp"
 #include "provider/limits.hpp"
 #include "provider/names.hpp"
+#include "provider/registration.hpp"
 
 namespace sennit::provider {
 namespace {
@@ -117,8 +118,10 @@ int grant_mr_mode(std::uint32_t version, int asked) {
     return asked == 0 ? abi::mr_scalable : asked;
   }
   if (asked == abi::mr_basic || asked == abi::mr_scalable) return asked;
-  // No bit is needed. A program that offers these two gets them, which is how it chooses among the modes.
-  return asked & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY);
+  // No bit is needed. A program that offers these and no others is choosing them, rather than listing all
+  // that it could bear.
+  constexpr int choices = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
+  return (asked & ~(choices | FI_MR_ALLOCATED)) == 0 ? asked & choices : 0;
 }
 
 void grant_domain(std::uint32_t version, const fi_info& hints, fi_info& info) {
@@ -132,7 +135,7 @@ void grant_domain(std::uint32_t version, const fi_info& hints, fi_info& info) {
   granted.data_progress =
       asked.data_progress != FI_PROGRESS_UNSPEC ? asked.data_progress : FI_PROGRESS_MANUAL;
   granted.resource_mgmt = FI_RM_ENABLED;
-  granted.av_type = asked.av_type != FI_AV_UNSPEC ? asked.av_type : FI_AV_TABLE;
+  granted.av_type = asked.av_type;  // Both kinds are offered, and they are the same.
   granted.mr_mode = grant_mr_mode(version, asked.mr_mode);
   granted.mr_key_size = at_most("domain_attr->mr_key_size", asked.mr_key_size, limit::key_size);
   granted.cq_data_size = at_most("domain_attr->cq_data_size", asked.cq_data_size, limit::data_size);
@@ -151,6 +154,24 @@ void grant_domain(std::uint32_t version, const fi_info& hints, fi_info& info) {
   granted.caps =
       subset("domain_attr->caps", asked.caps, limit::domain_caps, FI_TYPE_CAPS) | limit::domain_caps;
   granted.max_err_data = limit::error_text;
+}
+
+/// The program goes on using a domain that it names, so the answer must describe that one.
+void fit_open_domain(const fi_info& hints, fi_info& info) {
+  fi_domain_attr& granted = *info.domain_attr;
+  require(granted.domain->mr == &Registration::operations_of_domain,
+          "domain_attr->domain is another provider's");
+  const Domain& domain = Domain::of(granted.domain);
+  const fi_domain_attr& asked = *hints.domain_attr;
+  require(asked.threading == FI_THREAD_UNSPEC || asked.threading == domain.threading || domain.thread_safe(),
+          "domain_attr->threading is not that of the open domain");
+  if (!domain.thread_safe()) granted.threading = domain.threading;
+  require(granted.data_progress != FI_PROGRESS_AUTO || domain.automatic_progress,
+          "the open domain has no automatic progress");
+  require(domain.mr_mode == abi::mr_scalable || (domain.mr_mode & ~asked.mr_mode) == 0,
+          "the open domain has a mr_mode that is not offered");
+  if (domain.mr_mode != 0 || granted.mr_mode != abi::mr_scalable) granted.mr_mode = domain.mr_mode;
+  require(Names(info.addr_format) == domain.names, "addr_format is not that of the open domain");
 }
 
 void set_address(const std::vector<std::byte>& name, void*& address, std::size_t& size) {
@@ -185,6 +206,8 @@ void grant_addresses(const char* node, const char* service, std::uint64_t flags,
           "addr_format is neither FI_FORMAT_UNSPEC nor a socket address format");
   std::optional<wire::Address> source = Names::read(hints.src_addr, hints.src_addrlen);
   std::optional<wire::Address> destination = Names::read(hints.dest_addr, hints.dest_addrlen);
+  // A secret is made when an endpoint opens, so such a source chooses nothing.
+  if (source && !source->keyed) source.reset();
   const auto named = resolve(node, service, flags, format);
   if (named) ((flags & FI_SOURCE) != 0 ? source : destination) = named;
 
@@ -195,7 +218,8 @@ void grant_addresses(const char* node, const char* service, std::uint64_t flags,
     format = !model || model->ips.empty() || model->ips.front().is_v4() ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
   }
   info.addr_format = format;
-  if (source) set_address(Names(format).write(*source), info.src_addr, info.src_addrlen);
+  set_address(Names(format).write(source.value_or(Names(format).anywhere())), info.src_addr,
+              info.src_addrlen);
   if (destination) set_address(Names(format).write(*destination), info.dest_addr, info.dest_addrlen);
 }
 
@@ -226,6 +250,7 @@ int get_info(std::uint32_t version, const char* node, const char* service, std::
     info->fabric_attr->name = own_name("fabric_attr->name", hinted(asked.fabric_attr).name);
     info->fabric_attr->fabric = hinted(asked.fabric_attr).fabric;
     grant_addresses(node, service, flags, asked, *info);
+    if (info->domain_attr->domain != nullptr) fit_open_domain(asked, *info);
     *result = info.release();
     return 0;
   } catch (...) {

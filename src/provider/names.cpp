@@ -9,6 +9,11 @@
 
 namespace sennit::provider {
 
+wire::Address Names::anywhere() const {
+  if (!are_socket_addresses()) return {};
+  return wire::Address::keyed_at({can_hold(Ip{}) ? Ip{} : Ip::parse("0.0.0.0").value()}, 0);
+}
+
 std::size_t Names::size_of(const void* name) const {
   if (!are_socket_addresses()) return wire::Address::size;
   const bool v6 = format_ == FI_SOCKADDR ? load<sa_family_t>(static_cast<const std::byte*>(name)) == AF_INET6

@@ -19,6 +19,10 @@ class Names {
   }
   [[nodiscard]] bool can_hold(const Ip& ip) const { return format_ != FI_SOCKADDR_IN || ip.is_v4(); }
 
+  bool operator==(const Names&) const = default;
+
+  /// The source that leaves every choice to the endpoint.
+  [[nodiscard]] wire::Address anywhere() const;
   /// The size of the name that starts there.
   [[nodiscard]] std::size_t size_of(const void* name) const;
   /// Tells the kind by the size; nothing for a null name. Throws if it is no address.

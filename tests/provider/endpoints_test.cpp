@@ -24,6 +24,7 @@ TEST(Info, ThereIsOneEntryAndItAsksForNothing) {
   EXPECT_EQ(info->next, nullptr);
   EXPECT_STREQ(info->fabric_attr->prov_name, "sennit");
   EXPECT_EQ(info->ep_attr->type, FI_EP_RDM);
+  EXPECT_NE(info->src_addr, nullptr);
   EXPECT_EQ(info->mode | info->tx_attr->mode | info->rx_attr->mode, 0U);
   EXPECT_EQ(info->domain_attr->mr_mode, 0);
   EXPECT_EQ(info->domain_attr->mr_key_size, 8U);
@@ -72,6 +73,24 @@ TEST(Info, EchoesWhatWasAsked) {
       EXPECT_EQ(info->rx_attr->op_flags, FI_COMPLETION);
     }
   }
+}
+
+// Open MPI 5 opens a domain for messages, and then asks for its one-sided endpoint in the same one.
+TEST(Info, AnOpenDomainIsDescribedAsItIs) {
+  const auto ask = [](const Node& node, const Options& options) {
+    const Owned<fi_info> hints = make_hints(options);
+    hints->domain_attr->domain = node.domain.get();
+    return find_info(hints.get());
+  };
+  const Node by_offset;
+  const Owned<fi_info> info = ask(by_offset, {.mr_mode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY});
+  ASSERT_TRUE(info);
+  EXPECT_EQ(info->domain_attr->domain, by_offset.domain.get());
+  EXPECT_EQ(info->domain_attr->mr_mode, 0);
+  EXPECT_FALSE(ask(by_offset, {.threading = FI_THREAD_SAFE}));
+  EXPECT_FALSE(ask(by_offset, {.progress = FI_PROGRESS_AUTO}));
+  EXPECT_FALSE(ask(by_offset, {.addr_format = FI_SOCKADDR_IN}));
+  EXPECT_FALSE(ask(Node({.mr_mode = FI_MR_VIRT_ADDR}), {}));
 }
 
 TEST(Info, RefusesWhatItCannotGive) {
@@ -123,7 +142,7 @@ TEST(Objects, WhatIsNotOfferedGivesAnError) {
   EXPECT_TRUE(is_full(endpoint.ops) && is_full(endpoint.cm) && is_full(endpoint.msg) &&
               is_full(endpoint.tagged));
   EXPECT_TRUE(is_full(endpoint.rma) && is_full(endpoint.atomic) && is_full(endpoint.collective));
-  EXPECT_TRUE(is_full(endpoint.fid.ops) && is_full(node.queue->fid.ops) && is_full(node.domain->fid.ops));
+  EXPECT_EQ(fi_open_ops(&node.domain->fid, "other", 0, nullptr, nullptr), -FI_ENOSYS);
 
   int value = 0;
   std::size_t size = sizeof value;

@@ -80,7 +80,7 @@ Owned<fi_info> make_hints(const Options& options) {
   hints->caps = options.caps;
   hints->addr_format = options.addr_format;
   hints->ep_attr->type = FI_EP_RDM;
-  hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+  hints->tx_attr->msg_order = hints->rx_attr->msg_order = options.orders;
   hints->tx_attr->op_flags = options.op_flags;
   hints->rx_attr->op_flags = options.op_flags & FI_COMPLETION;
   hints->domain_attr->threading = options.threading;

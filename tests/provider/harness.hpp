@@ -51,6 +51,7 @@ struct Options {
   fi_threading threading = FI_THREAD_DOMAIN;
   fi_progress progress = FI_PROGRESS_MANUAL;
   int mr_mode = 0;
+  std::uint64_t orders = FI_ORDER_SAS;
   std::uint64_t op_flags = 0;  ///< The default for both directions.
   std::uint32_t addr_format = FI_FORMAT_UNSPEC;
   const char* node = nullptr;  ///< With `service` and `info_flags`, the arguments of fi_getinfo.

@@ -60,7 +60,7 @@ TEST_P(Memory, ObeysTheGrantedKeyAndAddressModes) {
     options.mr_mode = mode;
     open();
     const int granted = b->info->domain_attr->mr_mode;
-    EXPECT_EQ(granted & ~mode, 0);
+    EXPECT_EQ(granted, mode & ~FI_MR_ALLOCATED);
     const Region other(*b, 8, 1);
     const Region region(*b, 8, (granted & (FI_MR_PROV_KEY | FI_MR_BASIC)) != 0 ? 1 : 2);
     const bool by_address = (granted & (FI_MR_VIRT_ADDR | FI_MR_BASIC)) != 0;
@@ -264,49 +264,42 @@ TEST_P(Memory, AFenceWaitsForAllBeforeIt) {
   EXPECT_TRUE(room == first);
 }
 
-TEST_P(Memory, KeepsTheOrdersThatItAdvertises) {
-  const Owned<fi_info> hints = make_hints(options);
-  const auto kept = [&](std::uint64_t order) {
-    hints->tx_attr->msg_order = order;
-    return find_info(hints.get());
-  };
-  EXPECT_TRUE(kept(FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR |
-                   FI_ORDER_ATOMIC_WAW));
-  open();
-  const auto size_for = [&](std::uint64_t order, std::size_t fi_ep_attr::*limit) {
-    const Owned<fi_info> info = kept(order);
-    return info ? std::min<std::size_t>(info->ep_attr->*limit, 4 << 20) : 0;
-  };
+TEST_P(Memory, KeepsEachOrderThatIsAskedFor) {
   const std::string large = pattern(4 << 20);
-  if (const std::size_t size = size_for(FI_ORDER_RMA_WAW, &fi_ep_attr::max_order_waw_size)) {
-    const Region region(*b, size, key);
-    a->write(to_b, {large.data(), size}, 0, key, delivered);
-    a->write(to_b, "!", size - 1, key, delivered);
-    a->complete(2);
-    EXPECT_EQ(region.bytes.back(), '!');
-  }
-  if (const std::size_t size = size_for(FI_ORDER_RMA_RAW, &fi_ep_attr::max_order_raw_size)) {
-    const Region region(*b, size, key);
-    char last = 0;
-    a->write(to_b, {large.data(), size}, 0, key);
-    a->read(to_b, {&last, 1}, size - 1, key);
-    a->complete(2);
-    EXPECT_EQ(last, large[size - 1]);
-  }
-  if (const std::size_t size = size_for(FI_ORDER_RMA_WAR, &fi_ep_attr::max_order_war_size)) {
-    const Region region(*b, size, key);
-    std::string room(size, '-');
-    a->read(to_b, room, 0, key);
-    a->write(to_b, "!", size - 1, key, delivered);
-    a->complete(2);
-    EXPECT_EQ(room.back(), '.');
-  }
-  if (kept(FI_ORDER_SAW)) {
+  const std::size_t last = large.size() - 1;
+  for (const std::uint64_t order : {FI_ORDER_WAW, FI_ORDER_RMA_WAW, FI_ORDER_RAW, FI_ORDER_RMA_RAW,
+                                    FI_ORDER_WAR, FI_ORDER_RMA_WAR, FI_ORDER_SAW}) {
+    SCOPED_TRACE(order);
+    options.orders = order;
+    open();
+    const fi_ep_attr& limits = *a->info->ep_attr;
+    ASSERT_GT(std::min({limits.max_order_raw_size, limits.max_order_war_size, limits.max_order_waw_size}),
+              last);
     const Region region(*b, large.size(), key);
-    a->write(to_b, large, 0, key);
-    catch_up();
-    EXPECT_TRUE(region.bytes == large);
-    a->complete();
+    std::string room(large.size(), '-');
+    if ((order & (FI_ORDER_WAR | FI_ORDER_RMA_WAR)) != 0) {
+      a->read(to_b, room, 0, key);
+      a->write(to_b, "!", last, key, delivered);
+      a->complete(2);
+      EXPECT_EQ(room.back(), '.');
+      continue;
+    }
+    a->write(to_b, large, 0, key, delivered);
+    if ((order & (FI_ORDER_WAW | FI_ORDER_RMA_WAW)) != 0) {
+      a->write(to_b, "!", last, key, delivered);
+      a->complete(2);
+      EXPECT_EQ(region.bytes.back(), '!');
+    } else if (order == FI_ORDER_SAW) {
+      b->receive(anyone, {});
+      a->send(to_b, {});
+      b->complete();
+      EXPECT_TRUE(region.bytes == large);
+      a->complete(2);
+    } else {
+      a->read(to_b, {room.data(), 1}, last, key);
+      a->complete(2);
+      EXPECT_EQ(room.front(), large.back());
+    }
   }
 }
 

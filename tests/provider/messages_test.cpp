@@ -275,6 +275,17 @@ TEST_P(Messages, PeekClaimAndDiscard) {
   }
 }
 
+TEST_P(Messages, AMissedPeekMayBeReadIntoAnUninitialisedEntry) {
+  open();
+  b->receive(anyone, {}, {.flags = FI_PEEK});
+  Completion completion;
+  fi_cq_err_entry& entry = completion;
+  std::memset(&entry, 0x5a, sizeof entry);
+  ASSERT_EQ(fi_cq_readerr(b->queue.get(), &entry, 0), 1);
+  EXPECT_EQ(entry.err, FI_ENOMSG);
+  EXPECT_STRNE(fi_cq_strerror(b->queue.get(), entry.prov_errno, entry.err_data, nullptr, 0), "");
+}
+
 TEST_P(Messages, CancelTakesOnlyTheNamedReceive) {
   open();
   for (const bool tagged : {false, true}) {
