@@ -39,6 +39,7 @@ void Devices::fill(Operation& sink, Bytes ticket, bool device_ticket) {
   } else if (!ticket.empty() && channel.pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
     passage.path = Path::nic;
+    passage.detour = Detour::link;  // Should the pull fail.
     return;
   }
   stage(sink, Detour::link);
@@ -105,11 +106,8 @@ memory::Inflow* Devices::inflow(Operation& sink, std::string_view detail) {
   Passage& passage = passage_of(sink);
   if (!passage.in && !passage.failure) {
     if (passage.detour == Detour::none) {
-      // The bytes come unasked, or a NIC has failed to pull them.
-      const bool shares = sink.peer->channel_ == nullptr || sink.peer->channel_->traits().same_host;
-      passage.detour = sink.role == Role::atomic ? Detour::in_frame
-                       : shares                  ? Detour::host_memory
-                                                 : Detour::link;
+      // The bytes come unasked, which only those from host memory or inside a frame do.
+      passage.detour = sink.role == Role::atomic ? Detour::in_frame : Detour::host_memory;
     }
     passage.path = staged_path(sink.buffer.size);
     passage.failure = memory::permit_staging(mode, *passage.path, passage.detour, detail);

@@ -41,6 +41,14 @@ enum Option : int {
   inject_atomic_size,
 };
 
+/// What fi_mr_attr::mr_iov points to under mr_dmabuf.
+struct Dmabuf {
+  int descriptor;
+  std::uint64_t offset;
+  std::size_t size;
+  std::byte* base;
+};
+
 /// fi_cq_err_entry as far as every release has it; from 1.20 on, the source address follows.
 struct ErrorEntry {
   fi_cq_tagged_entry entry;

@@ -94,6 +94,7 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       mr_mode(info.domain_attr->mr_mode),
       virtual_addresses(has_mode(info, FI_MR_VIRT_ADDR)),
       own_keys(has_mode(info, FI_MR_PROV_KEY)),
+      device_memory((info.caps & FI_HMEM) != 0),
       next_key(random_key()) {
   ops = &domain_operations;
   mr = &Registration::operations_of_domain;

@@ -34,6 +34,7 @@ class Domain final : public Object<Domain, fid_domain> {
   const int mr_mode;
   const bool virtual_addresses;
   const bool own_keys;
+  const bool device_memory;
   /// Starts at random, so that a key from before a restart names nothing.
   std::atomic<std::uint64_t> next_key;
   memory::RegionTable regions;

@@ -71,10 +71,22 @@ fi_ops_collective collective_operations{sizeof(fi_ops_collective),
                                         unsupported,
                                         unsupported};
 
+bool takes_device_memory(const Domain& domain, const fi_info& info) {
+  return domain.device_memory || (info.caps & FI_HMEM) != 0;
+}
+
+/// Every path to or from CUDA memory but the NIC's calls the driver, and that one is not always there.
+int permit_cuda_calls(const void* value, std::size_t size) {
+  memory::discover_devices();
+  if (value == nullptr || size != sizeof(bool) || !memory::available(memory::Kind::cuda)) return -FI_EINVAL;
+  return *static_cast<const std::uint8_t*>(value) != 0 ? 0 : -FI_EOPNOTSUPP;
+}
+
 api::WorkerOptions options_for(const Domain& domain, const fi_info& info) {
   api::WorkerOptions options{.settings = Settings::from_environment(),
                              .shared = domain.thread_safe(),
-                             .automatic = domain.automatic_progress};
+                             .automatic = domain.automatic_progress,
+                             .devices = takes_device_memory(domain, info)};
   auto source = Names::read(info.src_addr, info.src_addrlen);
   if (!source || !source->keyed) source = domain.names.anywhere();
   if (source->keyed) options.chosen = {source->ips.front(), source->port};
@@ -117,6 +129,7 @@ Completions::Entry entry_for(const engine::Completion& completion) {
 Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     : Object(FI_CLASS_EP, context),
       directed_((info.caps & FI_DIRECTED_RECV) != 0),
+      devices_(takes_device_memory(domain, info)),
       domain_(domain),
       caps_(complete_caps(info.caps == 0 ? limit::caps : info.caps)) {
   if (info.ep_attr != nullptr && info.ep_attr->type != FI_EP_RDM) {
@@ -265,6 +278,11 @@ int Endpoint::get_name(void* name, std::size_t* size) const {
 }
 
 int Endpoint::get_option(int name, void* value, std::size_t* size) {
+  if (name == FI_OPT_FI_HMEM_P2P) {
+    const bool overridden = memory::effective(memory::PeerToPeer::allowed) == memory::PeerToPeer::disabled;
+    const int answer = overridden ? FI_HMEM_P2P_DISABLED : peer_to_peer_;
+    return Names::give(bytes_of(answer), value, size) ? 0 : -FI_ETOOSMALL;
+  }
   if (name != FI_OPT_MIN_MULTI_RECV && limit_named(name) == 0) return -FI_ENOPROTOOPT;
   const api::Worker::Entry entry(*worker_);
   const std::size_t answer =
@@ -272,7 +290,24 @@ int Endpoint::get_option(int name, void* value, std::size_t* size) {
   return Names::give(bytes_of(answer), value, size) ? 0 : -FI_ETOOSMALL;
 }
 
+int Endpoint::set_peer_to_peer(const void* value, std::size_t size) {
+  using memory::PeerToPeer;
+  if (value == nullptr || size != sizeof(int)) return -FI_EINVAL;
+  const int wanted = load<int>(static_cast<const std::byte*>(value));
+  if (wanted < FI_HMEM_P2P_ENABLED || wanted > FI_HMEM_P2P_DISABLED) return -FI_EINVAL;
+  if (wanted == FI_HMEM_P2P_REQUIRED && !devices_) return -FI_EOPNOTSUPP;
+  const api::Worker::Entry entry(*worker_);
+  peer_to_peer_ = wanted;
+  worker_->engine().set_peer_to_peer(wanted == FI_HMEM_P2P_REQUIRED   ? PeerToPeer::required
+                                     : wanted == FI_HMEM_P2P_DISABLED ? PeerToPeer::disabled
+                                     : worker_->settings().strict     ? PeerToPeer::strict
+                                                                      : PeerToPeer::allowed);
+  return 0;
+}
+
 int Endpoint::set_option(int name, const void* value, std::size_t size) {
+  if (name == FI_OPT_FI_HMEM_P2P) return set_peer_to_peer(value, size);
+  if (name == abi::cuda_api_permitted) return permit_cuda_calls(value, size);
   if (name != FI_OPT_MIN_MULTI_RECV && limit_named(name) == 0) return -FI_ENOPROTOOPT;
   if (value == nullptr || size != sizeof(std::size_t)) return -FI_EINVAL;
   const auto wanted = load<std::size_t>(static_cast<const std::byte*>(value));

@@ -69,6 +69,11 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
     return receive_manner(kind, receive_.flags);
   }
 
+  /// Only an endpoint with FI_HMEM looks at descriptors, since programs may leave anything in unneeded ones.
+  [[nodiscard]] void* first_descriptor(void** descriptors, std::size_t count) const {
+    return devices_ && descriptors != nullptr && count > 0 ? descriptors[0] : nullptr;
+  }
+
   /// Checks the request against the limits, names its peer, and has `post(engine)` hand it over.
   template <typename Post>
   ssize_t transmit(engine::Request& request, fi_addr_t destination, Post&& post) {
@@ -137,6 +142,7 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
   int bind_queue(CompletionQueue& queue, std::uint64_t flags);
   int bind_counter(Counter& counter, std::uint64_t flags);
   int enable();
+  int set_peer_to_peer(const void* value, std::size_t size);
   void on_complete(const engine::Completion& completion) override;
   void on_access(const engine::Access& access) override;
   void complete_rarely(const engine::Completion& completion);
@@ -145,6 +151,7 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
   api::Worker::Pointer worker_;
   std::vector<engine::Peer*> peers_;  ///< By fi_addr_t.
   bool directed_;
+  bool devices_;
   bool counts_ = false;  ///< Some counter is bound.
   std::uint32_t default_options_ = 0;
   std::uint32_t send_order_ = 0;
@@ -156,6 +163,7 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
 
   const Use<Domain> domain_;
   const std::uint64_t caps_;
+  int peer_to_peer_ = FI_HMEM_P2P_ENABLED;
   std::array<Use<Counter>, counted.size()> counters_;
   Use<AddressVector> vector_;
 };

@@ -48,23 +48,33 @@ Attributes hinted(const Attributes* attributes) {
   return attributes == nullptr ? Attributes{} : *attributes;
 }
 
+/// A program that has no use for device memory never has a GPU's library loaded.
+std::uint64_t device_caps(const fi_info& hints) {
+  const std::uint64_t asked = hints.caps | hinted(hints.tx_attr).caps | hinted(hints.rx_attr).caps;
+  if (hints.caps != 0 && (asked & limit::device_caps) == 0) return 0;
+  memory::discover_devices();
+  return memory::devices_present() ? limit::device_caps : 0;
+}
+
 void grant_caps(const fi_info& hints, fi_info& info) {
-  const std::uint64_t transmit =
-      subset("tx_attr->caps", hinted(hints.tx_attr).caps, limit::caps, FI_TYPE_CAPS);
-  const std::uint64_t receive =
-      subset("rx_attr->caps", hinted(hints.rx_attr).caps, limit::caps, FI_TYPE_CAPS);
-  std::uint64_t caps = subset("caps", hints.caps, limit::caps, FI_TYPE_CAPS);
-  if ((caps & limit::operations) == 0) caps |= caps == 0 ? limit::caps : limit::operations;
+  const std::uint64_t devices = device_caps(hints);
+  const std::uint64_t offered = limit::caps | devices;
+  const std::uint64_t transmit = subset("tx_attr->caps", hinted(hints.tx_attr).caps, offered, FI_TYPE_CAPS);
+  const std::uint64_t receive = subset("rx_attr->caps", hinted(hints.rx_attr).caps, offered, FI_TYPE_CAPS);
+  std::uint64_t caps = subset("caps", hints.caps, offered, FI_TYPE_CAPS);
+  if ((caps & limit::operations) == 0) caps |= caps == 0 ? offered : limit::operations;
   info.caps = complete_caps(caps) | limit::free_caps;
   // A side's own hint narrows that side, and cannot widen it.
   const auto side = [&](const char* hint, std::uint64_t asked, std::uint64_t all) {
     subset(hint, asked & all & (limit::operations | limit::message_directions | limit::access_directions),
            info.caps, FI_TYPE_CAPS);
     info.caps |= asked & all;
-    return ((asked & limit::operations) == 0 ? info.caps : complete_caps(asked) & info.caps) & all;
+    return ((asked & limit::operations) == 0 ? info.caps : (complete_caps(asked) | devices) & info.caps) &
+           all;
   };
-  info.tx_attr->caps = side("tx_attr->caps, beyond caps,", transmit, limit::transmit_caps);
-  info.rx_attr->caps = side("rx_attr->caps, beyond caps,", receive, limit::receive_caps);
+  info.caps |= (transmit | receive) & devices;
+  info.tx_attr->caps = side("tx_attr->caps, beyond caps,", transmit, limit::transmit_caps | devices);
+  info.rx_attr->caps = side("rx_attr->caps, beyond caps,", receive, limit::receive_caps | devices);
 }
 
 void grant_queues(const fi_info& hints, fi_info& info) {

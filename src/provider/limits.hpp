@@ -28,6 +28,9 @@ constexpr std::uint64_t receive_caps = operations | FI_RECV | FI_REMOTE_READ | F
                                        FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE | FI_RMA_EVENT;
 constexpr std::uint64_t caps = transmit_caps | receive_caps | domain_caps;
 
+/// Granted only where there is a GPU's driver.
+constexpr std::uint64_t device_caps = FI_HMEM;
+
 constexpr std::uint64_t transmit_flags = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE |
                                          FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 constexpr std::uint64_t receive_flags = FI_COMPLETION | FI_MULTI_RECV;

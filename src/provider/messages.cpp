@@ -14,6 +14,7 @@ constexpr std::uint64_t kind_of(Space space) { return space == Space::tagged ? F
 struct Message {
   const iovec* segments;
   std::size_t count;
+  void* descriptor;
   fi_addr_t address;
   void* context = nullptr;
   std::uint64_t tag = 0;
@@ -27,7 +28,8 @@ struct Message {
             .ignore = ignore,
             .data = data,
             .options = manner.options,
-            .space = space};
+            .space = space,
+            .placement = static_cast<const memory::Placement*>(descriptor)};
   }
 };
 
@@ -68,24 +70,27 @@ template <Space space, typename... Tag>
 struct Sends {
   static constexpr std::uint64_t kind = kind_of(space) | FI_SEND;
 
-  static ssize_t segments(fid_ep* handle, const iovec* segments, void** /*descriptors*/, std::size_t count,
+  static ssize_t segments(fid_ep* handle, const iovec* segments, void** descriptors, std::size_t count,
                           fi_addr_t destination, Tag... tag, void* context) {
     Endpoint& endpoint = Endpoint::of(handle);
-    return send(endpoint, space, {segments, count, destination, context, tag...},
-                endpoint.transmit_manner(kind));
+    return send(
+        endpoint, space,
+        {segments, count, endpoint.first_descriptor(descriptors, count), destination, context, tag...},
+        endpoint.transmit_manner(kind));
   }
 
-  static ssize_t buffer(fid_ep* handle, const void* buffer, std::size_t size, void* /*descriptor*/,
+  static ssize_t buffer(fid_ep* handle, const void* buffer, std::size_t size, void* descriptor,
                         fi_addr_t destination, Tag... tag, void* context) {
-    return one(handle, buffer, size, {.address = destination, .context = context},
+    return one(handle, buffer, size, {.descriptor = descriptor, .address = destination, .context = context},
                Endpoint::of(handle).transmit_manner(kind), tag...);
   }
 
-  static ssize_t with_data(fid_ep* handle, const void* buffer, std::size_t size, void* /*descriptor*/,
+  static ssize_t with_data(fid_ep* handle, const void* buffer, std::size_t size, void* descriptor,
                            std::uint64_t data, fi_addr_t destination, Tag... tag, void* context) {
     Manner manner = Endpoint::of(handle).transmit_manner(kind);
     manner.options |= option::has_data;
-    return one(handle, buffer, size, {.address = destination, .context = context, .data = data}, manner,
+    return one(handle, buffer, size,
+               {.descriptor = descriptor, .address = destination, .context = context, .data = data}, manner,
                tag...);
   }
 
@@ -117,12 +122,14 @@ struct Receives {
   static constexpr std::uint64_t kind = kind_of(space) | FI_RECV;
 
   [[gnu::always_inline]] static inline ssize_t segments(fid_ep* handle, const iovec* segments,
-                                                        void** /*descriptors*/, std::size_t count,
+                                                        void** descriptors, std::size_t count,
                                                         fi_addr_t source, TagAndIgnore... match,
                                                         void* context) {
     Endpoint& endpoint = Endpoint::of(handle);
-    return receive(endpoint, space, {segments, count, source, context, match...},
-                   endpoint.receive_manner(kind));
+    return receive(
+        endpoint, space,
+        {segments, count, endpoint.first_descriptor(descriptors, count), source, context, match...},
+        endpoint.receive_manner(kind));
   }
 
   static ssize_t buffer(fid_ep* handle, void* buffer, std::size_t size, void* descriptor, fi_addr_t source,
@@ -146,7 +153,9 @@ fi_ops_msg message_operations{
     .recvmsg = [](fid_ep* handle, const fi_msg* call, std::uint64_t flags) -> ssize_t {
       if ((flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)) != 0) return -FI_EBADFLAGS;
       Endpoint& endpoint = Endpoint::of(handle);
-      return receive(endpoint, Space::untagged, {call->msg_iov, call->iov_count, call->addr, call->context},
+      return receive(endpoint, Space::untagged,
+                     {call->msg_iov, call->iov_count, endpoint.first_descriptor(call->desc, call->iov_count),
+                      call->addr, call->context},
                      endpoint.receive_manner(UntaggedReceives::kind, flags));
     },
     .send = UntaggedSends::buffer,
@@ -155,7 +164,8 @@ fi_ops_msg message_operations{
         [](fid_ep* handle, const fi_msg* call, std::uint64_t flags) {
           Endpoint& endpoint = Endpoint::of(handle);
           return send(endpoint, Space::untagged,
-                      {call->msg_iov, call->iov_count, call->addr, call->context, 0, 0, call->data},
+                      {call->msg_iov, call->iov_count, endpoint.first_descriptor(call->desc, call->iov_count),
+                       call->addr, call->context, 0, 0, call->data},
                       endpoint.transmit_manner(UntaggedSends::kind, flags));
         },
     .inject = UntaggedSends::inject,
@@ -169,8 +179,10 @@ fi_ops_tagged tagged_operations{
     .recvv = TaggedReceives::segments,
     .recvmsg = [](fid_ep* handle, const fi_msg_tagged* call, std::uint64_t flags) -> ssize_t {
       Endpoint& endpoint = Endpoint::of(handle);
-      const Message message{call->msg_iov, call->iov_count, call->addr,
-                            call->context, call->tag,       call->ignore};
+      const Message message{
+          call->msg_iov, call->iov_count, endpoint.first_descriptor(call->desc, call->iov_count),
+          call->addr,    call->context,   call->tag,
+          call->ignore};
       if ((flags & (FI_PEEK | FI_CLAIM)) != 0) return probe(endpoint, message, flags);
       if ((flags & (FI_DISCARD | FI_MULTI_RECV)) != 0) return -FI_EBADFLAGS;
       return receive(endpoint, Space::tagged, message, endpoint.receive_manner(TaggedReceives::kind, flags));
@@ -181,7 +193,8 @@ fi_ops_tagged tagged_operations{
         [](fid_ep* handle, const fi_msg_tagged* call, std::uint64_t flags) {
           Endpoint& endpoint = Endpoint::of(handle);
           return send(endpoint, Space::tagged,
-                      {call->msg_iov, call->iov_count, call->addr, call->context, call->tag, 0, call->data},
+                      {call->msg_iov, call->iov_count, endpoint.first_descriptor(call->desc, call->iov_count),
+                       call->addr, call->context, call->tag, 0, call->data},
                       endpoint.transmit_manner(TaggedSends::kind, flags));
         },
     .inject = TaggedSends::inject,

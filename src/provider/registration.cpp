@@ -19,6 +19,25 @@ int register_segments(fid* domain, const iovec* segments, std::size_t count, std
   return register_attributes(domain, &attributes, flags, region);
 }
 
+iovec segment_of(const fi_mr_attr& attributes, std::uint64_t flags) {
+  if (attributes.iov_count > 1)
+    fail(Errc::invalid_argument, "a region has one segment, not {}", attributes.iov_count);
+  if (attributes.iov_count == 0) return {};
+  if ((flags & abi::mr_dmabuf) == 0) return attributes.mr_iov[0];
+  // Every path starts from the address, and the NIC link exports a dmabuf of its own.
+  const auto& dmabuf = *reinterpret_cast<const abi::Dmabuf*>(attributes.mr_iov);
+  if (dmabuf.base == nullptr)
+    fail(Errc::unsupported, "a dmabuf with no address cannot be registered. Set base_addr.");
+  return {dmabuf.base + dmabuf.offset, dmabuf.size};
+}
+
+memory::Kind claimed_kind(const fi_mr_attr& attributes, std::uint64_t flags) {
+  if (attributes.iface == FI_HMEM_SYSTEM || (flags & FI_HMEM_HOST_ALLOC) != 0) return memory::Kind::host;
+  if (attributes.iface == FI_HMEM_CUDA) return memory::Kind::cuda;
+  if (attributes.iface == FI_HMEM_ROCR) return memory::Kind::rocm;
+  fail(Errc::unsupported, "of the kinds of device memory, only FI_HMEM_CUDA and FI_HMEM_ROCR are supported");
+}
+
 }  // namespace
 
 fi_ops_mr Registration::operations_of_domain{
@@ -35,11 +54,14 @@ fi_ops_mr Registration::operations_of_domain{
 
 Registration::Registration(Domain& domain, const fi_mr_attr& attributes, std::uint64_t flags)
     : Object(FI_CLASS_MR, attributes.context), domain_(domain) {
-  if ((flags & abi::mr_dmabuf) != 0)
-    fail(Errc::unsupported, "a dmabuf cannot be registered. Register its address.");
-  if (attributes.iov_count > 1)
-    fail(Errc::invalid_argument, "a region has one segment, not {}", attributes.iov_count);
-  const iovec segment = attributes.iov_count == 0 ? iovec{} : attributes.mr_iov[0];
+  if ((flags & abi::mr_dmabuf) != 0 && !domain.device_memory) {
+    fail(Errc::unsupported, "a dmabuf cannot be registered here. Ask for FI_HMEM.");
+  }
+  const iovec segment = segment_of(attributes, flags);
+  if (domain.device_memory) {
+    region_.placement =
+        memory::place_region(segment.iov_base, segment.iov_len, claimed_kind(attributes, flags));
+  }
   region_.key = domain.own_keys ? domain.next_key++ : attributes.requested_key;
   region_.memory = static_cast<std::byte*>(segment.iov_base);
   region_.size = segment.iov_len;
@@ -48,7 +70,7 @@ Registration::Registration(Domain& domain, const fi_mr_attr& attributes, std::ui
                    ((attributes.access & FI_REMOTE_WRITE) != 0 ? memory::right::write : 0);
   region_.owner = this;
   key = region_.key;
-  mem_desc = &region_;
+  mem_desc = &region_.placement;
   if (region_.rights != 0 && !domain.regions.add(region_)) {
     fail(Errc::key_in_use,
          "the key {:#x} belongs to another open region. Choose another, or use FI_MR_PROV_KEY.", key);

@@ -14,6 +14,8 @@ ssize_t post(fid_ep* handle, const fi_msg_rma& call, Manner manner) {
       .context = call.context, .cookie = manner.cookie, .data = call.data, .options = manner.options};
   if (!describe_buffers(request, call.msg_iov, call.iov_count) || call.rma_iov_count > limit::segments)
     return -FI_EINVAL;
+  request.placement =
+      static_cast<const memory::Placement*>(Endpoint::of(handle).first_descriptor(call.desc, call.iov_count));
   // The remote segments may have more room than is used.
   std::array<engine::Block, limit::segments> room;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   std::size_t left = request.size;
@@ -27,17 +29,17 @@ ssize_t post(fid_ep* handle, const fi_msg_rma& call, Manner manner) {
   });
 }
 
-ssize_t post_range(fid_ep* handle, const iovec* segments, std::size_t count, fi_addr_t peer,
-                   std::uint64_t address, std::uint64_t key, void* context, std::uint64_t data,
-                   Manner manner) {
+ssize_t post_range(fid_ep* handle, const iovec* segments, void** descriptors, std::size_t count,
+                   fi_addr_t peer, std::uint64_t address, std::uint64_t key, void* context,
+                   std::uint64_t data, Manner manner) {
   const fi_rma_iov range{address, SIZE_MAX, key};
-  return post(handle, {segments, nullptr, count, peer, &range, 1, context, data}, manner);
+  return post(handle, {segments, descriptors, count, peer, &range, 1, context, data}, manner);
 }
 
 template <std::uint64_t kind>
-ssize_t post_segments(fid_ep* handle, const iovec* segments, void** /*descriptors*/, std::size_t count,
+ssize_t post_segments(fid_ep* handle, const iovec* segments, void** descriptors, std::size_t count,
                       fi_addr_t peer, std::uint64_t address, std::uint64_t key, void* context) {
-  return post_range(handle, segments, count, peer, address, key, context, 0,
+  return post_range(handle, segments, descriptors, count, peer, address, key, context, 0,
                     Endpoint::of(handle).transmit_manner(kind));
 }
 
@@ -69,21 +71,21 @@ fi_ops_rma rma_operations{
         [](fid_ep* handle, const void* buffer, std::size_t size, fi_addr_t peer, std::uint64_t address,
            std::uint64_t key) {
           const iovec segment{const_cast<void*>(buffer), size};
-          return post_range(handle, &segment, 1, peer, address, key, nullptr, 0,
+          return post_range(handle, &segment, nullptr, 1, peer, address, key, nullptr, 0,
                             Endpoint::of(handle).inject_manner(write_kind));
         },
     .writedata =
-        [](fid_ep* handle, const void* buffer, std::size_t size, void* /*descriptor*/, std::uint64_t data,
+        [](fid_ep* handle, const void* buffer, std::size_t size, void* descriptor, std::uint64_t data,
            fi_addr_t peer, std::uint64_t address, std::uint64_t key, void* context) {
           const iovec segment{const_cast<void*>(buffer), size};
-          return post_range(handle, &segment, 1, peer, address, key, context, data,
+          return post_range(handle, &segment, &descriptor, 1, peer, address, key, context, data,
                             with_data(Endpoint::of(handle).transmit_manner(write_kind)));
         },
     .injectdata =
         [](fid_ep* handle, const void* buffer, std::size_t size, std::uint64_t data, fi_addr_t peer,
            std::uint64_t address, std::uint64_t key) {
           const iovec segment{const_cast<void*>(buffer), size};
-          return post_range(handle, &segment, 1, peer, address, key, nullptr, data,
+          return post_range(handle, &segment, nullptr, 1, peer, address, key, nullptr, data,
                             with_data(Endpoint::of(handle).inject_manner(write_kind)));
         },
 };

@@ -22,3 +22,9 @@ foreach(vendor cuda hsa)
 endforeach()
 
 sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp USES sennit_gpu_support sennit_api sennit_os LABELS gpu)
+
+if(TARGET sennit-fi)
+  sennit_test(gpu_fabric_test SOURCES fabric_test.cpp USES sennit_gpu_support sennit_api provider_harness strict-fi
+              LABELS gpu)
+  target_compile_definitions(gpu_fabric_test PRIVATE RAIL_FOLDER="$<TARGET_FILE_DIR:strict-fi>")
+endif()

@@ -87,8 +87,9 @@ inline void exchange(Rank& rank, const Memory& mine, const memory::Region* descr
 }
 
 /// Exchanges sizes from 1 B to 4 MiB, around each limit at which the path changes. A rank in device memory
-/// then checks that all but the small ones took `path`.
-inline void exchange_all_sizes(Rank& rank, Kind kind, int device, bool descriptors, Path path) {
+/// then checks that those above `limit` took `path`.
+inline void exchange_all_sizes(Rank& rank, Kind kind, int device, bool descriptors, Path path,
+                               std::size_t limit = memory::small_transfer) {
   constexpr std::size_t small = memory::small_transfer;
   const Memory mine(kind, 4 * MiB + 2, device);
   const memory::Region& region = rank->expose(mine.data(), mine.size(), kind);
@@ -98,7 +99,7 @@ inline void exchange_all_sizes(Rank& rank, Kind kind, int device, bool descripto
   for (const std::size_t size : {std::size_t{1}, small - 1, small, small + 1, 128 * KiB + 1, 4 * MiB}) {
     exchange(rank, mine, descriptors ? &region : nullptr, size);
     all += 3 * size;
-    large += size > small ? 3 * size : 0;
+    large += size > limit ? 3 * size : 0;
   }
   std::uint64_t counted = 0;
   for (const Path any : memory::all_paths) counted += rank->bytes_by(any);
