@@ -41,12 +41,11 @@ Errc Engine::atomic(const Request& request, std::span<const Block> blocks, const
   Request result = request;
   result.segments = atomic.result;
   result.size = atomic.result.empty() ? 0 : size;
-  Operation& operation = open(Role::atomic, result);
+  Operation& operation = open_access(Role::atomic, result, blocks, operands + compared);
   Extras& extras = *operation.extras;
-  extras.blocks.assign(blocks.begin(), blocks.end());
   extras.operation = atomic.operation;
   extras.datatype = atomic.datatype;
-  std::byte* copy = keep_copy(operation, operands + compared);
+  std::byte* copy = extras.copy.get();
   if (!locates_) {
     memory::Cursor(request.segments, operands).gather(copy, operands);
     memory::Cursor(atomic.compare, compared).gather(copy + operands, compared);

@@ -10,6 +10,15 @@ class Deaf final : public Listener {
   void on_access(const Access& /*access*/) override {}
 };
 
+/// A peer may be ending for want of memory, and must end all the same.
+Error explain(const char* event, Environment& environment, const Peer& peer, const Error& reason) noexcept {
+  try {
+    return make_error(reason.code(), "{} {}: {}", event, environment.name_of(peer), reason.what());
+  } catch (const std::exception&) {
+    return reason;
+  }
+}
+
 }  // namespace
 
 template <typename Handler>
@@ -42,7 +51,8 @@ void Peer::on_pulled(link::PullId pull, bool succeeded) {
 }
 
 void Peer::on_closed(const Error& reason) {
-  engine_.end(*this, said_goodbye_ ? Error(Errc::peer_lost, "it closed its endpoint") : reason);
+  guarded(
+      [&] { engine_.end(*this, said_goodbye_ ? Error(Errc::peer_lost, "it closed its endpoint") : reason); });
 }
 
 Engine::Engine(Environment& environment, Listener& listener, const memory::RegionTable& regions,
@@ -121,7 +131,7 @@ void Engine::connect(Peer& peer, link::Channel& channel) {
 void Engine::give_up(Peer& peer, const Error& reason) {
   if (peer.state_ != Peer::State::connecting) return;
   peer.state_ = Peer::State::unconnected;
-  peer.failure_ = make_error(reason.code(), "cannot reach {}: {}", environment_.name_of(peer), reason.what());
+  peer.failure_ = explain("cannot reach", environment_, peer, reason);
   fail_operations(peer, true);
 }
 
@@ -129,7 +139,7 @@ void Engine::end(Peer& peer, const Error& reason) {
   if (peer.state_ == Peer::State::ended) return;
   peer.state_ = Peer::State::ended;
   peer.clear_ = nullptr;
-  peer.failure_ = make_error(reason.code(), "lost {}: {}", environment_.name_of(peer), reason.what());
+  peer.failure_ = explain("lost", environment_, peer, reason);
   environment_.on_ended(peer);
   peer.lingering_ = peer.said_goodbye_;
   fail_operations(peer, !peer.lingering_);
@@ -137,7 +147,7 @@ void Engine::end(Peer& peer, const Error& reason) {
   // Whole messages stay to be received. One that never came whole fails the receive that takes it.
   peer.incoming_ = {};
   peer.outgoing_ = {};
-  peer.replies_ = {};
+  peer.replies_ = std::vector<std::byte>();
   peer.replies_sent_ = 0;
   peer.unlink();
   reclaim_window(peer);

@@ -138,7 +138,8 @@ class Engine {
   [[nodiscard]] static bool held_back(Peer& peer, std::uint32_t options);
   static void follow(Operation& operation, std::size_t size);
   bool send_payload(Peer& peer);
-  void reply(Peer& peer, Header header, Bytes head, Bytes tail = {});
+  void reply(Peer& peer, Header header, Bytes head, Bytes tail = {}) noexcept;
+  void note_fault(Peer& peer) noexcept;
   static bool send_replies(Peer& peer);
   void send_done(Peer& peer, wire::Id id, Errc error, const char* reason = nullptr);
 
@@ -217,6 +218,8 @@ class Engine {
 
   // rma.cpp
   Errc post_access(Role role, const Request& request, std::span<const Block> blocks);
+  Operation& open_access(Role role, const Request& request, std::span<const Block> blocks,
+                         std::size_t copy_size = 0);
   Errc post_group(Role role, const Request& request, std::span<const Block> blocks);
   Started start_access(Operation& operation);
   const memory::Region* find_region(std::uint64_t key);

@@ -130,7 +130,12 @@ void Engine::detach(Operation& operation) {
   Peer::Outgoing& outgoing = peer->outgoing_;
   if (outgoing.operation == &operation && peer->state_ != Peer::State::ended) {
     // The peer has been promised these bytes.
-    outgoing.copy_rest();
+    try {
+      outgoing.copy_rest();
+    } catch (const std::bad_alloc&) {
+      outgoing.cursor = {};
+      note_fault(*peer);
+    }
     outgoing.operation = nullptr;
   }
 
@@ -175,8 +180,7 @@ void Engine::finish_part(Operation& part, Errc error, const char* reason) {
     report(part, error, reason, releases);
     if (releases) return recycle(parent);
   } else if (whole.error == Errc::ok && error != Errc::ok) {
-    whole.error = error;
-    whole.reason = reason == nullptr ? "" : reason;
+    whole.set_error(error, reason);
   }
   if (last) finish_whole(parent);
 }

@@ -74,6 +74,16 @@ struct Extras : Progress {
   std::vector<iovec> segments;
   std::vector<Block> blocks;
 
+  /// Without memory for the reason, the code must do.
+  void set_error(Errc code, const char* text) noexcept {
+    error = code;
+    try {
+      reason = text == nullptr ? "" : text;
+    } catch (const std::bad_alloc&) {
+      reason.clear();
+    }
+  }
+
   /// The vectors keep their room.
   void clear() {
     static_cast<Progress&>(*this) = {};

@@ -68,6 +68,8 @@ bool Engine::pump(Peer& peer) {
 
 /// False if nothing more can leave now. The peer stays in `waiting_` only if that is for want of room.
 bool Engine::pump_once(Peer& peer) {
+  if (peer.fault_) [[unlikely]]
+    throw Error(*peer.fault_);
   if (peer.outgoing_.cursor.left() > 0) return send_payload(peer);
   if (!peer.replies_.empty()) return send_replies(peer);
   Operation* request = peer.backlog_.front();
@@ -120,8 +122,15 @@ bool Engine::send_payload(Peer& peer) {
   return true;
 }
 
-void Engine::reply(Peer& peer, Header header, Bytes head, Bytes tail) {
-  if (peer.state_ != Peer::State::connected) return;
+/// Inside a catch block, where ending the peer at once would pull operations from under the caller.
+void Engine::note_fault(Peer& peer) noexcept {
+  if (!peer.fault_) peer.fault_ = current_error();
+  wake(peer);
+}
+
+/// Operations reply as they end, when it is too late to fail.
+void Engine::reply(Peer& peer, Header header, Bytes head, Bytes tail) noexcept try {
+  if (peer.state_ != Peer::State::connected || peer.fault_) return;
   header.size = static_cast<std::uint32_t>(head.size() + tail.size());
   std::byte* body = peer.replies_.empty() && peer.outgoing_.cursor.left() == 0
                         ? peer.channel_->reserve(header.size)
@@ -131,18 +140,20 @@ void Engine::reply(Peer& peer, Header header, Bytes head, Bytes tail) {
     copy_bytes(body + head.size(), tail.data(), tail.size());
     return peer.channel_->commit(header, false);
   }
+  // A peer within the limits of the wire format cannot be owed this much.
+  if (peer.replies_.size() - peer.replies_sent_ > max_reply_bytes) {
+    fail(Errc::protocol, "it sends requests and does not read the answers");
+  }
   for (const Bytes part : {bytes_of(header), head, tail}) {
     peer.replies_.insert(peer.replies_.end(), part.begin(), part.end());
   }
   wake(peer);
+} catch (...) {
+  note_fault(peer);
 }
 
 bool Engine::send_replies(Peer& peer) {
   std::vector<std::byte>& replies = peer.replies_;
-  // A peer within the limits of the wire format cannot be owed this much.
-  if (replies.size() - peer.replies_sent_ > max_reply_bytes) {
-    fail(Errc::protocol, "it sends requests and does not read the answers");
-  }
   const std::size_t before = peer.replies_sent_;
   while (peer.replies_sent_ < replies.size()) {
     const auto header = load<Header>(&replies[peer.replies_sent_]);

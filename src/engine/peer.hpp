@@ -115,6 +115,7 @@ class Peer final : public link::Receiver, public ListHook<> {
   std::vector<std::byte> replies_;  ///< Whole frames that found no room; they may overtake the backlog.
   std::size_t replies_sent_ = 0;
   std::optional<Error> failure_;
+  std::optional<Error> fault_;  ///< Something that it is owed could not be kept, so the next pump ends it.
 };
 
 }  // namespace sennit::engine

@@ -36,6 +36,7 @@ Errc Engine::receive(const Request& request) {
 }
 
 [[gnu::noinline]] Errc Engine::receive_slowly(const Request& request, const Pattern& pattern) {
+  if ((request.options & option::multiple) != 0 && request.segments.size() > 1) return Errc::invalid_argument;
   if (request.peer != nullptr) reach(*request.peer->actual_);
   Arrival* arrival = unexpected(request.space).find(pattern);
   if (arrival != nullptr && request.segments.size() == 1 && request.options == 0 && !arrival->offered &&
@@ -63,9 +64,16 @@ bool Engine::take_arrivals(Operation& receive) {
   const wire::Id id = receive.id();
   UnexpectedQueue& queue = unexpected(receive.space);
   while (find(id) != nullptr && receive.stage == Stage::posted) {
-    Arrival* arrival = queue.find(receive.pattern);
-    if (arrival == nullptr) return true;
-    if (Operation* taker = take(receive, *arrival->peer, arrival->envelope, arrival->size)) {
+    Arrival* arrival = nullptr;
+    Operation* taker = nullptr;
+    try {
+      arrival = queue.find(receive.pattern);
+      if (arrival == nullptr) return true;
+      taker = take(receive, *arrival->peer, arrival->envelope, arrival->size);
+    } catch (const std::bad_alloc&) {
+      retire(receive, Errc::exhausted, current_error().what());
+    }
+    if (taker != nullptr) {
       queue.remove(*arrival);
       deliver(*arrival, *taker);
     }
@@ -204,8 +212,7 @@ void Engine::retire(Operation& receive, Errc error, const char* reason) {
   if (receive.plain || receive.extras->parts == 0) return finish(receive, error, reason);
   posted(receive.space).remove(receive);
   receive.stage = Stage::waiting;
-  receive.extras->error = error;
-  receive.extras->reason = reason == nullptr ? "" : reason;
+  receive.extras->set_error(error, reason);
 }
 
 Arrival& Engine::hold(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::size_t room) {
@@ -226,7 +233,12 @@ void Engine::deliver(Arrival& arrival, Operation& receive) {
   if (peer.state_ == Peer::State::ended && (arrival.offered || arrival.stored < arrival.size)) {
     finish(receive, peer.failure_->code(), peer.failure_->what());
   } else if (arrival.offered) {
-    fill(receive, arrival.envelope.id, bytes, arrival.envelope.flags);
+    // This is the program's call, but a ticket that is bad or cannot be followed is the peer's failure.
+    try {
+      fill(receive, arrival.envelope.id, bytes, arrival.envelope.flags);
+    } catch (...) {
+      note_fault(peer);
+    }
   } else {
     receive.extras->charge = arrival.size + wire::message_overhead;
     receive.extras->remote = arrival.envelope.id;

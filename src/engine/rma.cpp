@@ -31,9 +31,20 @@ Errc Engine::post_access(Role role, const Request& request, std::span<const Bloc
   if (!adds_up(blocks, request.size)) return Errc::invalid_argument;
   if (!can_open(request)) return Errc::again;
   if (blocks.size() > wire::max_blocks) return post_group(role, request, blocks);
+  return submit(open_access(role, request, blocks));
+}
+
+Operation& Engine::open_access(Role role, const Request& request, std::span<const Block> blocks,
+                               std::size_t copy_size) {
   Operation& operation = open(role, request);
-  operation.extras->blocks.assign(blocks.begin(), blocks.end());
-  return submit(operation);
+  try {
+    operation.extras->blocks.assign(blocks.begin(), blocks.end());
+    if (copy_size > 0) keep_copy(operation, copy_size);
+  } catch (...) {
+    recycle(operation);
+    throw;
+  }
+  return operation;
 }
 
 Errc Engine::post_group(Role role, const Request& request, std::span<const Block> blocks) {
@@ -54,8 +65,7 @@ Errc Engine::post_group(Role role, const Request& request, std::span<const Block
       for (const Block& block : share) part_request.size += block.size;
       part_request.segments = cursor.peek(room, part_request.size);
       cursor.skip(part_request.size);
-      Operation& part = open(role, part_request);
-      part.extras->blocks.assign(share.begin(), share.end());
+      Operation& part = open_access(role, part_request, share);
       part.extras->parent = &group;
       ++group.extras->parts;
       submit(part);
@@ -139,7 +149,11 @@ const memory::Region* Engine::find_region(std::uint64_t key) {
 
 void Engine::forget(const memory::Region& region) {
   last_region_ = nullptr;
-  if (known_regions_.erase(region.key) == 0 || services_ == 0) return;
+  // Another region may have taken the key since this one left the table.
+  const auto known = known_regions_.find(region.key);
+  if (known == known_regions_.end() || known->second != &region) return;
+  known_regions_.erase(known);
+  if (services_ == 0) return;
   for_each_operation([&](Operation& service) {
     if ((service.role == Role::serve_read || service.role == Role::serve_write) &&
         std::ranges::count(service.extras->blocks, region.key, &Block::key) > 0) {
