@@ -22,4 +22,15 @@ function(sennit_test name)
                                           ENVIRONMENT "${test_ENVIRONMENT}")
 endfunction()
 
+# sennit_script_test(FILE [LABELS label...])
+#
+# One Python unittest file, run on a private host in the release build. It finds the build in $SENNIT_BUILD.
+function(sennit_script_test file)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "LABELS")
+  get_filename_component(name ${file} NAME_WE)
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+  set_tests_properties(${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT 600
+                                          ENVIRONMENT SENNIT_BUILD=${PROJECT_BINARY_DIR})
+endfunction()
+
 sennit_add_folders(${CMAKE_CURRENT_SOURCE_DIR})

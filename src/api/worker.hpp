@@ -33,6 +33,8 @@ class Worker final : links::Host, engine::Environment, Background::Client {
 
   [[nodiscard]] const Settings& settings() const override { return settings_; }
   [[nodiscard]] const wire::Address& address() const { return address_; }
+  /// Why there is no NIC link; empty if there is one.
+  [[nodiscard]] std::string_view without_nic() const { return ofi_ ? std::string_view() : ofi_remark_; }
   /// Readable when an armed worker has work.
   [[nodiscard]] int descriptor() const { return poller_.descriptor(); }
   /// It belongs to the parent of this process, and must not be used.

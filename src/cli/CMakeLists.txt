@@ -1,7 +1,8 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-sennit_layer(cli SOURCES info.cpp launch.cpp run.cpp setup.cpp USES sennit_base nlohmann_json::nlohmann_json)
+sennit_layer(cli SOURCES info.cpp launch.cpp run.cpp setup.cpp
+             USES sennit_api $<TARGET_NAME_IF_EXISTS:sennit_provider> nlohmann_json::nlohmann_json)
 
 add_executable(sennit_command main.cpp)
 set_target_properties(sennit_command PROPERTIES OUTPUT_NAME sennit)
