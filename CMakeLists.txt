@@ -5,6 +5,7 @@ project(Sennit VERSION 0.1.0 LANGUAGES C CXX
 option(SENNIT_TESTS "Build the tests and benchmarks" OFF)
 option(SENNIT_LIBFABRIC "Build the provider and the NIC link if libfabric is there" ON)
 option(SENNIT_EXAMPLES "Build the examples" OFF)
+option(SENNIT_UNITY "Compile each layer as one file, which is several times quicker" ON)
 option(SENNIT_LTO "Optimise a release's shared libraries across files (GCC)" ON)
 option(SENNIT_WERROR "Treat warnings as errors" OFF)
 set(SENNIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")

@@ -13,6 +13,8 @@ function(sennit_layer folder)
 
   list(TRANSFORM layer_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/${folder}/)
   add_library(sennit_${name} STATIC ${layer_SOURCES})
+  # Most of the time to compile a file goes to the standard library's headers, so a layer reads them once.
+  set_target_properties(sennit_${name} PROPERTIES UNITY_BUILD ${SENNIT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(sennit_${name} PUBLIC ${root})
   target_link_libraries(sennit_${name} PUBLIC ${layer_USES})
 endfunction()

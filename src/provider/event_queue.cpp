@@ -8,7 +8,7 @@ ssize_t read_within(fid_eq* queue, std::uint32_t* event, void* buffer, std::size
   return boundary([&] { return EventQueue::of(queue).read(event, buffer, size, timeout_ms, flags); });
 }
 
-fi_ops_eq queue_operations{
+fi_ops_eq event_operations{
     .size = sizeof(fi_ops_eq),
     .read = [](fid_eq* queue, std::uint32_t* event, void* buffer, std::size_t size,
                std::uint64_t flags) { return read_within(queue, event, buffer, size, 0, flags); },
@@ -28,7 +28,7 @@ fi_ops_eq queue_operations{
 
 EventQueue::EventQueue(Fabric& fabric, const fi_eq_attr& attributes, void* context)
     : Object(FI_CLASS_EQ, context), fabric_(fabric), waitable_(attributes.wait_obj, true) {
-  ops = &queue_operations;
+  ops = &event_operations;
 }
 
 bool EventQueue::empty() {
