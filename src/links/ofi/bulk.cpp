@@ -20,6 +20,8 @@ constexpr std::size_t active_pulls = 32;
 /// How long an abandoned pull waits for its reads before their endpoint is closed.
 constexpr auto patience = 20ms;
 constexpr auto retry_lane_after = 30s;
+/// A lane also fails when its peer leaves, which is no cause for a warning, and is known by then.
+constexpr auto notice_of_departure = 200ms;
 
 /// Device memory is registered by allocation, so its segments must lie in one.
 bool one_kind(const memory::Buffer& buffer) {
@@ -318,10 +320,13 @@ void Bulk::close(Lane& lane, std::string_view reason) {
   const bool unreachable = lane.state != Lane::State::open && !(lane.route && lane.route->stopped);
   if (unreachable) {
     lane.doubted = true;
-    warn_once("ofi-lane",
-              fmt::format("the NIC {} cannot read from a peer's NIC ({}), so bulk data takes another "
-                          "NIC or is copied through packets.",
-                          nics_[lane.ours].rail.name(), reason));
+    if (complaint_.empty()) {
+      complaint_ = fmt::format(
+          "the NIC {} cannot read from a peer's NIC ({}), so bulk data takes another NIC or is "
+          "copied through packets.",
+          nics_[lane.ours].rail.name(), reason);
+      complain_at_ = os::now() + notice_of_departure;
+    }
   }
   lane.deadline = unreachable ? os::now() + retry_lane_after : os::Time();
   lane.state = Lane::State::closed;
@@ -414,6 +419,11 @@ bool Bulk::advance(link::Receiver& receiver) {
 }
 
 void Bulk::tick(os::Time now) {
+  if (now >= complain_at_) {
+    warn_once("ofi-lane", complaint_);
+    complain_at_ = os::never;
+  }
+
   for (Lane& lane : lanes_) {
     advance(lane);
     if (lane.state == Lane::State::proving && now >= lane.deadline) {

@@ -151,6 +151,8 @@ class Bulk {
   Pool<Pull> pool_;
   List<Pull> pulls_;
   os::Time still_since_ = os::never;
+  std::string complaint_;
+  os::Time complain_at_ = os::never;
 };
 
 }  // namespace sennit::links::ofi

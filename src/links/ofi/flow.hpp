@@ -124,8 +124,7 @@ class Flow {
     return open_ != nullptr || starved_ || owes_credit() || owes_ask();
   }
 
-  /// Frames have credit, but the provider had no room for them.
-  [[nodiscard]] bool waits_for_provider() const { return open_ != nullptr && before(sent_, limit_); }
+  [[nodiscard]] bool holds_frames() const { return open_ != nullptr; }
 
   /// Takes the peer's word on what has arrived and what may be sent. False if that cannot be true.
   bool acknowledge(std::uint32_t arrived, std::uint32_t limit);

@@ -401,7 +401,7 @@ bool OfiChannel::serve() {
     if (!notices_.empty()) send_notices();
     if (state_ == State::lingering) flow_->unconfirmed();
     worked = flow_->service() || worked;
-    if (flow_->waits_for_provider()) common_.host.poll_soon();
+    if (flow_->holds_frames()) common_.host.poll_soon();
     if (std::exchange(status_due_, false)) {
       write({.kind = Record::Kind::status, .count = flow_->arrived(), .limit = flow_->grant()});
     }
