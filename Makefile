@@ -17,7 +17,7 @@ compile = cmake --build $(BUILD) -j $(JOBS)
 ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 .NOTPARALLEL:
-.PHONY: all help run test test-sanitized test-rdma bench lint install clean \
+.PHONY: all help run test test-sanitized test-rdma test-nic bench lint install clean \
 	configure configure-tests
 
 all: configure ## Build the sennit command, the provider and the libraries
@@ -44,8 +44,12 @@ test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (So
 	$(compile)
 	$(ctest) --test-dir $(BUILD) -L rdma -j 1 $(CTEST_FLAGS)
 
+test-nic: configure-tests ## Check the NIC link on this host's RDMA NIC
+	$(compile) --target link_contract_test provider_test sennit_command mpi_tour
+	tests/rail/nic-suite $(BUILD) $(MPIRUN)
+
 bench: packages-bench configure-tests $(VENV)/ready ## Measure Sennit beside its peers; BENCH='compare shm' runs one part
-	$(compile) --target sennit_command sennit-fi floors fabric_bench
+	$(compile) --target sennit_command sennit-fi floors rail_bench fabric_bench
 	$(VENV)/bin/python bench/run --build $(BUILD) $(BENCH)
 
 lint: packages-lint configure-tests $(VENV)/ready ## Check the layout and lint all code; LINT=format runs one check

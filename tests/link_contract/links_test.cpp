@@ -19,7 +19,7 @@ Rig ofi_rig(const std::string& name, const std::string& rail) {
   const bool sockets = rail == "tcp" || rail == "net";
   return {.name = name,
           .make = links::make_ofi_link,
-          .pulls = sockets || rail == "verbs",
+          .pulls = sockets || rail.empty() || rail == "verbs",
           .rail = rail,
           .survives_cut_reads = !sockets || links::ofi::library().version >= FI_VERSION(1, 18)};
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <optional>
 #include <vector>
 
@@ -29,6 +30,12 @@ inline std::vector<std::size_t> edge_sizes() {
   for (std::size_t power = 2; power <= 1 << 19; power *= 2)
     sizes.insert(sizes.end(), {power - 1, power, power + 1});
   return sizes;
+}
+
+/// SENNIT_TEST_LINK names one link to test in place of these, such as ofi with FI_SENNIT_RAIL.
+inline std::vector<const char*> links_under_test() {
+  const char* link = std::getenv("SENNIT_TEST_LINK");
+  return link == nullptr ? std::vector{"shm", "tcp"} : std::vector{link};
 }
 
 /// Two nodes, joined by the link that the parameter names.
@@ -60,6 +67,6 @@ class Pair : public testing::TestWithParam<const char*> {
 
 }  // namespace sennit::test
 
-#define ON_EACH_LINK(suite)                                            \
-  INSTANTIATE_TEST_SUITE_P(Link, suite, testing::Values("shm", "tcp"), \
+#define ON_EACH_LINK(suite)                                                    \
+  INSTANTIATE_TEST_SUITE_P(Link, suite, testing::ValuesIn(links_under_test()), \
                            [](const auto& link) { return std::string(link.param); })

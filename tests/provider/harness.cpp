@@ -24,7 +24,13 @@ namespace {
 thread_local std::vector<Node*> polled;
 
 // Before main, since libfabric reads it once and no thread may be reading the environment.
-[[maybe_unused]] const bool provider_chosen = setenv("FI_PROVIDER_PATH", PROVIDER_FOLDER, 1) == 0;
+// Other folders stay on the path, behind this build's, for a NIC's double.
+[[maybe_unused]] const bool provider_chosen = [] {
+  const char* others = std::getenv("FI_PROVIDER_PATH");
+  const std::string path =
+      others == nullptr ? PROVIDER_FOLDER : std::string("@" PROVIDER_FOLDER ":") + others;
+  return setenv("FI_PROVIDER_PATH", path.c_str(), 1) == 0;
+}();
 
 /// Calls one of libfabric's functions that give a new object through a pointer.
 template <typename Object, typename Open>
