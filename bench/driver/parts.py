@@ -82,6 +82,12 @@ def flows(request: Request) -> bool:
     return show(measure(mpi, stacks, [Case("stream", 4 * M)], request.rounds), by_placement=False)
 
 
+def rail(request: Request) -> bool:
+    """The NIC link over libfabric 2.6's tcp provider, beside that provider used directly"""
+    libfabric = Mpi.installed("openmpi").prefix / "lib/libfabric.so.1"
+    return subprocess.call(["env", f"LD_PRELOAD={libfabric}", str(request.build / "bin/rail_bench"), "tcp"]) == 0
+
+
 def run_hpcc(line: Line) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(BENCH / "mpi/hpccinf.txt", folder)
@@ -134,6 +140,7 @@ PARTS = {
     "crowd": Part(crowd, hosts="twohosts", needs_peers=True),
     "hpcc": Part(hpcc, hosts="twohosts", rounds=3),
     "flows": Part(flows, hosts="twohosts", rounds=7, needs_peers=True),
+    "rail": Part(rail, needs_peers=True),
     "match": Part(program("fabric_bench", "The cost of a match among 100 and 50,000 entries", "match")),
     "flood": Part(program("fabric_bench", "Memory growth when a receiver posts nothing", "flood"), BOTH),
     "scatter": Part(program("fabric_bench", "20,000 writes of 8 KiB beside one block", "scatter"), BOTH),
