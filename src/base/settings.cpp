@@ -26,39 +26,81 @@ std::optional<Value> within(std::optional<Value> value, Value least, Value most)
   return value && *value >= least && *value <= most ? value : std::nullopt;
 }
 
+/// The number that the text starts with, and the unit that is nearest to the rest.
+std::string respell(std::string_view text, std::span<const std::string> units) {
+  const std::size_t end = std::min(text.find_first_not_of("0123456789.,"), text.size());
+  std::string number(text.substr(0, end));
+  std::ranges::replace(number, ',', '.');
+  const std::string unit = lowercase(trim(text.substr(end)));
+  if (unit.find_first_of("0123456789") != std::string::npos) return {};
+  return unit.empty() ? number : number + nearest(unit, units);
+}
+
+std::string suggest_switch(std::string_view text) {
+  const std::string word = nearest(lowercase(text), split_list("on off yes no true false enable disable"));
+  if (!lowercase(text).starts_with(word.front())) return {};
+  return parse_switch(word).value_or(word == "enable") ? "on" : "off";
+}
+
+constexpr std::chrono::milliseconds shortest_time = 100ms;
+constexpr std::chrono::milliseconds longest_time = 8h;
+
+std::string suggest_duration(std::string_view text) {
+  const auto time = parse_duration(respell(text, split_list("s ms msec sec seconds min minutes h hours")));
+  return time ? format_duration(std::clamp(*time, shortest_time, longest_time)) : "";
+}
+
 template <bool Settings::*field>
 constexpr SettingInfo on_off(std::string_view name, std::string_view help) {
   return {
-      name, "on or off", help,
+      name,
+      "on or off",
+      help,
       [](Settings& settings, std::string_view text) { return store(settings.*field, parse_switch(text)); },
-      [](const Settings& settings) { return std::string(settings.*field ? "on" : "off"); }};
+      [](const Settings& settings) { return std::string(settings.*field ? "on" : "off"); },
+      suggest_switch};
 }
 
 template <std::chrono::milliseconds Settings::*field>
 constexpr SettingInfo duration(std::string_view name, std::string_view help) {
-  return {name, "a time from 100 ms to 8 h, such as 30s or 500ms", help,
+  return {name,
+          "a time from 100 ms to 8 h, such as 30s or 500ms",
+          help,
           [](Settings& settings, std::string_view text) {
-            return store(settings.*field, within<std::chrono::milliseconds>(parse_duration(text), 100ms, 8h));
+            return store(settings.*field, within(parse_duration(text), shortest_time, longest_time));
           },
-          [](const Settings& settings) { return format_duration(settings.*field); }};
+          [](const Settings& settings) { return format_duration(settings.*field); },
+          suggest_duration};
 }
 
 template <std::uint64_t Settings::*field, std::uint64_t least, std::uint64_t most>
 constexpr SettingInfo count(std::string_view name, std::string_view accepts, std::string_view help) {
-  return {name, accepts, help,
+  return {name,
+          accepts,
+          help,
           [](Settings& settings, std::string_view text) {
             return store(settings.*field, within(parse_count(text), least, most));
           },
-          [](const Settings& settings) { return std::to_string(settings.*field); }};
+          [](const Settings& settings) { return std::to_string(settings.*field); },
+          [](std::string_view text) {
+            const auto number = parse_size(text);
+            return number ? std::to_string(std::clamp(*number, least, most)) : "";
+          }};
 }
 
 template <std::uint64_t Settings::*field, std::uint64_t least, std::uint64_t most>
 constexpr SettingInfo size(std::string_view name, std::string_view accepts, std::string_view help) {
-  return {name, accepts, help,
+  return {name,
+          accepts,
+          help,
           [](Settings& settings, std::string_view text) {
             return store(settings.*field, within(parse_size(text), least, most));
           },
-          [](const Settings& settings) { return format_size(settings.*field); }};
+          [](const Settings& settings) { return format_size(settings.*field); },
+          [](std::string_view text) {
+            const auto bytes = parse_size(respell(text, split_list("k m g kib mib gib")));
+            return bytes ? format_size(std::clamp(*bytes, least, most)) : "";
+          }};
 }
 
 template <std::string Settings::*field>
@@ -119,9 +161,10 @@ constexpr std::array table{
                 [](const Settings& settings) { return join(settings.links, ","); }},
     on_off<&Settings::stats>("stats", "Print a line for each peer at close: link, messages and bytes."),
     on_off<&Settings::verbose>("verbose", "Print each path chosen and each peer lost, with the reason."),
-    words<&Settings::interfaces>("interfaces",
-                                 "a list of interface names (eth0, ib*) or networks (10.0.0.0/8)",
-                                 "The interfaces to advertise, best first. Unset: all that are up."),
+    words<&Settings::interfaces>(
+        "interfaces",
+        "a list of interface names (eth0, ib*) or networks (10.0.0.0/8); a leading ^ leaves them out",
+        "The interfaces to advertise, best first. Unset: all that are up."),
     SettingInfo{"port_range", "a port, a range such as 40000-40100, or any", "The TCP ports to listen on.",
                 read_ports, show_ports},
     words<&Settings::advertise>("advertise", "a list of IP addresses or host names",
@@ -182,7 +225,9 @@ void Settings::set(std::string_view name, std::string_view value) {
   const SettingInfo* setting = find_variable(variable);
   if (setting == nullptr) throw Error(Errc::invalid_argument, no_such_setting(variable));
   if (!setting->read(*this, trim(value))) {
-    fail(Errc::invalid_argument, "{} cannot be '{}'. It accepts {}.", variable, value, setting->accepts);
+    const std::string near = setting->suggest == nullptr ? "" : setting->suggest(trim(value));
+    fail(Errc::invalid_argument, "{} cannot be '{}'.{} It accepts {}.", variable, value,
+         near.empty() ? "" : fmt::format(" Did you mean {}?", near), setting->accepts);
   }
 }
 

@@ -50,6 +50,8 @@ struct SettingInfo {
   std::string_view help;
   bool (*read)(Settings&, std::string_view);
   std::string (*show)(const Settings&);
+  /// The valid value nearest to one that read() refused; empty if none is near.
+  std::string (*suggest)(std::string_view) = nullptr;
 
   [[nodiscard]] std::string variable() const;
 };

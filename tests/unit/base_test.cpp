@@ -75,10 +75,16 @@ TEST(Settings, EachAcceptsItsOwnDefault) {
 }
 
 TEST(Settings, ARefusalNamesTheVariableAndTheFix) {
-  const std::array<std::array<const char*, 3>, 6> cases{{
+  const std::array<std::array<const char*, 3>, 12> cases{{
       {"links", "shm,tpc", "Did you mean tcp?"},
       {"link", "shm", "Did you mean FI_SENNIT_LINKS?"},
       {"stats", "maybe", "FI_SENNIT_STATS cannot be 'maybe'. It accepts on or off."},
+      {"stats", "ture", "Did you mean on?"},
+      {"attach", "Disabled", "Did you mean off?"},
+      {"tcp_streams", "12", "Did you mean 8?"},
+      {"peer_timeout", "1,5 mins", "Did you mean 90 s?"},
+      {"peer_timeout", "10ms", "Did you mean 100 ms?"},
+      {"staging_size", "32 MiiB", "Did you mean 32 MiB?"},
       {"tcp_streams", "0", "a number from 1 to 8"},
       {"port_range", "5000-4000", "FI_SENNIT_PORT_RANGE"},
       {"port_range", "70000", "FI_SENNIT_PORT_RANGE"},
