@@ -1,6 +1,7 @@
 #include "links/connect/listeners.hpp"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -30,7 +31,46 @@ bool selects(const std::string& pattern, const os::Interface& interface) {
   if (!network) return fnmatch(pattern.c_str(), interface.name.c_str(), 0) == 0;
   if (slash == std::string::npos) return interface.ip == *network;
   const auto bits = parse_count(std::string_view(pattern).substr(slash + 1));
-  return bits && interface.ip.in_network(*network, *bits);
+  if (!bits || *bits > 8 * network->bytes().size()) {
+    fail(Errc::invalid_argument, "FI_SENNIT_INTERFACES names '{}', which is no network. Write it like {}/{}.",
+         pattern, network->text(), network->is_v4() ? 24 : 64);
+  }
+  return interface.ip.in_network(*network, *bits);
+}
+
+/// What FI_SENNIT_INTERFACES selects, in its order. A leading ^ makes it the list of those to leave out.
+std::vector<os::Interface> select_interfaces(std::vector<std::string> patterns) {
+  const std::vector<os::Interface> all = os::list_interfaces();
+  const std::string written = join(patterns, ",");
+  const bool excludes = patterns.empty() || patterns.front().starts_with('^');
+  for (std::string& pattern : patterns) {
+    if (excludes && pattern.starts_with('^')) pattern.erase(0, 1);
+  }
+  std::vector<os::Interface> selected;
+  if (excludes) {
+    std::ranges::copy_if(all, std::back_inserter(selected), [&](const os::Interface& interface) {
+      return (selected.empty() || !interface.ip.is_loopback()) &&
+             std::ranges::none_of(patterns, [&](const auto& pattern) { return selects(pattern, interface); });
+    });
+  } else {
+    for (const std::string& pattern : patterns) {
+      std::ranges::copy_if(all, std::back_inserter(selected),
+                           [&](const os::Interface& interface) { return selects(pattern, interface); });
+    }
+  }
+  if (!selected.empty() || patterns.empty()) return selected;
+
+  std::vector<std::string> names;
+  std::vector<std::string> present;
+  for (const os::Interface& interface : all) {
+    names.push_back(interface.name);
+    present.push_back(fmt::format("{} ({})", interface.name, interface.ip.text()));
+  }
+  const bool misspelt = !excludes && !all.empty() && patterns.front().find('/') == std::string::npos;
+  fail(Errc::invalid_argument,
+       "FI_SENNIT_INTERFACES={} selects no interface that is up.{} This host has: {}.", written,
+       misspelt ? fmt::format(" Did you mean {}?", nearest(lowercase(patterns.front()), names)) : "",
+       all.empty() ? "none" : join(present, ", "));
 }
 
 /// A process that is killed cannot remove its socket file, so the next endpoint to start does.
@@ -62,25 +102,13 @@ std::vector<Ip> advertised_ips(const Settings& settings) {
   const auto add = [&](const Ip& ip) {
     if (std::ranges::count(ips, ip) == 0) ips.push_back(ip);
   };
-  for (const std::string& name : settings.advertise) std::ranges::for_each(os::resolve(name), add);
+  try {
+    for (const std::string& name : settings.advertise) std::ranges::for_each(os::resolve(name), add);
+  } catch (const Error& error) {
+    fail(error.code(), "FI_SENNIT_ADVERTISE: {}", error.what());
+  }
   if (!ips.empty()) return ips;
-
-  const std::vector<os::Interface> interfaces = os::list_interfaces();
-  std::vector<std::string> present;
-  for (const os::Interface& interface : interfaces) {
-    present.push_back(fmt::format("{} ({})", interface.name, interface.ip.text()));
-    if (settings.interfaces.empty() && (!interface.ip.is_loopback() || ips.empty())) add(interface.ip);
-  }
-  for (const std::string& pattern : settings.interfaces) {
-    for (const os::Interface& interface : interfaces) {
-      if (selects(pattern, interface)) add(interface.ip);
-    }
-  }
-  if (ips.empty() && !settings.interfaces.empty()) {
-    fail(Errc::invalid_argument,
-         "FI_SENNIT_INTERFACES={} selects no interface that is up. This host has: {}.",
-         join(settings.interfaces, ","), join(present, ", "));
-  }
+  for (const os::Interface& interface : select_interfaces(settings.interfaces)) add(interface.ip);
   return ips;
 }
 
@@ -109,7 +137,7 @@ Listeners::Listeners(const Settings& settings, const wire::Identity& identity,
     if (!is_file) continue;
     path_ = name;
     // Containers may run as other users; the greeting, not the file's mode, decides who gets in.
-    chmod(name.c_str(), ACCESSPERMS);
+    fchmodat(AT_FDCWD, name.c_str(), ACCESSPERMS, AT_SYMLINK_NOFOLLOW);
   }
 }
 
