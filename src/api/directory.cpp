@@ -53,6 +53,11 @@ Record& Directory::for_address(const wire::Address& address) {
   } else {
     const auto identity = wire::Identity::of(address.secret);
     record = find(identity);
+    const auto departed = departed_.find(identity);
+    if (record == nullptr && departed != departed_.end() && departed->second->holds == 0 &&
+        !departed->second->peer.unused()) {
+      record = departed->second;
+    }
     if (record == nullptr) identify(*(record = &add()), identity);
   }
   record->target = address;
@@ -80,7 +85,7 @@ Record& Directory::for_connection(const links::Connected& connected) {
 
 void Directory::identify(Record& record, const wire::Identity& identity) {
   if (record.peer.state() == State::ended || record.greeted || record.identity == identity) return;
-  retire(record);
+  if (record.identity && find(*record.identity) == &record) living_.erase(*record.identity);
   if (Record* actual = find(identity)) return make_alias(record, *actual);
   record.identity = identity;
   living_.emplace(identity, &record);
@@ -101,7 +106,9 @@ void Directory::make_alias(Record& alias, Record& actual) {
 }
 
 void Directory::retire(Record& record) {
-  if (record.identity && find(*record.identity) == &record) living_.erase(*record.identity);
+  if (!record.identity || find(*record.identity) != &record) return;
+  living_.erase(*record.identity);
+  departed_[*record.identity] = &record;
 }
 
 bool Directory::forgettable(const Record& record) {
@@ -110,7 +117,10 @@ bool Directory::forgettable(const Record& record) {
 }
 
 void Directory::forget(Record& record) {
-  retire(record);
+  for (auto* names : {&living_, &departed_}) {
+    const auto found = record.identity ? names->find(*record.identity) : names->end();
+    if (found != names->end() && found->second == &record) names->erase(found);
+  }
   if (&record.peer.actual() != &record.peer) --Record::of(record.peer.actual()).holds;
   records_.erase(record.serial);
 }

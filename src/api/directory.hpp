@@ -35,7 +35,8 @@ class Directory {
   explicit Directory(engine::Engine& engine) : engine_(engine) {}
 
   Record& add();
-  /// The living peer that an address names, new if need be.
+  /// The living peer that an address names, new if need be. A peer that ended before anyone named it stands
+  /// for as long as messages from it wait.
   Record& for_address(const wire::Address& address);
   /// The peer at the other end of a new connection. Records that turn out to name it become its aliases.
   Record& for_connection(const links::Connected& connected);
@@ -60,6 +61,7 @@ class Directory {
   engine::Engine& engine_;
   std::map<std::uint64_t, Record> records_;
   std::map<wire::Identity, Record*> living_;
+  std::map<wire::Identity, Record*> departed_;  ///< The last of each identity that has ended.
   std::uint64_t serials_ = 0;
   std::optional<std::vector<Ip>> own_ips_;
   bool keyed_targets_ = false;

@@ -47,6 +47,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
       directory_(engine_),
       background_(*this, options.automatic) {
   poller_.add(inbox_signal_.descriptor(), EPOLLIN, nullptr);
+  reserve_memory_for_errors();
   open_links();
   links::Connector::Plan plan{options.chosen};
   if (shm_) plan.links |= wire::link_bit::shm;
@@ -216,6 +217,7 @@ void Worker::linger() {
   bool said_goodbye = false;
   std::size_t least = SIZE_MAX;
   os::Time deadline = {};
+  const os::Time connect_deadline = os::now() + settings_.connect_timeout;
   for (auto pause = 10us;; pause = std::min<std::chrono::microseconds>(2 * pause, 2ms)) {
     {
       const Visit visit(*this);
@@ -232,7 +234,7 @@ void Worker::linger() {
         if (link::Channel* channel = record.peer.channel()) left += channel->undelivered();
       }
       if (left == 0 && said_goodbye && engine_.unsent() == 0) return;
-      // A dial has a deadline of its own.
+      connecting = connecting && os::now() < connect_deadline;
       if (left < least || connecting) {
         deadline = os::now() + settings_.close_timeout;
         pause = connecting ? pause : 10us;

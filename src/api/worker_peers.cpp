@@ -101,6 +101,9 @@ void Worker::on_event(links::Connected& event) {
   Record& record = directory_.for_connection(event);
   record.links = event.details.links;
   set_joining(record, true);
+  // On this host the socket tells of a death, so a peer that is slow to answer is only stopped.
+  if (event.connection.local) record.deadline = os::never;
+  reserve_memory_for_errors();
   event.connection.serial = record.serial;
   if (!event.connection.local) {
     event.connection.remarks =

@@ -1,5 +1,7 @@
 #include "base/error.hpp"
 
+#include <atomic>
+#include <cstdlib>
 #include <new>
 
 namespace sennit {
@@ -9,7 +11,15 @@ namespace {
 const Error out_of_memory(Errc::exhausted,
                           "out of memory. Raise the limit (ulimit -v, or the container's memory limit).");
 
+// It is never touched, so it takes address space only.
+constexpr std::size_t reserve_size = 1 << 20;
+std::atomic<void*> reserve{nullptr};
+
 }  // namespace
+
+void reserve_memory_for_errors() noexcept {
+  if (reserve.load() == nullptr) std::free(reserve.exchange(std::malloc(reserve_size)));
+}
 
 const char* describe(Errc code) noexcept {
   switch (code) {
@@ -66,6 +76,7 @@ Error current_error() noexcept {
     } catch (const Error& error) {
       return error;
     } catch (const std::bad_alloc&) {
+      std::free(reserve.exchange(nullptr));
       return out_of_memory;
     } catch (const std::exception& error) {
       return {Errc::system, error.what()};

@@ -25,6 +25,9 @@ template <typename... Arguments>
   throw make_error(code, format, std::forward<Arguments>(arguments)...);
 }
 
+/// Sets aside memory that current_error() frees when there is no other, so that the failure can be reported.
+void reserve_memory_for_errors() noexcept;
+
 /// Inside a catch block: the exception in flight, as an Error.
 Error current_error() noexcept;
 

@@ -50,12 +50,10 @@ void disown_in_child() {
 Error system_error(std::string_view action, int number) {
   const std::string cause = fmt::format("cannot {}: {}", action, std::generic_category().message(number));
   switch (number) {
-    case EMFILE: {
-      rlimit limit{};
-      getrlimit(RLIMIT_NOFILE, &limit);
+    case EMFILE:
+    case ETOOMANYREFS:
       return make_error(Errc::exhausted, "{}. The limit RLIMIT_NOFILE is {}; raise it with ulimit -n.", cause,
-                        limit.rlim_cur);
-    }
+                        descriptor_limit());
     case ENFILE:
       return make_error(Errc::exhausted, "{}. Raise the system's limit fs.file-max.", cause);
     case ENOMEM:
@@ -72,6 +70,12 @@ Error system_error(std::string_view action, int number) {
 }
 
 void throw_errno(std::string_view action) { throw system_error(action, errno); }
+
+std::uint64_t descriptor_limit() noexcept {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
 
 std::uint32_t fork_generation() noexcept { return generation.load(std::memory_order_relaxed); }
 

@@ -12,6 +12,9 @@ namespace sennit::os {
 Error system_error(std::string_view action, int number);
 [[noreturn]] void throw_errno(std::string_view action);
 
+/// RLIMIT_NOFILE.
+std::uint64_t descriptor_limit() noexcept;
+
 /// Grows by one in the child of each fork. An object made under an earlier number is the parent's.
 std::uint32_t fork_generation() noexcept;
 

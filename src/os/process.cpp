@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <string_view>
 
 #include "os/descriptor.hpp"
@@ -21,6 +22,11 @@ pid_t this_thread() noexcept { return gettid(); }
 
 bool may_be_running(pid_t process, pid_t thread) noexcept {
   std::array<char, 256> text{};
+  // A /proc that was mounted for another PID namespace describes other processes under these numbers.
+  if (readlink("/proc/self", text.data(), text.size() - 1) <= 0 ||
+      std::strtol(text.data(), nullptr, 10) != getpid()) {
+    return true;
+  }
   fmt::format_to_n(text.data(), text.size() - 1, "/proc/{}/task/{}/stat", process, thread);
   const int file = open(text.data(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return true;

@@ -71,6 +71,20 @@ msghdr message_of(std::span<const iovec> segments) {
   return message;
 }
 
+ucred credentials_of(int socket) {
+  ucred credentials{0, static_cast<uid_t>(-1)};
+  socklen_t size = sizeof credentials;
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  return credentials;
+}
+
+tcp_info state_of(int socket) {
+  tcp_info state{};
+  socklen_t size = sizeof state;
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &size);
+  return state;
+}
+
 }  // namespace
 
 std::optional<SocketAddress> from_sockaddr(const void* address, std::size_t size) {
@@ -174,11 +188,9 @@ std::optional<SocketAddress> remote_address(int socket) {
   return getpeername(socket, generic(storage), &size) == 0 ? from_sockaddr(&storage, size) : std::nullopt;
 }
 
-pid_t remote_process(int socket) {
-  ucred credentials{};
-  socklen_t size = sizeof credentials;
-  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) == 0 ? credentials.pid : 0;
-}
+pid_t remote_process(int socket) { return credentials_of(socket).pid; }
+
+bool is_own_user(int socket) { return credentials_of(socket).uid == geteuid(); }
 
 void tune_tcp(int socket, std::chrono::milliseconds timeout) {
   // The kernel counts whole seconds, and gives up one interval after the last probe.
@@ -191,11 +203,11 @@ void tune_tcp(int socket, std::chrono::milliseconds timeout) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::max(1, seconds / interval - 2));
 }
 
-std::uint32_t segments_received(int socket) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
-  return info.tcpi_segs_in;
+std::uint32_t segments_received(int socket) { return state_of(socket).tcpi_segs_in; }
+
+std::chrono::milliseconds silence(int socket) {
+  const tcp_info state = state_of(socket);
+  return std::chrono::milliseconds(std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv));
 }
 
 std::size_t unacknowledged(int socket) {

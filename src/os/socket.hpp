@@ -40,11 +40,15 @@ SocketAddress local_address(int socket);
 std::optional<SocketAddress> remote_address(int socket);
 /// The process at the other end of a Unix socket; 0 if it is outside this PID namespace.
 pid_t remote_process(int socket);
+/// Whether this user runs the process at the other end of a Unix socket.
+bool is_own_user(int socket);
 
 /// Sends small writes at once, and has the kernel probe an idle peer so that a cut is noticed in `timeout`.
 void tune_tcp(int socket, std::chrono::milliseconds timeout);
 /// How many TCP segments have arrived, acknowledgements and probes included.
 std::uint32_t segments_received(int socket);
+/// How long ago the last data or acknowledgement came. The answers to our probes count.
+std::chrono::milliseconds silence(int socket);
 /// How many written bytes the other end's kernel has not acknowledged.
 std::size_t unacknowledged(int socket);
 bool hung_up(int socket);

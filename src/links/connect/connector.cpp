@@ -19,8 +19,11 @@ using Stage = wire::Greeting::Stage;
 /// The head start that each candidate address has over the next.
 constexpr auto stagger = 20ms;
 constexpr auto retry_pause = 50ms;
-/// Beyond this many unfinished greetings, the oldest stranger makes room.
-constexpr std::size_t max_attempts = 2048;
+constexpr auto accept_pause = 10ms;
+/// A stranger that has begun its greeting properly is not dropped for another before this.
+constexpr auto greeting_allowance = 250ms;
+/// A run that is this late shows that the process was stopped.
+constexpr auto oversleep = 500ms;
 constexpr const char* this_host = "this host";
 
 wire::Credentials make_credentials(const Settings& settings, bool accepts_key) {
@@ -35,7 +38,14 @@ os::Descriptor open_reserve() {
   return os::Descriptor::try_open([] { return open("/", O_PATH | O_CLOEXEC); });
 }
 
+/// The most unproved connections at a time. The rest of the descriptors are the program's.
+std::size_t max_strangers() { return std::clamp<std::uint64_t>(os::descriptor_limit() / 4, 4, 2048); }
+
 Error socket_error(int number) {
+  if (number == ECONNRESET || number == EPIPE) {
+    return {Errc::peer_lost,
+            "it hung up during the greeting, as it does when it ends or has reached its limit RLIMIT_NOFILE"};
+  }
   const Error error = os::system_error("open a socket", number);
   return error.code() == Errc::exhausted
              ? error
@@ -82,14 +92,32 @@ class Connector::Attempt final : os::Watcher {
     const ssize_t count =
         os::receive_bytes(socket.get(), MutableBytes(room).first(std::min(room.size(), greeting.wanted())));
     if (count == -EAGAIN) return false;
-    if (count == 0 || count == -ECONNRESET) {
-      fail(Errc::unreachable,
-           "it hung up during the greeting, as it does when it ends or has reached its limit "
-           "RLIMIT_NOFILE");
-    }
-    if (count < 0) throw socket_error(static_cast<int>(-count));
+    if (count <= 0) throw socket_error(count == 0 ? ECONNRESET : static_cast<int>(-count));
     greeting.feed(Bytes(room).first(static_cast<std::size_t>(count)));
     return true;
+  }
+
+  /// The other end dialled, and has not proved itself yet.
+  [[nodiscard]] bool is_stranger() const {
+    return socket && dial == nullptr && greeting.stage() != Stage::choice;
+  }
+
+  void on_ready(std::uint32_t /*events*/) override {
+    try {
+      connector_.advance(*this);
+    } catch (...) {
+      const Error error = current_error();
+      if (dial != nullptr) {
+        note(*dial, where, error.what(), error.code());
+        // A server on a chosen port may be about to start.
+        dial->again |= dial->target.keyed && connecting && error.code() == Errc::unreachable;
+        // A crowded listener drops greetings. One that has ended refuses the next try.
+        dial->again |= error.code() == Errc::peer_lost;
+        dial->next_step = {};
+      }
+      if (socket && !connecting) os::send_bytes(socket.get(), greeting.take_output());
+      leave();
+    }
   }
 
   os::Descriptor socket;
@@ -101,22 +129,6 @@ class Connector::Attempt final : os::Watcher {
   os::Time deadline;
 
  private:
-  void on_ready(std::uint32_t /*events*/) override {
-    try {
-      connector_.advance(*this);
-    } catch (...) {
-      const Error error = current_error();
-      if (dial != nullptr) {
-        note(*dial, where, error.what(), error.code());
-        // A server on a chosen port may be about to start.
-        dial->again |= dial->target.keyed && connecting && error.code() == Errc::unreachable;
-        dial->next_step = {};
-      }
-      if (socket && !connecting) os::send_bytes(socket.get(), greeting.take_output());
-      leave();
-    }
-  }
-
   Connector& connector_;
 };
 
@@ -125,6 +137,7 @@ class Connector::Acceptor final : public os::Watcher {
   Acceptor(Connector& connector, const Listeners::Socket& listener)
       : connector_(connector), listener_(listener) {}
   void on_ready(std::uint32_t /*events*/) override { connector_.accept(listener_); }
+  [[nodiscard]] int descriptor() const { return listener_.descriptor.get(); }
 
  private:
   Connector& connector_;
@@ -176,11 +189,18 @@ void Connector::take_commands(os::Time now) {
   }
 }
 
+/// Time in which this process did not run is no fault of the other ends.
+void Connector::restart_deadlines(os::Time now) {
+  for (Dial& dial : dials_) dial.deadline = now + settings_.connect_timeout;
+  for (Attempt& attempt : attempts_) attempt.deadline = now + settings_.connect_timeout;
+}
+
 os::Time Connector::run(os::Time now) {
+  if (now - oversleep > due_) restart_deadlines(now);
+  if (now >= accept_at_) set_accepting(true);
   take_commands(now);
-  // If this process was stopped past a deadline, the answers that came meanwhile still count.
   for (int round = 0; round < 64 && poller_.dispatch(); ++round) take_commands(now);
-  os::Time next = os::never;
+  os::Time next = accept_at_;
   dials_.remove_if([&](Dial& dial) {
     bool alive = false;
     try {
@@ -200,6 +220,7 @@ os::Time Connector::run(os::Time now) {
     if (attempt.dial == nullptr) next = std::min(next, attempt.deadline);
     return false;
   });
+  due_ = std::max(next, now);
   return next;
 }
 
@@ -207,8 +228,15 @@ os::Time Connector::run(os::Time now) {
 bool Connector::step(Dial& dial, os::Time now) {
   if (dial.identity && (*dial.identity == own_.identity || connected_.contains(*dial.identity))) return false;
   if (now >= dial.deadline) {
-    fail_dial(dial);
-    return false;
+    // A Unix socket closes with its process, so one that holds our connection has a peer that is only
+    // stopped.
+    if (std::ranges::none_of(attempts_, [&](const Attempt& attempt) {
+          return attempt.dial == &dial && attempt.local && os::is_own_user(attempt.socket.get());
+        })) {
+      fail_dial(dial);
+      return false;
+    }
+    dial.deadline = now + settings_.connect_timeout;
   }
   if (dial.target.keyed && !own_.key) own_.key = load_key(settings_);
   const auto open = [&](bool local_only) {
@@ -244,6 +272,8 @@ bool Connector::try_local(Dial& dial) {
     const int number = errno;
     dial.again |= number == EAGAIN;
     const Error error = socket_error(number);
+    // To go on would put a peer on this host on the network for good.
+    if (error.code() == Errc::exhausted) throw Error(error);
     note(dial, this_host, number == ECONNREFUSED || number == ENOENT ? "it is not here" : error.what(),
          error.code());
   }
@@ -301,26 +331,48 @@ void Connector::drop_attempts(const Dial& dial) {
 }
 
 void Connector::accept(const Listeners::Socket& listener) {
-  const auto drop_oldest_stranger = [&] {
-    const auto found = std::ranges::find_if(attempts_, [](const Attempt& attempt) {
-      return attempt.socket && attempt.dial == nullptr && attempt.greeting.stage() != Stage::choice;
-    });
-    if (found != attempts_.end()) found->leave();
-    return found != attempts_.end();
-  };
+  const auto strangers =
+      std::ranges::count_if(attempts_, [](const Attempt& attempt) { return attempt.is_stranger(); });
+  if (static_cast<std::size_t>(strangers) >= max_strangers() && !drop_stranger()) return set_accepting(false);
   try {
     if (os::Descriptor socket = os::accept_from(listener.descriptor.get())) {
-      if (attempts_.size() >= max_attempts) drop_oldest_stranger();
-      attempts_.emplace_back(*this, std::move(socket), listener.local, nullptr, "");
-    } else if ((errno == EMFILE || errno == ENFILE) && !drop_oldest_stranger()) {
-      // Left in the queue, the connection would keep this thread spinning and its dialer waiting.
-      reserve_.reset();
-      os::accept_from(listener.descriptor.get());
-      reserve_ = open_reserve();
+      attempts_.emplace_back(*this, std::move(socket), listener.local, nullptr, "").on_ready(EPOLLIN);
+      return;
     }
   } catch (const std::exception&) {
-    // The dialer sees the connection close, and reports that.
+    return;  // The dialer sees the connection close, and tries again.
   }
+  const int number = errno;
+  if (number == EAGAIN || number == ECONNABORTED || drop_stranger()) return;
+  if ((number == EMFILE || number == ENFILE) && strangers == 0) {
+    // Turned away, the dialer can name the cause.
+    reserve_.reset();
+    const bool turned_away = static_cast<bool>(os::accept_from(listener.descriptor.get()));
+    reserve_ = open_reserve();
+    if (turned_away) return;
+  }
+  set_accepting(false);
+}
+
+/// The oldest that has not even said hello, or else the oldest that has had its time. False if there is none.
+bool Connector::drop_stranger() {
+  auto found = std::ranges::find_if(attempts_, [](const Attempt& attempt) {
+    return attempt.is_stranger() && attempt.greeting.stage() == Stage::hello;
+  });
+  if (found == attempts_.end()) {
+    const os::Time due = os::now() + settings_.connect_timeout - greeting_allowance;
+    found = std::ranges::find_if(
+        attempts_, [&](const Attempt& attempt) { return attempt.is_stranger() && attempt.deadline < due; });
+  }
+  if (found != attempts_.end()) found->leave();
+  return found != attempts_.end();
+}
+
+/// A connection that cannot be accepted now would keep this thread spinning.
+void Connector::set_accepting(bool accepting) {
+  accept_at_ = accepting ? os::never : os::now() + accept_pause;
+  for (Acceptor& acceptor : acceptors_)
+    poller_.change(acceptor.descriptor(), accepting ? EPOLLIN : 0U, &acceptor);
 }
 
 void Connector::advance(Attempt& attempt) {

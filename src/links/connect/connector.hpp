@@ -76,6 +76,7 @@ class Connector {
   class Acceptor;
 
   void take_commands(os::Time now);
+  void restart_deadlines(os::Time now);
   bool step(Dial& dial, os::Time now);
   bool try_local(Dial& dial);
   void try_remote(Dial& dial);
@@ -83,6 +84,8 @@ class Connector {
   void fail_dial(Dial& dial);
   void drop_attempts(const Dial& dial);
   void accept(const Listeners::Socket& listener);
+  bool drop_stranger();
+  void set_accepting(bool accepting);
   void advance(Attempt& attempt);
   bool identify(Attempt& attempt);
   void conclude(Attempt& attempt);
@@ -99,6 +102,8 @@ class Connector {
   std::list<Dial> dials_;
   std::list<Attempt> attempts_;
   std::set<wire::Identity> connected_;
+  os::Time due_ = os::never;        ///< When run() should have been called again at the latest.
+  os::Time accept_at_ = os::never;  ///< Set while new connections are left in the kernel's queue.
 
   std::mutex mutex_;
   std::vector<std::variant<Dial, wire::Identity>> commands_;

@@ -28,48 +28,78 @@ namespace {
 
 constexpr std::uint64_t probe_word = 0x3f74696e6e6573;
 
+[[noreturn]] void fail_as_closed() {
+  fail(Errc::peer_lost, "it closed the connection while shared memory was set up");
+}
+
+void check_sent(ssize_t count) {
+  if (count == -EPIPE || count == -ECONNRESET) fail_as_closed();
+  if (count < 0) throw os::system_error("pass shared memory to the peer", static_cast<int>(-count));
+}
+
 }  // namespace
 
 Handshake::Handshake(int socket, const Terms& terms)
-    : socket_(socket), attach_(terms.attach), refusal_(terms.refusal) {
-  os::Descriptor ring;
+    : socket_(socket),
+      attach_(terms.attach),
+      doorbell_(terms.doorbell),
+      bell_(terms.bell),
+      give_up_at_(os::now() + std::chrono::seconds(2)),
+      refusal_(terms.refusal) {
   try {
     if (refusal_.empty()) {
-      ring = os::create_shared_memory("sennit-ring", terms.geometry.size());
-      shared_.inbound = os::Mapping(ring.get());
+      ring_ = os::create_shared_memory("sennit-ring", terms.geometry.size());
+      shared_.inbound = os::Mapping(ring_.get());
     }
   } catch (const Error& error) {
     refusal_ = error.what();
   }
   shared_.inbound_geometry = terms.geometry;
   shared_.fences = os::can_fence_processes();
+  set_up_ = send_setup();
+}
+
+// The descriptors that all of a user's processes have in flight count against RLIMIT_NOFILE, which many ranks
+// that meet at once exceed for a moment.
+bool Handshake::send_setup() {
   const Setup setup{.willing = refusal_.empty(),
                     .fences = shared_.fences,
-                    .bell = terms.bell,
-                    .geometry = terms.geometry,
+                    .bell = bell_,
+                    .geometry = shared_.inbound_geometry,
                     .pid_namespace = os::pid_namespace(),
                     .probe = attach_ ? reinterpret_cast<std::uintptr_t>(&probe_word) : 0};
-  const std::array descriptors{ring.get(), terms.doorbell};
-  send(bytes_of(setup), refusal_.empty() ? std::span<const int>(descriptors) : std::span<const int>());
+  const iovec segment{const_cast<Setup*>(&setup), sizeof setup};
+  const std::array descriptors{ring_.get(), doorbell_};
+  const ssize_t count =
+      os::send_segments(socket_, {&segment, 1}, std::span(descriptors).first(refusal_.empty() ? 2 : 0));
+  if (count != -ETOOMANYREFS) {
+    check_sent(count);
+    ring_.reset();
+  } else if (os::now() >= give_up_at_) {
+    refusal_ = os::system_error("pass shared memory to the peer", ETOOMANYREFS).what();
+  }
+  return count >= 0;
 }
 
 Handshake::Outcome Handshake::advance() {
   std::vector<os::Descriptor> descriptors;
-  if (!answered_) {
-    const auto setup = receive<Setup>(descriptors);
-    if (!setup) return Outcome::waiting;
+  if (const auto setup = heard_ ? std::nullopt : receive<Setup>(descriptors)) {
+    heard_ = true;
     try {
       if (refusal_.empty()) accept(*setup, descriptors);
     } catch (const Error& error) {
       refusal_ = error.what();
     }
-    send(bytes_of(Answer{refusal_.empty(), shared_.rights.ours}), {});
-    answered_ = true;
   }
+  set_up_ = set_up_ || send_setup();
+  if (!set_up_ || !heard_) return Outcome::waiting;
+  if (!std::exchange(answered_, true))
+    check_sent(os::send_bytes(socket_, bytes_of(Answer{refusal_.empty(), shared_.rights.ours})));
   const auto answer = receive<Answer>(descriptors);
   if (!answer) return Outcome::waiting;
   shared_.rights.theirs = attach_ && answer->attaches != 0;
-  if (refusal_.empty() && answer->mapped == 0) refusal_ = "the peer could not map shared memory";
+  if (refusal_.empty() && answer->mapped == 0)
+    refusal_ = "the peer could not map shared memory; it may be at its limit RLIMIT_NOFILE or RLIMIT_AS";
   return refusal_.empty() ? Outcome::agreed : Outcome::declined;
 }
 
@@ -80,15 +110,8 @@ std::optional<Message> Handshake::receive(std::vector<os::Descriptor>& descripto
   const ssize_t count =
       os::receive_descriptors(socket_, std::as_writable_bytes(std::span(&message, 1)), descriptors);
   if (count == -EAGAIN) return std::nullopt;
-  if (count != sizeof message)
-    fail(Errc::peer_lost, "it closed the connection while shared memory was set up");
+  if (count != sizeof message) fail_as_closed();
   return message;
-}
-
-void Handshake::send(Bytes message, std::span<const int> descriptors) {
-  const iovec segment{const_cast<std::byte*>(message.data()), message.size()};
-  const ssize_t count = os::send_segments(socket_, {&segment, 1}, descriptors);
-  if (count < 0) throw os::system_error("pass shared memory to the peer", static_cast<int>(-count));
 }
 
 void Handshake::accept(const Setup& setup, const std::vector<os::Descriptor>& descriptors) {

@@ -40,6 +40,9 @@ class Handshake {
   /// Reads what has arrived. Throws if the connection has failed.
   Outcome advance();
 
+  /// advance() must be called again, though nothing may arrive.
+  [[nodiscard]] bool stalled() const { return !set_up_; }
+
   Shared& shared() { return shared_; }
   [[nodiscard]] const std::string& refusal() const { return refusal_; }
 
@@ -48,12 +51,18 @@ class Handshake {
   struct Answer;
   template <typename Message>
   std::optional<Message> receive(std::vector<os::Descriptor>& descriptors);
-  void send(Bytes message, std::span<const int> descriptors);
+  bool send_setup();
   void accept(const Setup& setup, const std::vector<os::Descriptor>& descriptors);
   void probe(const Setup& setup);
 
   int socket_;
   bool attach_;
+  int doorbell_;
+  std::uint32_t bell_;
+  os::Descriptor ring_;  ///< Until it has been sent.
+  os::Time give_up_at_;
+  bool set_up_ = false;
+  bool heard_ = false;
   bool answered_ = false;
   std::string refusal_;
   Shared shared_;

@@ -82,6 +82,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
         : connection(std::move(adopted)),
           handshake(connection.socket.get(), terms),
           bell(terms.bell),
+          ready(handshake.stalled()),
           poller_(link.host_.poller()) {
       poller_.add(connection.socket.get(), EPOLLIN, this);
     }
@@ -95,7 +96,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
     Connection connection;
     Handshake handshake;
     std::uint32_t bell;
-    bool ready = false;
+    bool ready;
 
    private:
     void on_ready(std::uint32_t /*events*/) override { ready = true; }
@@ -143,6 +144,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
     Seat& seat = seats_[joining.bell];
     try {
       const Handshake::Outcome outcome = joining.handshake.advance();
+      joining.ready = joining.handshake.stalled();
       if (outcome == Handshake::Outcome::waiting) return false;
       if (outcome == Handshake::Outcome::declined) {
         seat = {};
