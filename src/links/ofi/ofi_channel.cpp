@@ -8,6 +8,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "os/socket.hpp"
 
 namespace sennit::links::ofi {
 namespace {
@@ -21,6 +22,8 @@ constexpr auto grace = 150ms;
 constexpr auto longest_silence = 1000ms;
 /// A peer that was stopped may answer before it has seen what reached it meanwhile, so one answer is too few.
 constexpr int stalled_answers_needed = 4;
+constexpr std::string_view cut_reason =
+    "the network to it is cut. If it is only slow, raise FI_SENNIT_PEER_TIMEOUT.";
 
 template <std::size_t size>
 std::string_view text_of(const std::array<char, size>& text) {
@@ -204,6 +207,8 @@ void OfiChannel::read_socket() {
              sizeof incoming_ - incoming_size_, MSG_DONTWAIT);
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (size == 0) return lose_socket(Errc::peer_lost, "the peer closed its connection or died");
+    if (size < 0 && (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH))
+      return lose_socket(Errc::peer_lost, cut_reason);
     if (size < 0) return lose_socket(Errc::peer_lost, os::system_error("hear from the peer", errno).what());
     incoming_size_ = (incoming_size_ + size) % sizeof incoming_;
     if (incoming_size_ == 0) on_record(incoming_);
@@ -432,6 +437,10 @@ void OfiChannel::tick(os::Time now) {
   now_ = now;
   if (state_ == State::open) {
     bulk_.tick(now);
+    // The kernel does not probe while a query is in flight. It probes once a second at most.
+    const auto timeout = std::max(common_.host.settings().peer_timeout, 2000ms);
+    if (query_sent_ && os::silence(connection_.socket.get()) + 2 * grace >= timeout)
+      lose_socket(Errc::peer_lost, cut_reason);
     watch_packets(now);
   } else if (state_ == State::ending && flow_->arrived() != last_arrived_) {
     deadline_ = std::max(deadline_, now + grace);

@@ -215,10 +215,17 @@ bool TcpChannel::check_network(std::chrono::milliseconds elapsed) {
   const std::uint32_t received = os::segments_received(socket_.get());
   unanswered_ = os::unacknowledged(socket_.get()) > 0;
   const bool heard = std::exchange(segments_received_, received) != received;
-  silence_ = heard || !unanswered_ ? std::chrono::milliseconds(0) : silence_ + elapsed;
+  if (!unanswered_) {
+    silence_.reset();
+    return false;
+  }
+  // The cut may be older than these bytes, and the kernel has stopped counting its probes.
+  silence_ = !silence_ ? os::silence(socket_.get())
+             : heard   ? std::chrono::milliseconds(0)
+                       : *silence_ + elapsed;
   // Probes come once a second at most.
   const auto timeout = std::max(common_.host.settings().peer_timeout, std::chrono::milliseconds(2000));
-  if (silence_ + 2 * elapsed < timeout) return unanswered_;
+  if (*silence_ + 2 * elapsed < timeout) return true;
   end(make_error(Errc::peer_lost,
                  "its host has been silent for {}. If the network is only slow, raise "
                  "FI_SENNIT_PEER_TIMEOUT.",

@@ -86,7 +86,7 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
 
   bool unanswered_ = false;
   std::uint32_t segments_received_ = 0;
-  std::chrono::milliseconds silence_{0};
+  std::optional<std::chrono::milliseconds> silence_;
 };
 
 }  // namespace sennit::links::tcp
