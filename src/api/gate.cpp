@@ -1,15 +1,47 @@
 #include "api/gate.hpp"
 
+#include <pthread.h>
+
 #include <chrono>
 #include <thread>
 
+#include "base/error.hpp"
 #include "os/barrier.hpp"
 
 namespace sennit::api {
+namespace {
 
-Gate::Gate(bool shared) : shared_(shared || !os::can_fence_threads()) { barred_.store(shared_); }
+// These have no destructors, since an endpoint may outlive static objects.
+std::mutex gates_mutex;
+List<Gate> gates;
+
+}  // namespace
+
+Gate::Gate(bool shared) : shared_(shared || !os::can_fence_threads()) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { gates_mutex.lock(); }, [] { gates_mutex.unlock(); }, bar_all_in_child);
+  barred_.store(shared_);
+  const std::lock_guard lock(gates_mutex);
+  gates.push_back(*this);
+}
+
+Gate::~Gate() {
+  const std::lock_guard lock(gates_mutex);
+  unlink();
+}
+
+void Gate::bar_all_in_child() {
+  gates.for_each([](Gate& gate) {
+    gate.inherited_ = true;
+    gate.barred_.store(true);
+  });
+  gates_mutex.unlock();
+}
 
 void Gate::lock() {
+  if (inherited_) {
+    fail(Errc::invalid_argument, "this endpoint belongs to the parent process. Open a new one after a fork.");
+  }
   if (mutex_.try_lock()) return;
   ++waiting_;
   mutex_.lock();

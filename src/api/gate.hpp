@@ -3,15 +3,19 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/list.hpp"
+
 namespace sennit::api {
 
 /// Lets one thread at a time into an endpoint.
 ///
 /// The program's calls enter. While it promises to make them one at a time, that costs two plain stores.
 /// Any other thread visits, and pays for both with a fence on the whole process.
-class Gate {
+/// In the child of a fork every way in throws, since the endpoint's rings and sockets are the parent's.
+class Gate : public ListHook<> {
  public:
   explicit Gate(bool shared);
+  ~Gate();
 
   void enter() {
     inside_.store(true, std::memory_order_relaxed);
@@ -45,6 +49,7 @@ class Gate {
   [[nodiscard]] bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
  private:
+  static void bar_all_in_child();
   void lock();
   void enter_by_lock();
   void begin_visit();
@@ -54,6 +59,7 @@ class Gate {
   std::atomic<bool> barred_;         ///< Entering takes the mutex: there is a visitor, or the gate is shared.
   bool locked_ = false;
   bool shared_;
+  bool inherited_ = false;
   std::atomic<unsigned> waiting_{0};
   std::mutex mutex_;
 };
