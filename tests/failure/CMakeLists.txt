@@ -1,0 +1,7 @@
+if(NOT TARGET sennit-fi)
+  return()
+endif()
+
+sennit_test(failure_test SOURCES limits_test.cpp peers_test.cpp places_test.cpp stage.cpp
+            USES provider_harness sennit_os sennit_wire LABELS failure TIMEOUT 400)
+set_target_properties(failure_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.

@@ -1,0 +1,541 @@
+// Peers that die, stop, restart, fork or are cut off.
+#include <sys/mount.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <ctime>
+#include <fstream>
+#include <list>
+#include <random>
+#include <thread>
+
+#include "failure/stage.hpp"
+
+namespace sennit::test {
+namespace {
+
+constexpr std::uint64_t never_sent = 0xdead;
+/// What a loaded machine may add to a time that Sennit promises.
+constexpr auto slack = 3s;
+
+void expect_lost(const Completion& completion, const char* reason = "lost peer 0") {
+  EXPECT_EQ(completion.err, FI_ECONNRESET) << "operation " << completion.id();
+  EXPECT_HAS(completion.text, reason);
+}
+
+/// Serves until it is killed. The endpoint's own thread does the work.
+void stay(const Options& options, const Pipe& parent) {
+  Node node(options);
+  const Region region(node, large, key);
+  exchange(node, meet(node, parent));
+  parent.say();
+  pause();
+}
+
+TEST(Death, EndsEveryOperationOnThePeerAndNoOther) {
+  together(on_each_link([](const Options& options) {
+    const std::string bytes = pattern(large);
+    Actor victim([&](const Pipe& parent) {
+      Node node(options);
+      const Region region(node, large, key);
+      const fi_addr_t peer = meet(node, parent);
+      node.send(peer, bytes, {.id = 1, .tag = 1});
+      node.send(peer, "last words", {.id = 2, .tag = 2, .flags = FI_COMPLETION | FI_DELIVERY_COMPLETE});
+      await(node, 2);
+      parent.say();
+      pause();
+    });
+    Actor bystander([&](const Pipe& parent) {
+      Node node(options);
+      const fi_addr_t peer = meet(node, parent);
+      exchange(node, peer);
+      parent.hear();
+      node.send(peer, "still here", {.id = 3, .tag = 3});
+      exchange(node, peer);
+      parent.hear();
+    });
+    Node node(options);
+    const fi_addr_t doomed = meet(node, victim);
+    const fi_addr_t other = meet(node, bystander);
+    exchange(node, other);
+    victim.hear();
+    victim.stop();
+
+    std::string room(large, '.');
+    std::string words(10, '.');
+    const std::uint64_t one = 1;
+    node.receive(anyone, words, {.id = 3, .tag = 3});
+    node.receive(doomed, room, {.id = 10, .tag = never_sent});
+    node.receive(doomed, room, {.id = 11, .tagged = false});
+    node.send(doomed, bytes, {.id = 12});
+    node.send(doomed, "answer", {.id = 13, .flags = FI_COMPLETION | FI_DELIVERY_COMPLETE});
+    node.write(doomed, bytes, 0, key, {.id = 14});
+    node.read(doomed, room, 0, key, {.id = 15});
+    node.post([&] {
+      return fi_fetch_atomic(node.endpoint.get(), &one, 1, nullptr, room.data(), nullptr, doomed, 0, key,
+                             FI_UINT64, FI_SUM, context_of(16));
+    });
+    idle(node, 20ms);
+    EXPECT_TRUE(node.completions.empty());
+
+    victim.kill();
+    const auto killed = Clock::now();
+    for (std::uintptr_t id = 10; id <= 16; ++id) expect_lost(await(node, id));
+    EXPECT_LT(Clock::now() - killed, 1s + slack);
+
+    node.receive(doomed, room, {.id = 2, .tag = 2});
+    EXPECT_EQ(room.substr(0, await(node, 2).len), "last words");
+    // Only the offer of the large message had come.
+    node.receive(doomed, room, {.id = 1, .tag = 1});
+    node.receive(doomed, room, {.id = 20, .tag = never_sent});
+    node.receive(doomed, {}, {.id = 21, .tag = never_sent, .flags = FI_COMPLETION | FI_PEEK});
+    node.send(doomed, "too late", {.id = 22});
+    for (const std::uintptr_t id : {1, 20, 21, 22}) expect_lost(await(node, id));
+
+    bystander.say();
+    exchange(node, other);
+    EXPECT_EQ(await(node, 3).err, 0);
+    EXPECT_EQ(words, "still here");
+    bystander.say();
+    EXPECT_TRUE(bystander.succeeded());
+  }));
+}
+
+TEST(Death, WakesAProgramThatSleeps) {
+  together(on_each_link([](Options options) {
+    const Actor victim([&](const Pipe& parent) { stay(options, parent); });
+    options.wait = FI_WAIT_UNSPEC;
+    Node node(options);
+    const fi_addr_t peer = meet(node, victim);
+    exchange(node, peer);
+    node.receive(peer, {}, {.id = 1, .tag = never_sent});
+    const std::jthread killer([&] {
+      std::this_thread::sleep_for(300ms);
+      victim.kill();
+    });
+    fi_cq_tagged_entry entry{};
+    const auto start = Clock::now();
+    EXPECT_EQ(fi_cq_sread(node.queue.get(), &entry, 1, nullptr, patience_ms), -FI_EAVAIL);
+    EXPECT_LT(Clock::now() - start, 1300ms + slack);
+    expect_lost(node.take(1));
+  }));
+}
+
+TEST(Death, BeforeTheAddressIsInsertedLosesNoMessage) {
+  together(on_each_link([](const Options& options) {
+    Actor victim([&](const Pipe& parent) {
+      Node node(options);
+      node.send(meet(node, parent), "early", {.id = 1, .flags = FI_COMPLETION | FI_DELIVERY_COMPLETE});
+      await(node, 1);
+      raise(SIGKILL);
+    });
+    Node node(options);
+    victim.say(node.address());
+    const std::string address = victim.hear();
+    await(
+        node, [] { return printed().find("lost peer") != std::string::npos; }, "the peer's death");
+    const fi_addr_t peer = node.insert(address);
+    std::string room(5, '.');
+    node.receive(peer, room, {.id = 1});
+    EXPECT_EQ(await(node, 1).err, 0);
+    EXPECT_EQ(room, "early");
+  }));
+}
+
+void kill_self_after(std::chrono::microseconds delay) {
+  sigevent event{};
+  event.sigev_notify = SIGEV_SIGNAL;
+  event.sigev_signo = SIGKILL;
+  timer_t timer{};
+  const itimerspec once{.it_value = {0, std::chrono::nanoseconds(delay).count() + 1}};
+  ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer) | timer_settime(timer, 0, &once, nullptr), 0);
+}
+
+struct Usage {
+  std::size_t descriptors = entries_in("/proc/self/fd");
+  std::size_t heap = heap_in_use();
+  std::size_t shared_mappings = 0;
+
+  Usage() {
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) shared_mappings += line.find("memfd:") != line.npos;
+  }
+};
+
+// Each life ends at a moment of its own: in the greeting, in a link's handshake, or in any kind of transfer.
+TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
+  constexpr unsigned lives = 10;
+  constexpr unsigned warm_up = sanitized ? 0 : 2;
+  constexpr unsigned waves = warm_up + (sanitized ? 1 : 10);
+  together(on_each_link([](const Options& options) {
+    const std::array bytes{pattern(24), pattern(40'000), pattern(1'100'000)};
+    const Actor nursery([&](const Pipe& parent) {
+      std::mt19937 random(1);
+      for (;;) {
+        const std::string address = parent.hear();
+        std::list<Actor> victims;
+        for (unsigned life = 0; life < lives; ++life) {
+          const std::chrono::microseconds span(random() % (200U << life));
+          victims.emplace_back([&](const Pipe&) {
+            Node node(options);
+            const Region region(node, bytes[2].size(), key);
+            std::string room = region.bytes;
+            const fi_addr_t peer = node.insert(address);
+            parent.say(node.address());
+            parent.hear();
+            kill_self_after(span);
+            for (unsigned i = 0; i < bytes.size(); ++i) node.send(peer, bytes[i], {.tag = i});
+            node.receive(peer, room);
+            idle(node, 10s);
+          });
+        }
+        for (Actor& victim : victims) victim.succeeded();
+        parent.say();
+      }
+    });
+    Node node(options);
+    std::vector<std::array<std::string, 4>> rooms(lives, {bytes[0], bytes[1], bytes[2], bytes[2]});
+    std::optional<Usage> before;
+    unsigned arrived = 0;
+    for (unsigned wave = 0; wave < waves; ++wave) {
+      nursery.say(node.address());
+      std::array<fi_addr_t, lives> peers{};
+      for (fi_addr_t& peer : peers) peer = node.insert(nursery.hear());
+      for (unsigned life = 0; life < lives; ++life) nursery.say();
+      for (unsigned life = 0; life < lives; ++life) {
+        for (unsigned i = 0; i < bytes.size(); ++i) {
+          std::ranges::fill(rooms[life][i], '.');
+          node.receive(peers[life], rooms[life][i], {.id = 10 * life + i, .tag = i});
+        }
+        node.read(peers[life], rooms[life][3], 0, key, {.id = 10 * life + 3});
+        node.write(peers[life], bytes[2], 0, key, {.id = 10 * life + 4});
+        node.send(peers[life], bytes[2], {.id = 10 * life + 5});
+        node.receive(peers[life], {}, {.id = 10 * life + 6, .tag = never_sent});
+      }
+      const auto posted = Clock::now();
+      for (unsigned id = 0; id < 10 * lives; ++id) {
+        if (id % 10 > 6) continue;
+        const Completion completion = await(node, id);
+        EXPECT_TRUE(completion.err == FI_ECONNRESET || completion.err == FI_EHOSTUNREACH ||
+                    (completion.err == 0 && id % 10 != 6))
+            << completion.text;
+        if (completion.err != 0 || id % 10 >= bytes.size()) continue;
+        EXPECT_TRUE(rooms[id / 10][id % 10] == bytes[id % 10]);
+        ++arrived;
+      }
+      EXPECT_LT(Clock::now() - posted, 1s + slack);
+      nursery.hear();
+      check(fi_av_remove(node.av.get(), peers.data(), peers.size(), 0), "fi_av_remove");
+      if (wave + 1 != warm_up) continue;
+      idle(node, 500ms);
+      before.emplace();
+    }
+    if (!before) return;
+    EXPECT_GT(arrived, 0U);
+    EXPECT_LT(arrived, waves * lives * bytes.size());
+    idle(node, 500ms);
+    const Usage after;
+    EXPECT_LE(after.descriptors, before->descriptors);
+    EXPECT_LE(after.shared_mappings, before->shared_mappings);
+    EXPECT_LT(after.heap, before->heap + (64 << 10));
+  }));
+}
+
+TEST(Restart, OnTheSamePortIsANewPeerWhoseOldKeysFail) {
+  together(on_each_link([](Options options) {
+    options.mr_mode = FI_MR_PROV_KEY;
+    const auto life = [&](const Pipe& parent) {
+      parent.hear();
+      set("PORT_RANGE", "40000");
+      Node node(options);
+      const Region region(node, 8, 0);
+      parent.say(node.address());
+      parent.say(std::to_string(fi_mr_key(region.mr.get())));
+      pause();
+    };
+    Actor first(life);
+    const Actor second(life);
+    Node node(options);
+    const auto write = [&](fi_addr_t peer, std::uint64_t region) {
+      node.write(peer, "8 bytes.", 0, region, {.id = 1});
+      return await(node, 1).err;
+    };
+    first.say();
+    const std::string old_address = first.hear();
+    const fi_addr_t old_peer = node.insert(old_address);
+    const std::uint64_t old_key = std::stoull(first.hear());
+    EXPECT_EQ(write(old_peer, old_key), 0);
+    first.kill();
+    first.succeeded();
+
+    second.say();
+    const fi_addr_t new_peer = node.insert(second.hear());
+    const std::uint64_t new_key = std::stoull(second.hear());
+    EXPECT_EQ(write(old_peer, new_key), FI_ECONNRESET);
+    EXPECT_EQ(write(node.insert(old_address), new_key), FI_EHOSTUNREACH);
+    EXPECT_EQ(write(new_peer, old_key), FI_EKEYREJECTED);
+    EXPECT_EQ(write(new_peer, new_key), 0);
+  }));
+}
+
+TEST(Death, OfAWholeJobLeavesNoFile) {
+  together(on_each_link([](const Options& options) {
+    const std::array folders{"/tmp", "/var/tmp", "/run", "/dev/shm"};
+    for (const char* folder : folders) ASSERT_EQ(mount("tmpfs", folder, "tmpfs", 0, nullptr), 0);
+    ASSERT_EQ(chdir("/tmp") | unsetenv("TMPDIR") | unsetenv("XDG_RUNTIME_DIR"), 0);
+    {
+      const Actor first([&](const Pipe& parent) { stay(options, parent); });
+      const Actor second([&](const Pipe& parent) { stay(options, parent); });
+      first.say(second.hear());
+      second.say(first.hear());
+      first.hear();
+      second.hear();
+    }
+    for (const char* folder : folders) EXPECT_EQ(entries_in(folder), 0U) << folder;
+  }));
+}
+
+enum class Ending { cancel, close_receiver, close_reader, close_region };
+
+void end_a_transfer_midway(const Options& options, Ending ending) {
+  constexpr std::size_t size = 12 << 20;
+  set("CLOSE_TIMEOUT", "200ms");
+  Actor source([&](const Pipe& parent) {
+    Node node(options);
+    const Region region(node, size, key);
+    const fi_addr_t peer = meet(node, parent);
+    exchange(node, peer);
+    node.receive(peer, {}, {.id = 2, .tag = 2});
+    if (ending == Ending::close_region) {
+      node.write(peer, region.bytes, 0, key, {.id = 1});
+    } else if (ending != Ending::close_reader) {
+      node.send(peer, region.bytes, {.id = 1});
+    }
+    if (ending != Ending::close_reader) node.take(1);
+    node.take(2);
+  });
+  Node node(options);
+  Region sink(node, size, key);
+  std::ranges::fill(sink.bytes, ' ');
+  const fi_addr_t peer = meet(node, source);
+  exchange(node, peer);
+  if (ending == Ending::close_reader) {
+    node.read(peer, sink.bytes, 0, key, {.id = 1});
+  } else if (ending != Ending::close_region) {
+    node.receive(peer, sink.bytes, {.id = 1});
+  }
+  node.until([&] { return sink.bytes.front() == '.' || sink.bytes.back() == '.'; }, "the first bytes");
+  source.stop();
+
+  if (ending == Ending::cancel) {
+    // A receive that has taken its message runs on, so the buffer is ours when its completion says so.
+    check(fi_cancel(&node.endpoint->fid, context_of(1)), "fi_cancel");
+    source.resume();
+    EXPECT_EQ(node.take(1).err, 0);
+    EXPECT_EQ(sink.bytes.find(' '), std::string::npos);
+  } else if (ending == Ending::close_region) {
+    sink.mr.reset();
+  } else {
+    node.endpoint.reset();
+  }
+  std::ranges::fill(sink.bytes, '#');
+  source.resume();
+  if (node.endpoint) node.send(peer, {}, {.tag = 2});
+  EXPECT_TRUE(source.succeeded());
+  idle(node, 50ms);
+  EXPECT_EQ(sink.bytes.find('.'), std::string::npos);
+}
+
+TEST(Buffers, AreLeftAloneAfterACancelOrCloseWithAStoppedPeer) {
+  SKIP_IF_SANITIZED("it watches a buffer while that is being filled");
+  std::vector<Scene> scenes;
+  for (const Ending ending :
+       {Ending::cancel, Ending::close_receiver, Ending::close_reader, Ending::close_region}) {
+    for (Scene& scene : on_each_link([=](const Options& options) { end_a_transfer_midway(options, ending); }))
+      scenes.push_back({fmt::format("ending {} on {}", static_cast<int>(ending), scene.name), scene.body});
+  }
+  together(scenes);
+}
+
+TEST(Fork, DuringTransfersCorruptsNothing) {
+  SKIP_IF_SANITIZED("the sanitizers do not support the child of a process with threads");
+  constexpr unsigned rounds = 8;
+  together(on_each_link([](const Options& options) {
+    const auto transfer = [&](const Pipe& pipe, bool forks) {
+      std::optional<Node> node(options);
+      const fi_addr_t peer = meet(*node, pipe);
+      for (unsigned round = 0; round < rounds; ++round) {
+        std::string bytes = pattern(large, round);
+        std::string room(large, '.');
+        node->receive(peer, room);
+        node->send(peer, bytes);
+        node->poll();
+        if (forks && round % 4 == 0) shell("true");
+        if (forks && round % 4 == 1) shell("python3 -Sc 'import subprocess; subprocess.run(\"true\")'");
+        if (forks && round % 4 >= 2) {
+          Actor child([&](const Pipe&) {
+            std::ranges::fill(bytes, 'x');
+            std::ranges::fill(room, 'x');
+            // As a library does that finalizes when the child exits.
+            EXPECT_LT(fi_tinject(node->endpoint.get(), "child", 5, peer, 0), 0);
+            EXPECT_THROW(node->poll(), std::runtime_error);
+            if (round % 4 == 2) node.reset();
+            std::exit(testing::Test::HasFailure() ? 1 : 0);
+          });
+          EXPECT_TRUE(child.succeeded());
+        }
+        node->complete(2);
+        EXPECT_TRUE(room == bytes) << "round " << round;
+      }
+      pipe.say();
+      pipe.hear();
+    };
+    Actor other([&](const Pipe& parent) { transfer(parent, false); });
+    transfer(other, true);
+    EXPECT_TRUE(other.succeeded());
+  }));
+}
+
+TEST(Fork, AChildThatOutlivesItsParentDoesNotHideItsDeath) {
+  SKIP_IF_SANITIZED("the sanitizers do not support the child of a process with threads");
+  together(on_each_link([](const Options& options) {
+    const Actor victim([&](const Pipe& parent) {
+      Node node(options);
+      exchange(node, meet(node, parent));
+      const pid_t child = fork();
+      if (child == 0) parent.say(parent.hear());
+      if (child == 0) _exit(0);
+      raise(SIGKILL);
+    });
+    Node node(options);
+    const fi_addr_t peer = meet(node, victim);
+    node.receive(peer, {}, {.id = 1, .tag = never_sent});
+    try {
+      exchange(node, peer);
+    } catch (const std::runtime_error&) {
+      // The death may overtake the last answer.
+    }
+    expect_lost(await(node, 1));
+    victim.say("alive");
+    EXPECT_EQ(victim.hear(), "alive");
+  }));
+}
+
+/// `send_after` the cut, if at all, bytes are sent into it.
+Scene cut(const char* link, std::chrono::seconds timeout, std::optional<Clock::duration> send_after) {
+  return {fmt::format("a cut under {} with a timeout of {} s", link, timeout.count()), [=] {
+            const Host here;
+            const Host there;
+            here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
+            const Options options = use_link(link);
+            set("PEER_TIMEOUT", std::to_string(timeout.count()));
+            const Actor other([&](const Pipe& parent) {
+              there.enter();
+              stay(options, parent);
+            });
+            here.enter();
+            const std::string bytes = pattern(large);
+            Node node(options);
+            const fi_addr_t peer = meet(node, other);
+            exchange(node, peer);
+            other.hear();
+            EXPECT_HAS(printed(), fmt::format("uses {}", link));
+            node.receive(peer, {}, {.id = 1, .tag = never_sent});
+            here.cut("net");
+            there.cut("net");
+            const auto start = Clock::now();
+            if (send_after) {
+              idle(node, *send_after);
+              node.write(peer, bytes, 0, key, {.id = 2});
+              expect_lost(await(node, 2));
+            }
+            expect_lost(await(node, 1), "FI_SENNIT_PEER_TIMEOUT");
+            EXPECT_LT(Clock::now() - start, timeout + slack);
+          }};
+}
+
+/// Both ends have more to send than any buffer holds when one stops, or just makes no call, for long.
+void outlast_the_timeouts(const Options& options, bool stops) {
+  constexpr unsigned count = 24;
+  set("PEER_TIMEOUT", "2s");
+  const std::string bytes = pattern(1 << 20);
+  const auto flood = [&](const Pipe& pipe, const std::function<void(Node&, const Step&)>& around) {
+    Node node(options);
+    const Region region(node, bytes.size(), key);
+    const fi_addr_t peer = meet(node, pipe);
+    exchange(node, peer);
+    around(node, [&] {
+      for (unsigned i = 0; i < count; ++i) node.write(peer, bytes, 0, key);
+    });
+    node.complete(count);
+    exchange(node, peer);
+    EXPECT_TRUE(region.bytes == bytes);
+    pipe.say();
+    pipe.hear();
+  };
+  Actor other([&](const Pipe& parent) {
+    flood(parent, [&](Node&, const Step& post) {
+      post();
+      parent.say();
+      parent.hear();
+    });
+  });
+  flood(other, [&](Node& node, const Step& post) {
+    other.hear();
+    if (stops) other.stop();
+    post();
+    idle(node, 7s);
+    other.resume();
+    other.say();
+  });
+  EXPECT_TRUE(other.succeeded());
+}
+
+/// As under a debugger: the peer is stopped before the first message, for longer than a dial may take.
+void stop_before_first_contact() {
+  set("CONNECT_TIMEOUT", "1s");
+  Actor other([](const Pipe& parent) {
+    Node node(defaults());
+    parent.say(node.address());
+    node.receive(anyone, {}, {.id = 1});
+    EXPECT_EQ(await(node, 1).err, 0);
+  });
+  Node node(defaults());
+  const fi_addr_t peer = node.insert(other.hear());
+  other.stop();
+  node.send(peer, {}, {.id = 1});
+  idle(node, 3s);
+  other.resume();
+  EXPECT_EQ(await(node, 1).err, 0);
+  EXPECT_TRUE(other.succeeded());
+  EXPECT_HAS(printed(), "uses shm");
+}
+
+void close_before_first_contact() {
+  set("CONNECT_TIMEOUT", "1s");
+  set("CLOSE_TIMEOUT", "1s");
+  const Actor other([](const Pipe& parent) { stay(defaults(), parent); });
+  Node node(defaults());
+  const fi_addr_t peer = node.insert(other.hear());
+  other.stop();
+  check(fi_tinject(node.endpoint.get(), "unheard", 7, peer, 0), "fi_tinject");
+  const auto start = Clock::now();
+  node.endpoint.reset();
+  EXPECT_LT(Clock::now() - start, 2s + slack);
+}
+
+TEST(Silence, OfTheNetworkIsDeathAndOfAStoppedOrBusyPeerIsNot) {
+  SKIP_IF_SANITIZED("it mostly waits");
+  std::vector<Scene> scenes =
+      on_each_link([](const Options& options) { outlast_the_timeouts(options, true); });
+  for (Scene& scene : on_each_link([](const Options& options) { outlast_the_timeouts(options, false); }))
+    scenes.push_back({"busy " + scene.name, scene.body});
+  for (const char* link : {"tcp", "ofi"})
+    scenes.insert(scenes.end(), {cut(link, 3s, std::nullopt), cut(link, 4s, 0s), cut(link, 7s, 4500ms)});
+  scenes.push_back({"stopped before first contact", stop_before_first_contact});
+  scenes.push_back({"closing before first contact", close_before_first_contact});
+  together(scenes);
+}
+
+}  // namespace
+}  // namespace sennit::test
