@@ -42,6 +42,7 @@ void Worker::Closer::operator()(Worker* worker) const noexcept {
 
 Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions)
     : gate_(options.shared),
+      assistant_(options.assistant),
       engine_(*this, listener, regions, device_settings(options)),
       settings_(std::move(options.settings)),
       directory_(engine_),
@@ -145,7 +146,7 @@ bool Worker::arm_links() {
 bool Worker::arm(const os::Signal& signal) {
   if (!armed_) {
     // Whatever has room to leave must leave first, since no link would wake us for it.
-    if (engine_.progress() || !arm_links()) return false;
+    if (assist() || engine_.progress() || !arm_links()) return false;
     // Deadlines may have started since the last tick.
     background_.wants_ticks.store(true, std::memory_order_relaxed);
   }

@@ -9,6 +9,18 @@
 
 namespace sennit::api {
 
+/// Work of a face's own that belongs to progress, whichever thread makes it.
+class Assistant {
+ public:
+  /// Called under the gate at each poll while `wanted` is set. It may call the engine. True if it did
+  /// anything.
+  virtual bool assist() = 0;
+  bool wanted = false;
+
+ protected:
+  ~Assistant() = default;
+};
+
 struct WorkerOptions {
   Settings settings;
   /// Where to listen for peers that have the user's key. Without it, only the holders of the address get in.
@@ -16,6 +28,7 @@ struct WorkerOptions {
   bool shared = false;     ///< The program may call from several threads at once.
   bool automatic = false;  ///< Peers are served promptly while the program does not call.
   bool devices = true;     ///< Buffers and regions may be device memory.
+  Assistant* assistant = nullptr;
 };
 
 class Worker final : links::Host, engine::Environment, Background::Client {
@@ -78,6 +91,14 @@ class Worker final : links::Host, engine::Environment, Background::Client {
   engine::Peer& hold(const wire::Address& address);
   static void hold(const engine::Peer& peer) { ++Record::of(peer).holds; }
   void release(const engine::Peer& peer);
+  std::map<std::uint64_t, Record>& records() { return directory_.all(); }
+  /// Only until the worker is closed.
+  [[nodiscard]] const wire::Identity& identity() const { return connector_.value().identity(); }
+
+  /// Has the next progress() ask the kernel too, which is how the death of a peer on this host shows.
+  void check_descriptors() { chores_.fetch_or(Chore::read_poller); }
+  /// What a Post does, for an Entry that has changed something after all.
+  void wake_all();
 
   /// Sends and delivers what it can without waiting. True if anything happened.
   bool progress() {
@@ -110,15 +131,16 @@ class Worker final : links::Host, engine::Environment, Background::Client {
     } catch (...) {
       fail_all(current_error());
     }
+    worked |= assist();
     return engine_.progress() || worked;
   }
+  bool assist() { return assistant_ != nullptr && assistant_->wanted && assistant_->assist(); }
 
   // worker.cpp
   void open_links();
   bool progress_with_chores(bool in_background);
   void disarm_links();
   bool arm_links();
-  void wake_all();
   bool on_tick(os::Time now);
   void fail_all(const Error& reason);
   void linger();
@@ -153,6 +175,7 @@ class Worker final : links::Host, engine::Environment, Background::Client {
   std::atomic<unsigned> chores_{0};
   std::size_t active_count_ = 0;
   std::array<links::Link*, link_count> active_{};  ///< The links that have had a connection.
+  Assistant* const assistant_;
   engine::Engine engine_;
 
   const Settings settings_;

@@ -72,6 +72,13 @@ class Engine {
   /// Grows whenever a peek could find something new.
   [[nodiscard]] std::uint64_t arrivals() const { return arrival_count_; }
 
+  /// Counts a transfer that the face made by itself, to or from a peer's memory that it has mapped.
+  static void count_direct(Peer& peer, std::size_t size, bool sent) {
+    ++peer.statistics_.messages_sent;
+    (sent ? peer.statistics_.bytes_sent : peer.statistics_.bytes_received) += size;
+    peer.statistics_.direct_bytes += size;
+  }
+
   // The life of a peer.
 
   /// Dials an unconnected peer.

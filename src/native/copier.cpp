@@ -1,0 +1,141 @@
+#include "native/copier.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <csignal>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#include "os/clock.hpp"
+
+namespace sennit::native {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A smaller job is over before a sleeping thread has woken.
+constexpr std::size_t least_to_share = MiB;
+/// A transfer this large cannot stay in the cache, so its stores go around it and save reading the old bytes.
+constexpr std::size_t least_to_stream = 32 * MiB;
+
+#if defined(__x86_64__)
+void stream(Copy copy) {
+  if (copy.size < 8 * cache_line) return copy_bytes(copy.to, copy.from, copy.size);
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(copy.to) % cache_line;
+  const std::size_t end = head + (copy.size - head) / cache_line * cache_line;
+  copy_bytes(copy.to, copy.from, head);
+  for (std::size_t line = head; line < end; line += cache_line) {
+    const auto* from = reinterpret_cast<const __m128i*>(copy.from + line);
+    auto* to = reinterpret_cast<__m128i*>(copy.to + line);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) _mm_stream_si128(to + i, _mm_loadu_si128(from + i));
+  }
+  copy_bytes(copy.to + end, copy.from + end, copy.size - end);
+}
+#endif
+
+void copy_all(std::span<const Copy> copies, [[maybe_unused]] bool streams) {
+#if defined(__x86_64__)
+  if (streams) {
+    for (const Copy& copy : copies) stream(copy);
+    // Nothing else orders these stores before the one that reports them.
+    return _mm_sfence();
+  }
+#endif
+  for (const Copy& copy : copies) copy_bytes(copy.to, copy.from, copy.size);
+}
+
+}  // namespace
+
+Job::Job(std::shared_ptr<const Plan> plan)
+    : plan_(std::move(plan)),
+      claims_(Claims{0, static_cast<std::uint32_t>(plan_->chunks.size() - 1)}),
+      unfinished_(plan_->chunks.size() - 1) {}
+
+bool Job::step(End end) {
+  Claims claims = claims_.load();
+  Claims left{};
+  do {
+    if (claims.front == claims.back) return false;
+    left = end == End::front ? Claims{claims.front + 1, claims.back} : Claims{claims.front, claims.back - 1};
+  } while (!claims_.compare_exchange_weak(claims, left));
+  const std::size_t* chunk = &plan_->chunks[end == End::front ? claims.front : left.back];
+  const auto copies = std::span(plan_->copies).subspan(chunk[0], chunk[1] - chunk[0]);
+  if (!plan_->mapping->while_open([&] { copy_all(copies, plan_->size >= least_to_stream); })) {
+    failed_.store(true, std::memory_order_relaxed);
+    drop_unclaimed();
+  }
+  unfinished_.fetch_sub(1);
+  return true;
+}
+
+void Job::drop_unclaimed() {
+  const Claims claims = claims_.exchange({0, 0});
+  unfinished_.fetch_sub(claims.back - claims.front);
+}
+
+void Job::stop() {
+  drop_unclaimed();
+  while (!finished()) std::this_thread::yield();
+}
+
+void Copier::offer(const std::shared_ptr<Job>& job) {
+  if (job->plan().size < least_to_share) return;
+  if (!std::exchange(tried_, true)) start();
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(job);
+  }
+  wanted_.store(true);
+  wake_.notify_one();
+}
+
+void Copier::start() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) < 2) return;
+  // The program's signals are for its own threads.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  try {
+    thread_ = std::thread([this] { run(); });
+  } catch (const std::exception&) {
+    // Whoever makes progress then copies all of it.
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+void Copier::run() {
+  pthread_setname_np(pthread_self(), "sennit-copy");
+  for (;;) {
+    // The next of a run of transfers comes sooner than a sleep and a wake-up would take.
+    const os::Time until = os::now() + 50us;
+    while (!wanted_.load() && os::now() < until) std::this_thread::yield();
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+    if (stopping_) return;
+    const std::shared_ptr<Job> job = std::move(jobs_.front());
+    jobs_.pop_front();
+    wanted_.store(!jobs_.empty());
+    lock.unlock();
+    while (job->step(Job::End::back)) {
+    }
+  }
+}
+
+void Copier::stop() noexcept {
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+  jobs_.clear();
+}
+
+}  // namespace sennit::native
