@@ -207,6 +207,9 @@ void Worker::close() noexcept {
     engine_.end(record.peer, reason);
     note_statistics(record);
   }
+  // Peers learn of the end when the sockets close, and a face may keep a closed worker for long.
+  active_count_ = 0;
+  for (auto* link : {&tcp_, &ofi_, &shm_, &self_}) link->reset();
   for (const std::string& line : statistics_) print_line(line);
 }
 

@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 using List = std::vector<std::uint64_t>;
 using Data = std::vector<std::byte>;
 
-constexpr Timeout patience = 60s;
+constexpr Timeout patience = 30s;
 constexpr std::size_t MiB = std::size_t{1} << 20;
 
 Status finish(Request request) { return request.wait(patience).value(); }
