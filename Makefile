@@ -17,7 +17,7 @@ compile = cmake --build $(BUILD) -j $(JOBS)
 ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 .NOTPARALLEL:
-.PHONY: all help run test test-sanitized test-rdma test-nic bench lint install clean \
+.PHONY: all help run test test-sanitized test-gpu test-rdma test-nic bench lint install clean \
 	configure configure-tests
 
 all: configure ## Build the sennit command, the provider and the libraries
@@ -39,6 +39,10 @@ test-sanitized: packages-build packages-mpi packages-test ## Run the GoogleTest 
 	$(configure) -B $(sanitized) -DCMAKE_BUILD_TYPE=Sanitize $(cuda) -DSENNIT_TESTS=ON -DSENNIT_SANITIZE=$(SANITIZE)
 	cmake --build $(sanitized) -j $(JOBS) --target googletest_programs
 	$(ctest) --test-dir $(sanitized) -L googletest -LE rdma $(CTEST_FLAGS)
+
+test-gpu: packages-gpu ## Run the GPU tests and their benchmark on this node's GPU
+	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON
+	$(compile) --target test_real_gpu
 
 test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (Soft-RoCE in QEMU)
 	$(compile)

@@ -47,38 +47,40 @@ bool Devices::prepare(Operation& operation) {
 Bytes Devices::expose(Operation& source, MutableBytes room) {
   Passage& passage = passage_of(source);
   link::Channel& channel = *source.peer->channel_;
-  passage.detour = mode == PeerToPeer::disabled ? Detour::disabled : Detour::link;
-  if (mode != PeerToPeer::disabled && channel.recalls(link::Channel::End::ours) != nullptr) {
-    passage.detour = Detour::host_memory;  // A sink in device memory gives its own reason.
-    return write_ticket(source, 0, false, room);
-  }
-  if (mode != PeerToPeer::disabled &&
-      (source.buffer.size > memory::small_transfer || mode == PeerToPeer::required)) {
+  const bool disabled = mode == PeerToPeer::disabled;
+  const bool shares = channel.recalls(link::Channel::End::ours) != nullptr;
+  // Why it is staged if the sink fetches and gives no reason, as one in host memory does.
+  passage.detour = disabled ? Detour::disabled : shares ? Detour::host_memory : Detour::link;
+  passage.path.reset();
+  if (!shares && !disabled && (source.buffer.size > memory::small_transfer || mode == PeerToPeer::required)) {
     MutableBytes ticket = room;
     source.extras->exposure = channel.expose(source.buffer, ticket);
-    passage.path = Path::nic;
-    if (source.extras->exposure) return ticket;
+    if (source.extras->exposure) {
+      passage.path = Path::nic;
+      return ticket;
+    }
   }
-  passage.path.reset();
-  std::byte* rest = sennit::store(room.data(), wire::Recalls{});
-  return room.first(sizeof(wire::Recalls) +
-                    memory::Exporter::refuse(passage.detour, {rest, sizeof(memory::TicketHeader)}));
+  return write_ticket(source, 0, false, room);
 }
 
 Bytes Devices::write_ticket(Operation& source, std::size_t position, bool descriptors, MutableBytes room) {
   Passage& passage = passage_of(source);
   link::Channel& channel = *source.peer->channel_;
-  sennit::store(room.data(), wire::Recalls{channel.recalls(link::Channel::End::ours)->load()});
+  const std::atomic<std::uint64_t>* recalls = channel.recalls(link::Channel::End::ours);
+  sennit::store(room.data(), wire::Recalls{recalls == nullptr ? 0 : recalls->load()});
   const MutableBytes ticket = room.subspan(sizeof(wire::Recalls));
+  const auto whole = [&](std::size_t size) { return room.first(sizeof(wire::Recalls) + size); };
+  if (recalls == nullptr || passage.detour == Detour::disabled)
+    return whole(memory::Exporter::refuse(passage.detour, ticket));
   memory::Lend lend;
   if (descriptors) lend = [&](int descriptor) { return channel.lend_descriptor(descriptor); };
   try {
     passage.ticketed = true;
-    return room.first(sizeof(wire::Recalls) + exporter_.write(source.buffer, position, lend, ticket));
+    return whole(exporter_.write(source.buffer, position, lend, ticket));
   } catch (const Error&) {
     // The sink will fetch, and that is when both ends learn of this.
     memory::note(passage.failure);
-    return room.first(sizeof(wire::Recalls) + memory::Exporter::refuse(Detour::not_exportable, ticket));
+    return whole(memory::Exporter::refuse(Detour::not_exportable, ticket));
   }
 }
 
@@ -88,7 +90,7 @@ void Devices::on_ask(Peer& peer, wire::Reader body) {
   if (source == nullptr)
     return engine_.send_done(peer, ask.sink, Errc::canceled, "its sender gave the transfer up");
   if (source->stage != Stage::offered || source->buffer.placement == nullptr ||
-      !passage_of(*source).ticketed || ask.position >= source->buffer.size) {
+      ask.position >= source->buffer.size) {
     fail(Errc::protocol, "it asked for a ticket for bytes that were not offered");
   }
   Engine::Ticket room;

@@ -21,10 +21,20 @@ foreach(vendor cuda hsa)
   endif()
 endforeach()
 
-sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp USES sennit_gpu_support sennit_api sennit_os LABELS gpu)
+sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp trouble_test.cpp
+            USES sennit_gpu_support sennit_api sennit_os LABELS gpu TIMEOUT 300)
+set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
+set(programs gpu_test)
 
 if(TARGET sennit-fi)
-  sennit_test(gpu_fabric_test SOURCES fabric_test.cpp USES sennit_gpu_support sennit_api provider_harness strict-fi
-              LABELS gpu)
+  sennit_test(gpu_fabric_test SOURCES fabric_test.cpp
+              USES sennit_gpu_support sennit_api provider_harness strict-fi LABELS gpu)
   target_compile_definitions(gpu_fabric_test PRIVATE RAIL_FOLDER="$<TARGET_FILE_DIR:strict-fi>")
+  list(APPEND programs gpu_fabric_test)
 endif()
+
+# The same programs against the real drivers, outside any namespace. The benchmark fails if there is no GPU.
+foreach(program IN LISTS programs ITEMS gpu_bench)
+  list(APPEND commands COMMAND ${CMAKE_COMMAND} -E env SENNIT_TEST_REAL_GPU=1 GTEST_BRIEF=1 $<TARGET_FILE:${program}>)
+endforeach()
+add_custom_target(test_real_gpu ${commands} USES_TERMINAL)

@@ -80,6 +80,17 @@ struct Party {
   fi_addr_t peer;
 };
 
+/// Loading libfabric's providers takes long, so the children inherit them. A libfabric with GPU support of
+/// its own would start a real driver, which they could then not use.
+class LoadProviders : public testing::Environment {
+  void SetUp() override {
+    if (real()) return;
+    setenv("FI_PROVIDER_PATH", (std::string(std::getenv("FI_PROVIDER_PATH")) + ":" RAIL_FOLDER).c_str(), 1);
+    find_info(make_hints({}).get());
+  }
+};
+[[maybe_unused]] const auto* const providers = testing::AddGlobalTestEnvironment(new LoadProviders);
+
 class Fabric : public EachVendor {};
 INSTANTIATE_TEST_SUITE_P(Gpu, Fabric, testing::ValuesIn(vendors()), EachVendor::label);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Fabric);
@@ -180,6 +191,28 @@ TEST_P(Fabric, InjectsAndFetchesAtomicallyWithDeviceMemory) {
           "fi_fetch_atomic");
     node.complete();
     EXPECT_EQ(load<Words>(mine.read(sizeof(Words)).data()), (Words{5, 105, 100, 5}));
+  });
+}
+
+TEST_P(Fabric, NobodySleepsThroughTheEndOfACopy) {
+  alone(vendor, [&] {
+    Options options = with_hmem();
+    options.wait = FI_WAIT_UNSPEC;
+    Node node(options);
+    const fi_addr_t self = node.insert(node);
+    const Memory from(vendor, 3 * MiB);
+    const Memory to(vendor, 3 * MiB);
+    from.fill(1, from.size());
+    for (const int mode : {FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_DISABLED}) {
+      to.fill(2, to.size());
+      ASSERT_EQ(set_peer_to_peer(node, mode), 0);
+      check(fi_recv(node.endpoint.get(), to.data(), to.size(), nullptr, self, nullptr), "fi_recv");
+      check(fi_send(node.endpoint.get(), from.data(), from.size(), nullptr, self, nullptr), "fi_send");
+      fi_cq_tagged_entry entry{};
+      for (int i = 0; i < 2; ++i)
+        ASSERT_EQ(fi_cq_sread(node.queue.get(), &entry, 1, nullptr, patience_ms), 1);
+      EXPECT_TRUE(to.holds(1, to.size()));
+    }
   });
 }
 
@@ -301,7 +334,6 @@ TEST(NoGpu, OffersNoDeviceMemoryAndWorksAllTheSame) {
 /// The double of a NIC works within one process, and on the doubles' memory only.
 Route over_a_nic(const std::string& profile, strict::Gpu reach = strict::Gpu::reached) {
   return {"ofi", 1, "strict-" + profile, {}, [reach] {
-            setenv("FI_PROVIDER_PATH", RAIL_FOLDER, 1);
             strict::with_state([&](strict::State& state) { state.gpu = reach; });
           }};
 }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 
 #include "gpu/processes.hpp"
 #include "gpu/support.hpp"
@@ -12,7 +13,10 @@ namespace sennit::test::gpu {
 /// How many devices a vendor has here. A child finds out, so this process can still fork.
 inline int device_count(Kind vendor) {
   if (!real()) return 2;
-  return run_children(1, 120, [&](const Partner&) { return 64 + start(vendor); }) - 64;
+  static std::map<Kind, int> counts;
+  if (!counts.contains(vendor))
+    counts[vendor] = run_children(1, 120, [&](const Partner&) { return 64 + start(vendor); }) - 64;
+  return counts[vendor];
 }
 
 inline bool built_with(Kind vendor) { return std::ranges::count(vendors(), vendor) > 0; }

@@ -1,6 +1,9 @@
 // The ways in which two ranks can be joined, and the exchange that most cases run over them.
 #pragma once
 
+#include <net/if.h>
+#include <sys/ioctl.h>
+
 #include "gpu/endpoint.hpp"
 #include "gpu/fixture.hpp"
 
@@ -25,6 +28,16 @@ inline const Route across_processes{"shm", 2};
 inline const Route within_a_process{"shm", 1};
 inline const Route over_tcp{"tcp", 2};
 
+inline const Route windowed{"shm", 2, "", {}, [] { setenv("FI_HMEM_DISABLE_P2P", "1", 1); }};
+
+inline bool loopback_is_up() {
+  ifreq request{.ifr_ifrn = {"lo"}};
+  const int probe = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  const bool up = ioctl(probe, SIOCGIFFLAGS, &request) == 0 && (request.ifr_flags & IFF_UP) != 0;
+  close(probe);
+  return up;
+}
+
 inline Route with(Route route, const std::string& setting, const std::string& value) {
   route.settings.emplace_back(setting, value);
   return route;
@@ -33,10 +46,12 @@ inline Route with(Route route, const std::string& setting, const std::string& va
 /// Runs `body` as both ranks: in two children, or in two threads of one.
 inline void on_route(const Route& route, std::vector<Kind> kinds, const std::function<void(Rank&)>& body) {
   SCOPED_TRACE(route.link + " " + route.rail + " in " + std::to_string(route.processes) + " processes");
+  if (route.link == "tcp" && real() && !loopback_is_up())
+    GTEST_SKIP() << "its TCP part needs a loopback interface";
   std::erase(kinds, Kind::host);
   Settings settings;
   settings.set("links", route.link);
-  settings.set("interfaces", "lo");
+  if (loopback_is_up()) settings.set("interfaces", "lo");
   settings.rail = route.rail;
   for (const auto& [name, value] : route.settings) settings.set(name, value);
   const auto play = [&](const Partner& partner) {
@@ -107,5 +122,27 @@ inline void exchange_all_sizes(Rank& rank, Kind kind, int device, bool descripto
   if (kind == Kind::host) return;
   EXPECT_GE(rank->bytes_by(path), large) << "by the path " << name(path);
 }
+
+class Passing : public EachVendor {
+ protected:
+  /// Moves one message from the first rank's buffer to the second's, and checks it there.
+  static void pass(Rank& rank, const Memory& mine, unsigned seed) {
+    mine.fill(rank.first ? seed : seed + 1, mine.size());
+    const Local local(mine.data(), mine.size());
+    rank->complete(rank.first ? rank->send(local) : rank->receive(local));
+    EXPECT_TRUE(mine.holds(seed, mine.size()));
+  }
+
+  static Outcome try_to_pass(Rank& rank, const Local& local) {
+    return rank->wait(rank.first ? rank->send(local) : rank->receive(local));
+  }
+
+  [[nodiscard]] const char* copy_call() const {
+    return vendor == Kind::cuda ? "fail_cuMemcpyAsync" : "fail_hsa_amd_memory_async_copy";
+  }
+  [[nodiscard]] std::string map_call() const {
+    return vendor == Kind::cuda ? "cuIpcOpenMemHandle_v2" : "hsa_amd_ipc_memory_attach";
+  }
+};
 
 }  // namespace sennit::test::gpu
