@@ -53,7 +53,7 @@ test-nic: configure-tests ## Check the NIC link on this host's RDMA NIC
 	tests/rail/nic-suite $(BUILD) $(MPIRUN)
 
 bench: packages-bench configure-tests $(VENV)/ready ## Measure Sennit beside its peers; BENCH='compare shm' runs one part
-	$(compile) --target sennit_command sennit-fi floors rail_bench fabric_bench
+	$(compile) --target sennit_command sennit-fi floors rail_bench fabric_bench load_bench
 	$(VENV)/bin/python bench/run --build $(BUILD) $(BENCH)
 
 lint: packages-lint configure-tests $(VENV)/ready ## Check the layout and lint all code; LINT=format runs one check

@@ -1,5 +1,6 @@
 """The parts of `make bench`. Each runs inside test hosts, prints a table, and is False on failure."""
 
+import os
 import re
 import shutil
 import statistics
@@ -66,6 +67,18 @@ def crowd(request: Request) -> bool:
     cases = [Case(pattern, size) for pattern in ("stream", "alltoall") for size in (8, 4 * K, 64 * K, M)]
     stacks = {"stock": mpi.line(YIELDING), SENNIT: over_sennit(request.build, mpi.line(YIELDING))}
     return show(measure(mpi, stacks, cases, request.rounds, ranks=4, goal_s=0.05))
+
+
+def oversubscribed(request: Request) -> bool:
+    """Allreduce of eight ranks on two cores: MPICH 5, which spins, over Sennit, beside stock Open MPI 5"""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    mpis = {"stock": Mpi.installed("openmpi"), SENNIT: Mpi.installed("mpich")}
+    stacks = {
+        "stock": mpis["stock"].line(f"--oversubscribe {YIELDING}"),
+        SENNIT: over_sennit(request.build, mpis[SENNIT].line("-bind-to none")),
+    }
+    cases = [Case("allreduce", size) for size in (8, 4 * K, M)]
+    return show(measure(mpis, stacks, cases, request.rounds, ranks=8, goal_s=0.05))
 
 
 def flows(request: Request) -> bool:
@@ -138,11 +151,14 @@ PARTS = {
     "sweep": Part(sweep, BOTH, rounds=11, needs_peers=True),
     "mpich": Part(mpich, BOTH, needs_peers=True),
     "crowd": Part(crowd, hosts="twohosts", needs_peers=True),
+    "oversubscribed": Part(oversubscribed, needs_peers=True),
     "hpcc": Part(hpcc, hosts="twohosts", rounds=3),
     "flows": Part(flows, hosts="twohosts", rounds=7, needs_peers=True),
     "rail": Part(rail, needs_peers=True),
     "match": Part(program("fabric_bench", "The cost of a match among 100 and 50,000 entries", "match")),
     "flood": Part(program("fabric_bench", "Memory growth when a receiver posts nothing", "flood"), BOTH),
+    "many": Part(program("load_bench", "1,000 endpoints send to one, then idle beside a pair", "many"), BOTH),
+    "death": Part(program("load_bench", "The time from a peer's SIGKILL to the error", "death")),
     "scatter": Part(program("fabric_bench", "20,000 writes of 8 KiB beside one block", "scatter"), BOTH),
     "idle": Part(program("fabric_bench", "The processor time of an idle wait", "idle"), BOTH),
 }

@@ -108,7 +108,7 @@ class Row:
 
 
 def measure(
-    mpi: Mpi,
+    mpi: Mpi | dict[str, Mpi],
     stacks: dict[str, Line],
     cases: Sequence[Case],
     rounds: int,
@@ -119,11 +119,13 @@ def measure(
     with ExitStack() as cleanup:
         # Both test hosts see TMPDIR, and on each it is memory.
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=os.getenv("TMPDIR", "/dev/shm"))))
-        binary = folder / "mpibench"
-        mpi.compile(binary)
+        mpis = mpi if isinstance(mpi, dict) else dict.fromkeys(stacks, mpi)
+        binaries = {each: folder / f"mpibench-{each.prefix.name}" for each in mpis.values()}
+        for each, binary in binaries.items():
+            each.compile(binary)
         jobs = []
         for name, line in stacks.items():
-            jobs.append((name, Job(line, ranks, binary, folder / name)))
+            jobs.append((name, Job(line, ranks, binaries[mpis[name]], folder / name)))
             cleanup.callback(jobs[-1][1].close)
         for turn in range(-WARM_UP, rounds):
             for case in cases:

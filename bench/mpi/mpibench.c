@@ -98,11 +98,20 @@ static int alltoall(int size, int round) {
   return 1;
 }
 
+static int allreduce(int size, int round) {
+  long *mine = (long*)out, *sums = (long*)in;
+  const int last = size / (int)sizeof(long) - 1;
+  mine[0] = mine[last] = round + rank;
+  MPI_Allreduce(mine, sums, last + 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+  require(sums[0] == (long)ranks * round + ranks * (ranks - 1) / 2 && sums[last] == sums[0], "wrong data");
+  return 1;
+}
+
 static const struct pattern {
   const char* name;
   int (*step)(int, int);
-} patterns[] = {{"latency", latency}, {"exchange", exchange}, {"stream", stream},
-                {"deep", deep},       {"alltoall", alltoall}, {NULL, NULL}};
+} patterns[] = {{"latency", latency},   {"exchange", exchange},   {"stream", stream}, {"deep", deep},
+                {"alltoall", alltoall}, {"allreduce", allreduce}, {NULL, NULL}};
 
 // One-way microseconds for a cache line between two ranks' cores, just now. More ranks have no one placement.
 static double line_latency(void) {
