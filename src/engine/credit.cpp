@@ -49,8 +49,11 @@ Engine::Started Engine::seek_credit(Peer& peer) {
 void Engine::on_credit(Peer& peer, Header header, wire::Reader body) {
   const auto amount = body.take<std::uint64_t>();
   if ((header.flags & wire::flag::credit_request) != 0) {
+    // A window never shrinks, so a crowd that sends a burst and falls silent must not get the whole pool.
+    const std::size_t pool =
+        peer.statistics_.bytes_received / 16 >= peer.window_ ? growth_pool : growth_pool / 2;
     const std::size_t growth =
-        std::min({peer.window_, most_window - peer.window_, growth_pool - grown_windows_});
+        std::min({peer.window_, most_window - peer.window_, pool - std::min(pool, grown_windows_)});
     grown_windows_ += growth;
     peer.grown_ += growth;
     peer.window_ += growth;

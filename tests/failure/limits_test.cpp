@@ -314,6 +314,57 @@ TEST(Limits, RunningOutOfMemoryNamesTheLimitAndEndsWhatItMust) {
   }));
 }
 
+std::size_t shared_kibibytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "RssShmem:";) {
+  }
+  std::size_t size = 0;
+  status >> size;
+  return size;
+}
+
+// The late peer starts with the smallest ring, and moves to a larger one in the middle of its stream.
+void stream_after_a_crowd(const Options& options) {
+  constexpr unsigned crowd = 100;
+  limit(RLIMIT_NOFILE, 4096);
+  Node hub(options);
+  std::list<Node> nodes;
+  for (unsigned i = 0; i <= crowd; ++i) {
+    Node& node = nodes.emplace_back(options);
+    node.detach();
+    node.send(node.insert(hub), {});
+    hub.receive(anyone, {});
+  }
+  hub.complete(crowd + 1);
+  Node late(options);
+  const fi_addr_t peer = late.insert(hub);
+  const std::string bytes = pattern(64 << 10);
+  std::vector<std::string> rooms(64, bytes);
+  const std::size_t before = shared_kibibytes();
+  std::size_t moved = 0;
+  for (auto end = Clock::time_point::max(); Clock::now() < end;) {
+    const auto part = [&](std::size_t i) {
+      return std::string_view(bytes).substr(i, (moved + i * i) % 9000);
+    };
+    for (std::size_t i = 0; i < rooms.size(); ++i) hub.receive(anyone, rooms[i], {.id = i});
+    for (std::size_t i = 0; i < rooms.size(); ++i) late.send(peer, part(i));
+    late.complete(rooms.size());
+    std::size_t total = 0;
+    for (std::size_t i = 0; i < rooms.size(); ++i) {
+      ASSERT_TRUE(std::string_view(rooms[i]).substr(0, hub.take(i).len) == part(i));
+      total += part(i).size();
+    }
+    moved += total;
+    // Both ends map the ring, and its pages show only once it has grown.
+    if (end == Clock::time_point::max() && moved > (8 << 20) && shared_kibibytes() > before + 1000)
+      end = Clock::now() + 100ms;
+  }
+}
+
+TEST(Load, APeerThatComesAfterACrowdEarnsALargeRing) {
+  together({{"shm", [] { stream_after_a_crowd(use_link("shm")); }}});
+}
+
 TEST(Log, NamesTheHintOrSettingThatIsWrong) {
   together({{"log", [] {
                const auto refusal = [](const std::function<void(fi_info&)>& change) {

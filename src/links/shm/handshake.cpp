@@ -1,5 +1,6 @@
 #include "links/shm/handshake.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -48,7 +49,7 @@ Handshake::Handshake(int socket, const Terms& terms)
       refusal_(terms.refusal) {
   try {
     if (refusal_.empty()) {
-      ring_ = os::create_shared_memory("sennit-ring", terms.geometry.size());
+      ring_ = os::create_shared_memory("sennit-ring", std::max(terms.geometry.size(), terms.room));
       shared_.inbound = os::Mapping(ring_.get());
     }
   } catch (const Error& error) {

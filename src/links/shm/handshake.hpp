@@ -31,7 +31,8 @@ class Handshake {
     int doorbell;  ///< Negative if this end cannot share memory.
     std::uint32_t bell;
     bool attach;
-    std::string refusal;  ///< Why not.
+    std::string refusal;   ///< Why not.
+    std::size_t room = 0;  ///< What the ring may grow to. Memory that is not touched costs nothing.
   };
 
   Handshake(int socket, const Terms& terms);

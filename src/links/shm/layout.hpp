@@ -56,7 +56,8 @@ struct Control {
   alignas(apart) std::atomic<std::uint64_t> slots_read;
   std::atomic<std::uint64_t> bytes_read;
   alignas(apart) std::atomic<Attention> attention;
-  std::atomic<std::uint32_t> expectant;  ///< The reader sleeps until there is room or a chunk is done.
+  std::atomic<std::uint32_t> expectant;   ///< The reader sleeps until there is room or a chunk is done.
+  std::atomic<std::uint64_t> invitation;  ///< A larger Geometry that the writer may move to, or 0.
   // Written by the writer.
   Copier copier;
   std::array<Grant, grant_count> grants;
@@ -67,16 +68,20 @@ struct Geometry {
   std::uint32_t slots;
   std::uint32_t bytes;
 
+  static constexpr std::uint32_t most_slots = 16384;
   static constexpr std::size_t slots_offset = round_up(sizeof(Control), page);
   [[nodiscard]] std::size_t data_offset() const { return slots_offset + slots * sizeof(Slot); }
   [[nodiscard]] std::size_t size() const { return data_offset() + bytes; }
   [[nodiscard]] std::size_t max_body() const { return bytes / 4; }
 
   [[nodiscard]] bool valid() const {
-    return std::has_single_bit(slots) && slots >= 64 && slots <= 16384 && std::has_single_bit(bytes) &&
+    return std::has_single_bit(slots) && slots >= 64 && slots <= most_slots && std::has_single_bit(bytes) &&
            max_body() >= wire::guaranteed_body && bytes <= 16 * MiB;
   }
 };
+
+/// The last frame before a writer moves to the geometry that it was invited to. It has no body.
+constexpr wire::Type moved = wire::Type::first_private;
 
 /// One for each endpoint, shared with all its peers: it tells which cold rings have news.
 struct Doorbell {

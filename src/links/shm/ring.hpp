@@ -16,6 +16,16 @@ class Ring {
 
   [[nodiscard]] Control& control() const { return *control_; }
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+  /// How many bytes of the ring have been passed, slots included.
+  [[nodiscard]] std::uint64_t volume() const { return bytes_ + frames_ * sizeof(Slot); }
+
+  /// Each side calls it right after the frame `moved`. The count of frames jumps so far that the writer finds
+  /// no room until the reader has followed, and starts a lap in which a cleared slot is no frame.
+  void move_to(Geometry geometry) {
+    geometry_ = geometry;
+    data_ = reinterpret_cast<std::byte*>(control_) + geometry.data_offset();
+    frames_ = round_up(frames_ + Geometry::most_slots, std::size_t{1} << 16);
+  }
 
  protected:
   static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
@@ -93,6 +103,13 @@ class Reader : public Ring {
     const std::byte* body = fits_slot(header.size) ? slot().body.data() : data_at(start_of(header.size));
     advance(header.size);
     return body;
+  }
+
+  /// The new slots cover what was data, which must not be taken for frames.
+  void follow_to(Geometry geometry) {
+    move_to(geometry);
+    for (Slot& cleared : std::span(slots_, geometry.slots))
+      cleared.header.store(0, std::memory_order_relaxed);
   }
 
   /// Gives the room of every frame taken back to the writer.

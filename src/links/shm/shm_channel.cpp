@@ -16,6 +16,7 @@ constexpr std::size_t payload_piece = 16 * KiB;
 /// Leaving Attention::polling costs a system call, so a reader enters it only after this many batches.
 constexpr std::uint32_t streak_to_poll = 64;
 constexpr std::size_t max_borrowed = 256;
+constexpr std::uint64_t volume_to_grow = 4 * MiB;
 
 }  // namespace
 
@@ -141,7 +142,7 @@ bool ShmChannel::work() {
     if (!worked) end({Errc::peer_lost, "its process ended or closed the connection"});
     return true;
   }
-  if (refused_ && writer_.reserve(*refused_) != nullptr) {
+  if (refused_ && writer_.reserve(*refused_) != nullptr && !accept_invitation()) {
     refused_.reset();
     worked = true;
   }
@@ -161,6 +162,8 @@ bool ShmChannel::read_frames() {
     } else if (header.type == wire::Type::payload) {
       receiver_->on_payload({body, header.size});
       reader_.release();
+    } else if (header.type == moved && invitation_) [[unlikely]] {
+      reader_.follow_to(*invitation_);
     } else {
       receiver_->on_frame(header, body);
     }
@@ -173,6 +176,27 @@ bool ShmChannel::read_frames() {
     polling_ = true;
     reader_.control().attention.store(Attention::polling, std::memory_order_relaxed);
   }
+  return true;
+}
+
+bool ShmChannel::invite_to(Geometry geometry) {
+  if (invitation_ || reader_.geometry().size() >= geometry.size() || reader_.volume() < volume_to_grow)
+    return false;
+  invitation_ = geometry;
+  reader_.control().invitation.store(std::bit_cast<std::uint64_t>(geometry), std::memory_order_relaxed);
+  return true;
+}
+
+/// For a ring that was full and now has a free slot.
+bool ShmChannel::accept_invitation() {
+  const auto geometry = std::bit_cast<Geometry>(writer_.control().invitation.load(std::memory_order_relaxed));
+  if (geometry.size() <= writer_.geometry().size() || geometry.size() > shared_.outbound.size() ||
+      !geometry.valid() || geometry.bytes < writer_.geometry().bytes) {
+    return false;
+  }
+  writer_.commit({0, moved});
+  writer_.move_to(geometry);
+  notify(false);
   return true;
 }
 

@@ -54,12 +54,17 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool idle();
   [[nodiscard]] bool retired() const { return receiver_ == nullptr; }
 
+  /// Lets the peer move to a larger ring, if its own is smaller and has been used much. True if it did.
+  bool invite_to(Geometry geometry);
+  [[nodiscard]] bool invited() const { return invitation_.has_value(); }
+
   bool hot = false;  ///< The owner's mark.
 
  private:
   bool work();
   bool read_frames();
   bool advance_attach();
+  bool accept_invitation();
   void on_ready(std::uint32_t events) override;
   void read_socket();
   void unsettle();
@@ -87,6 +92,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   os::Descriptor socket_;
   Shared shared_;
   Attach attach_;
+  std::optional<Geometry> invitation_;
   std::uint32_t lent_ = 0;
   std::uint32_t first_borrowed_ = 0;  ///< The number of borrowed_[0].
   std::vector<os::Descriptor> borrowed_;

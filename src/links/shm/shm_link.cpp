@@ -11,6 +11,8 @@ namespace shm {
 namespace {
 
 constexpr std::uint32_t polls_per_sweep = 16384;
+/// How many of the later peers can earn a ring like those of the first.
+constexpr unsigned most_invitations = 16;
 
 /// The first peers get rings that hold a long burst; a thousand peers still fit in under 64 MiB.
 Geometry geometry_for(std::uint32_t peers) {
@@ -31,6 +33,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
     const auto bell =
         static_cast<std::uint32_t>(std::ranges::find(seats_, false, &Seat::taken) - seats_.begin());
     Handshake::Terms terms{geometry_for(bell), -1, bell, host_.settings().attach};
+    terms.room = geometry_for(0).size();
     try {
       if (bell >= Doorbell::bells) fail(Errc::exhausted, "this endpoint has {} peers on this host", bell);
       terms.doorbell = doorbell_descriptor();
@@ -67,6 +70,13 @@ class ShmLink final : public Link, ShmChannel::Owner {
   void disarm() override {
     doorbell_->asleep.store(0, std::memory_order_relaxed);
     for (ShmChannel* channel : hot_) channel->look_back();
+  }
+
+  bool tick(os::Time /*now*/) override {
+    for (ShmChannel* channel : hot_) {
+      if (invitations_ < most_invitations && channel->invite_to(geometry_for(0))) ++invitations_;
+    }
+    return false;
   }
 
  private:
@@ -169,7 +179,9 @@ class ShmLink final : public Link, ShmChannel::Owner {
   void remove_retired() {
     std::erase_if(hot_, [](const ShmChannel* channel) { return channel->retired(); });
     for (Seat& seat : seats_) {
-      if (seat.channel && seat.channel->retired()) seat = {};
+      if (!seat.channel || !seat.channel->retired()) continue;
+      if (seat.channel->invited()) --invitations_;
+      seat = {};
     }
   }
 
@@ -214,6 +226,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
   std::uint32_t polls_to_sweep_ = polls_per_sweep;
   Doorbell* doorbell_ = &silent_doorbell;
   std::vector<ShmChannel*> hot_;
+  unsigned invitations_ = 0;
   Host& host_;
   os::Descriptor doorbell_memory_;
   os::Mapping doorbell_mapping_;
