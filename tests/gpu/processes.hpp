@@ -2,6 +2,7 @@
 // in children of its own.
 #pragma once
 
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -58,6 +59,9 @@ inline int run_children(int count, unsigned seconds, const std::function<int(con
     if (child < 0) throw std::runtime_error("fork");
     if (child == 0) {
       close(sockets[1 - rank]);
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      (void)std::signal(SIGSEGV,
+                        SIG_DFL);  // Some of libfabric's providers install a handler that exits instead.
       alarm(seconds);
       try {
         std::exit(body({rank, sockets[rank]}));
@@ -71,10 +75,14 @@ inline int run_children(int count, unsigned seconds, const std::function<int(con
   close(sockets[0]);
   close(sockets[1]);
   int result = 0;
-  for (const pid_t child : children) {
+  while (!children.empty()) {
     int status = 0;
-    waitpid(child, &status, 0);
+    const pid_t ended = wait(&status);
+    if (ended < 0 && errno != EINTR) throw std::runtime_error("wait");
+    if (std::erase(children, ended) == 0) continue;
     if (result == 0) result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    // The partner of one that has crashed would only wait for it.
+    if (!WIFEXITED(status) && !children.empty()) kill(children.front(), SIGKILL);
   }
   return result;
 }

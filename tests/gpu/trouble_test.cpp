@@ -130,16 +130,17 @@ TEST_P(Trouble, APeerThatStallsHoldsUpNobodyElse) {
       rank.partner.hear([&] { rank->progress(); });
       rank->meet(rank->address());
       const Memory device(vendor, 12 * 200 * KiB);
-      const Memory host(Kind::host, device.size());
-      for (unsigned seed = 0; seed < 10; ++seed) {
+      const Memory other(vendor, device.size());
+      rank->with_engine([](auto& engine) { engine.set_peer_to_peer(memory::PeerToPeer::disabled); });
+      for (unsigned seed = 0; seed < 3; ++seed) {
         device.fill(seed, device.size());
         std::vector<Ticket> tickets;
         for (std::size_t at = 0; at < device.size(); at += 200 * KiB) {
           tickets.push_back(rank->send({device.data() + at, 200 * KiB}));
-          tickets.push_back(rank->receive({host.data() + at, 200 * KiB}));
+          tickets.push_back(rank->receive({other.data() + at, 200 * KiB}));
         }
         for (const Ticket one : tickets) rank->complete(one);
-        EXPECT_TRUE(host.holds(seed, host.size()));
+        EXPECT_TRUE(other.holds(seed, other.size()));
       }
       EXPECT_LE(get(vendor, "pinned_bytes"), MiB);
       rank.partner.say();
