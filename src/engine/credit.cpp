@@ -24,13 +24,19 @@ void Engine::welcome(Peer& peer) {
   wake(peer);
 }
 
+/// The messages of a peer that has ended stay to be received, and keep their part of its window until then.
 void Engine::reclaim_window(Peer& peer) {
-  first_windows_ -= peer.window_ - peer.grown_;
-  grown_windows_ -= peer.grown_;
-  peer.window_ = peer.grown_ = 0;
+  const std::size_t idle = std::exchange(peer.granted_, 0) + std::exchange(peer.returnable_, 0);
+  const std::size_t freed = peer.unused() ? peer.window_ : std::min(idle, peer.window_);
+  const std::size_t grown = std::min(freed, peer.grown_);
+  grown_windows_ -= grown;
+  first_windows_ -= freed - grown;
+  peer.grown_ -= grown;
+  peer.window_ -= freed;
 }
 
 void Engine::grant(Peer& peer, std::uint8_t flags) {
+  if (peer.state_ == Peer::State::ended) return reclaim_window(peer);
   const std::uint64_t amount = std::exchange(peer.returnable_, 0);
   peer.granted_ += amount;
   reply(peer, {0, wire::Type::credit, flags}, bytes_of(amount));

@@ -140,7 +140,11 @@ void Engine::end(Peer& peer, const Error& reason) {
   peer.state_ = Peer::State::ended;
   peer.clear_ = nullptr;
   peer.failure_ = explain("lost", environment_, peer, reason);
-  environment_.on_ended(peer);
+  try {
+    environment_.on_ended(peer);
+  } catch (const std::bad_alloc&) {
+    // Its operations must fail all the same.
+  }
   peer.lingering_ = peer.said_goodbye_;
   fail_operations(peer, !peer.lingering_);
 

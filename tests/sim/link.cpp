@@ -9,9 +9,6 @@ std::unique_ptr<std::byte[]> allocate(std::size_t size) {
   return std::make_unique_for_overwrite<std::byte[]>(size);
 }
 
-/// Real links allocate in some calls, and so may throw.
-void risk_allocation() { operator delete(operator new(1)); }
-
 std::size_t weight(wire::Header header) { return sizeof header + header.size; }
 
 }  // namespace

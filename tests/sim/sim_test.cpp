@@ -163,6 +163,24 @@ TEST_F(Limits, AFloodTakesBoundedMemoryAndHidesNoMessage) {
   EXPECT_EQ(std::ranges::count(faces[0].completions, Errc::ok, &engine::Completion::error), 3);
 }
 
+TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
+  engine::Engine& receiver = faces[0].engine;
+  const auto flood_and_leave = [&] {
+    engine::Peer& peer = link(faces[1], faces[0]);
+    for (int count = 0; count < 600; ++count) faces[1].engine.send(request(&peer, 128 * KiB));
+    settle();
+    faces[1].engine.end(peer, {Errc::peer_lost, "it has left"});
+    settle();
+    return std::ranges::count(std::exchange(faces[1].completions, {}), Errc::ok, &engine::Completion::error);
+  };
+  const std::size_t before = heap().used;
+  const auto first = flood_and_leave();
+  for (int sender = 0; sender < 5; ++sender) flood_and_leave();
+  EXPECT_LT(heap().used - before, 256 * MiB);
+  for (int count = 0; count < 6 * 600; ++count) receiver.peek(request(nullptr, 0, option::discard));
+  EXPECT_EQ(flood_and_leave(), first) << "the credit has come back";
+}
+
 TEST_F(Limits, PostsAreRefusedAtTheirLimits) {
   engine::Engine& engine = faces[0].engine;
   engine::Peer& silent = faces[0].add_peer();

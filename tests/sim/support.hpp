@@ -85,6 +85,9 @@ class InEngine {
   bool before_;
 };
 
+/// Real links and endpoints allocate in some calls, and so may throw.
+inline void risk_allocation() { operator delete(operator new(1)); }
+
 /// A check against the reference, which cannot follow an engine once an allocation has failed.
 inline void expect(bool holds, std::string_view complaint) { check(holds || heap().failed, complaint); }
 

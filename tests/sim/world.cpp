@@ -55,6 +55,7 @@ void Node::dial(engine::Peer& peer) {
 }
 
 void Node::on_ended(engine::Peer& peer) {
+  const bool may_fail = heap().in_engine;
   const InEngine outside(false);
   Contact& contact = contact_of(peer);
   contact.loss = peer.failure()->code();
@@ -65,6 +66,8 @@ void Node::on_ended(engine::Peer& peer) {
   contact.queue.clear();
   if (!contact.lingering) fail_receives(contact);
   if (contact.end && !contact.end->attached()) contact.end->vanish();
+  const InEngine inside(may_fail);
+  risk_allocation();
 }
 
 void Node::end(Contact& contact) { engine.end(*contact.peer, {Errc::peer_lost, "it was let go"}); }
