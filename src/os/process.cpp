@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 #include <string_view>
 
@@ -27,7 +28,7 @@ bool may_be_running(pid_t process, pid_t thread) noexcept {
       std::strtol(text.data(), nullptr, 10) != getpid()) {
     return true;
   }
-  fmt::format_to_n(text.data(), text.size() - 1, "/proc/{}/task/{}/stat", process, thread);
+  std::snprintf(text.data(), text.size(), "/proc/%d/task/%d/stat", process, thread);
   const int file = open(text.data(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return true;
   const ssize_t size = read(file, text.data(), text.size());

@@ -210,7 +210,8 @@ class ShmLink final : public Link, ShmChannel::Owner {
   void sweep() {
     polls_to_sweep_ = std::max<std::uint32_t>(64, polls_per_sweep / (1 + hot_.size() / 16));
     if (hot_.size() <= 2) return;
-    const auto idle = std::ranges::partition(hot_, [](ShmChannel* channel) { return !channel->idle(); });
+    const auto busy = [](ShmChannel* channel) { return !channel->idle(); };
+    const std::span idle(std::partition(hot_.begin(), hot_.end(), busy), hot_.end());
     look_away(idle);
     for (ShmChannel* channel : idle) {
       channel->hot = channel->has_work();
