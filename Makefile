@@ -17,7 +17,7 @@ compile = cmake --build $(BUILD) -j $(JOBS)
 ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 .NOTPARALLEL:
-.PHONY: all help run test test-sanitized test-gpu test-rdma test-nic bench lint install clean \
+.PHONY: all help run test test-sanitized test-fuzz test-model test-gpu test-rdma test-nic bench lint install clean \
 	configure configure-tests
 
 all: configure ## Build the sennit command, the provider and the libraries
@@ -43,6 +43,15 @@ test-sanitized: packages-build packages-mpi packages-test ## Run the GoogleTest 
 test-gpu: packages-gpu ## Run the GPU tests and their benchmark on this node's GPU
 	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON
 	$(compile) --target test_real_gpu
+
+test-fuzz: packages-build packages-test packages-fuzz ## Fuzz the decoders; FUZZ='60 frames' gives one of them longer
+	CC=clang CXX=clang++ $(configure) -B build/fuzz -DCMAKE_BUILD_TYPE=Fuzz -DSENNIT_TESTS=ON -DSENNIT_LIBFABRIC=OFF \
+		-DSENNIT_CUDA=OFF -DSENNIT_ROCM=OFF -DSENNIT_WERROR=OFF -DSENNIT_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build build/fuzz -j $(JOBS) --target fuzz
+	tests/fuzz/run build/fuzz $(FUZZ)
+
+test-model: packages-build packages-model ## Check the lock-free protocols with spin, and the ring on emulated aarch64
+	tests/model/run
 
 test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (Soft-RoCE in QEMU)
 	$(compile)

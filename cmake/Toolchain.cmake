@@ -30,6 +30,8 @@ endif()
 # The build type Sanitize is the quickest to compile that still runs the tests at a bearable speed.
 set(CMAKE_C_FLAGS_SANITIZE "-Og -g1")
 set(CMAKE_CXX_FLAGS_SANITIZE "-Og -g1")
+# Fuzz is not optimised at all: a short run would not earn back the time that clang takes.
+set(CMAKE_CXX_FLAGS_FUZZ "-g1")
 
 if(SENNIT_WERROR)
   add_compile_options(-Werror)

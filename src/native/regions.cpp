@@ -11,24 +11,6 @@ using engine::Space;
 
 constexpr std::uint8_t all_rights = memory::right::read | memory::right::write;
 
-Handle read_handle(ConstBuffer bytes) {
-  Handle handle{};
-  copy_bytes(&handle, bytes.data(), std::min(bytes.size(), sizeof handle));
-  const bool ours = handle.magic == Handle::expected_magic && bytes.size() > sizeof handle.magic;
-  if (ours && handle.version != service_version) {
-    fail(Errc::version,
-         "this handle has format version {}, and this Sennit reads version {}. Run the same release at both "
-         "ends.",
-         handle.version, service_version);
-  }
-  if (!ours || bytes.size() != sizeof handle) {
-    fail(Errc::invalid_argument,
-         "these {} bytes are not a region's handle. Pass all {} of its bytes, unchanged.", bytes.size(),
-         sizeof handle);
-  }
-  return handle;
-}
-
 std::unique_ptr<RegionState> open(Core& core, std::unique_ptr<RegionState> state, Buffer memory,
                                   std::uint8_t rights) {
   if (memory.data() == nullptr && !memory.empty())
@@ -225,7 +207,8 @@ Result<Region> Endpoint::allocate(std::size_t size, Device device) const noexcep
 
 Result<Remote> Peer::attach(ConstBuffer handle, Timeout timeout) const noexcept {
   try {
-    native::Target target = Core::usable(core_).attach(*this, native::read_handle(handle), timeout);
+    native::Target target =
+        Core::usable(core_).attach(*this, native::read_handle({handle.data(), handle.size()}), timeout);
     Remote remote;
     remote.state_ = std::make_shared<native::RemoteState>(native::RemoteState{*this, std::move(target)});
     return remote;

@@ -1,6 +1,9 @@
 // What native endpoints tell each other about regions. docs/api.md gives the layouts.
 #pragma once
 
+#include <algorithm>
+
+#include "base/error.hpp"
 #include "wire/address.hpp"
 
 namespace sennit::native {
@@ -17,6 +20,24 @@ struct Handle {
   std::uint64_t key;
 };
 static_assert(sizeof(Handle) == 32);
+
+inline Handle read_handle(Bytes bytes) {
+  Handle handle{};
+  copy_bytes(&handle, bytes.data(), std::min(bytes.size(), sizeof handle));
+  const bool ours = handle.magic == Handle::expected_magic && bytes.size() > sizeof handle.magic;
+  if (ours && handle.version != service_version) {
+    fail(Errc::version,
+         "this handle has format version {}, and this Sennit reads version {}. Run the same release at both "
+         "ends.",
+         handle.version, service_version);
+  }
+  if (!ours || bytes.size() != sizeof handle) {
+    fail(Errc::invalid_argument,
+         "these {} bytes are not a region's handle. Pass all {} of its bytes, unchanged.", bytes.size(),
+         sizeof handle);
+  }
+  return handle;
+}
 
 /// Sent in the service space with this tag.
 constexpr std::uint64_t query_tag = 0;

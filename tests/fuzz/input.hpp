@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/bytes.hpp"
+
+namespace sennit::fuzz {
+
+/// The fuzzer's bytes, taken from the front. After their end come zeros.
+class Input {
+ public:
+  explicit Input(Bytes bytes) : bytes_(bytes) {}
+
+  [[nodiscard]] bool empty() const { return bytes_.empty(); }
+
+  Bytes take(std::size_t most) {
+    const Bytes taken = bytes_.first(std::min(most, bytes_.size()));
+    bytes_ = bytes_.subspan(taken.size());
+    return taken;
+  }
+
+  template <typename Number = std::uint8_t>
+  Number number() {
+    Number value{};
+    const Bytes taken = take(sizeof value);
+    copy_bytes(&value, taken.data(), taken.size());
+    return value;
+  }
+
+  Bytes rest() { return take(SIZE_MAX); }
+
+  std::string_view text() {
+    const Bytes bytes = rest();
+    return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+  }
+
+ private:
+  Bytes bytes_;
+};
+
+inline void require(bool holds, const char* complaint) {
+  if (holds) return;
+  std::fprintf(stderr, "%s\n", complaint);
+  std::abort();
+}
+
+void frames(Input input);
+
+}  // namespace sennit::fuzz
