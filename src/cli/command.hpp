@@ -35,6 +35,7 @@ constexpr int exit_failure = 1;
 constexpr int exit_usage = 2;  ///< A bad command line or setting: Errc::invalid_argument.
 
 void define_run(Command& command);
+void define_doctor(Command& command);
 void define_info(Command& command);
 
 }  // namespace sennit::cli

@@ -18,6 +18,7 @@ struct Subcommand {
 
 constexpr std::array subcommands{
     Subcommand{"run", "Run an MPI job or another libfabric program over Sennit", define_run},
+    Subcommand{"doctor", "Try each link and kind of memory, and say what to fix", define_doctor},
     Subcommand{"info", "Show the links, limits and settings on this host", define_info},
 };
 

@@ -5,3 +5,5 @@ endif()
 sennit_test(failure_test SOURCES limits_test.cpp peers_test.cpp places_test.cpp stage.cpp
             USES provider_harness sennit_os sennit_wire LABELS failure TIMEOUT 400)
 set_target_properties(failure_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
+
+sennit_script_test(doctor_test.py LABELS failure cli)
