@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "sim/face.hpp"
+
 namespace sennit::sim {
 namespace {
 
@@ -43,10 +45,13 @@ void Node::starve() {
   while (ballast_.size() < 80) {
     engine::Peer& peer = ballast_.emplace_back(engine, nullptr);
     engine.connect(peer, drain_);
-    for (unsigned asks = ballast_.size() <= 2 ? 5 : 0; asks > 0; --asks) {
-      static_cast<link::Receiver&>(peer).on_frame(
-          {sizeof none, wire::Type::credit, wire::flag::credit_request}, bytes_of(none).data());
-    }
+    if (ballast_.size() > 2) continue;
+    // The largest windows are for peers that have sent much.
+    const std::array<std::uint64_t, 3> tag_id_size{0, 1, std::uint64_t{1} << 40};
+    feed(peer, wire::Type::offer, wire::flag::has_id, bytes_of(tag_id_size));
+    feed(peer, wire::Type::retract, 0, bytes_of(tag_id_size[1]));
+    for (int ask = 0; ask < 5; ++ask)
+      feed(peer, wire::Type::credit, wire::flag::credit_request, bytes_of(none));
   }
 }
 
