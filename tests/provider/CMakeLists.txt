@@ -13,3 +13,9 @@ sennit_test(provider_test SOURCES atomics_test.cpp endpoints_test.cpp memory_tes
                                   waiting_test.cpp
             USES provider_harness LABELS provider TIMEOUT 300)
 set_target_properties(provider_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
+
+add_executable(fast_path fast_path.cpp)
+target_link_libraries(fast_path PRIVATE provider_harness)
+if(CMAKE_BUILD_TYPE STREQUAL Release AND SENNIT_LTO AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  sennit_script_test(fast_path_test.py LABELS provider)
+endif()
