@@ -58,6 +58,15 @@ inline void copy_bytes(void* to, const void* from, std::size_t size) {
   }
 }
 
+/// Asks for a line that is about to be written, so that the store need not wait for another core.
+inline void prefetch_for_write(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// Tells the processor that this thread is spinning.
 inline void relax() {
 #if defined(__x86_64__)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace sennit::engine {
@@ -32,34 +33,85 @@ struct Shape {
   bool operator==(const Shape&) const = default;
 };
 
-/// A hash table from a pattern to a queue of items. It owns no item.
+/// An item's place in an Index. The items under one pattern form a circle, and the oldest is in a chain.
+template <typename Item>
+struct IndexHook {
+  Item* next = nullptr;  ///< Null while it is in no index.
+  Item* previous = nullptr;
+  Item* chain = nullptr;
+};
+
+/// A hash table from a pattern to a queue of items. It owns no item, and keeps its links in them:
+/// `Access` gives an item's hook() and pattern().
+template <typename Item, typename Access>
 class Index {
  public:
-  /// An item's place in one queue, which is a circle.
-  struct Hook {
-    Hook* next = nullptr;  ///< Null while it is in none.
-    Hook* previous = nullptr;
-    void* item = nullptr;
-  };
+  Access access{};
 
-  void push_back(const Pattern& pattern, Hook& hook, void* item);
-  void remove(const Pattern& pattern, Hook& hook);
   /// The oldest item under the pattern, or null.
-  [[nodiscard]] void* front(const Pattern& pattern) const;
+  [[nodiscard]] Item* front(const Pattern& pattern) { return patterns_ == 0 ? nullptr : *place(pattern); }
+
+  void push_back(Item& item) {
+    if (patterns_ >= buckets_.size() / 2) [[unlikely]]
+      grow();
+    Item** link = place(access.pattern(item));
+    if (*link == nullptr) {
+      hook(&item) = {&item, &item, nullptr};
+      *link = &item;
+      ++patterns_;
+      return;
+    }
+    hook(&item) = {*link, hook(*link).previous, nullptr};
+    hook(hook(&item).previous).next = hook(*link).previous = &item;
+  }
+
+  void remove(Item& item) {
+    Item** link = place(access.pattern(item));
+    const IndexHook<Item> old = std::exchange(hook(&item), {});
+    if (old.next == &item) {
+      *link = old.chain;
+      --patterns_;
+      return;
+    }
+    hook(old.previous).next = old.next;
+    hook(old.next).previous = old.previous;
+    if (*link != &item) return;
+    hook(old.next).chain = old.chain;
+    *link = old.next;
+  }
 
  private:
-  struct Entry {
-    Pattern pattern;
-    Hook* first = nullptr;  ///< Null in a free entry.
-  };
+  IndexHook<Item>& hook(Item* item) const { return access.hook(*item); }
 
-  [[nodiscard]] std::size_t home(const Pattern& pattern) const;
-  /// The entry that has the pattern, or the free one where it belongs.
-  [[nodiscard]] std::size_t place(const Pattern& pattern) const;
-  void grow();
+  /// The link that leads to the pattern's oldest item, or the null one at the end of its chain.
+  Item** place(const Pattern& pattern) {
+    // Programs count their tags up or down, so neighbouring tags get neighbouring buckets, which the
+    // processor fetches ahead. The prime spreads tags with any other step.
+    const std::uint64_t rest =
+        (reinterpret_cast<std::uintptr_t>(pattern.source) ^ pattern.ignore) * 0x9e3779b97f4a7c15;
+    Item** link = &buckets_[(pattern.tag + rest) % buckets_.size()];
+    while (*link != nullptr && access.pattern(**link) != pattern) link = &hook(*link).chain;
+    return link;
+  }
 
-  std::vector<Entry> entries_;
-  std::size_t used_ = 0;
+  [[gnu::noinline]] void grow() {
+    const auto is_prime = [](std::size_t odd) {
+      std::size_t divisor = 3;
+      while (divisor * divisor <= odd && odd % divisor != 0) divisor += 2;
+      return divisor * divisor > odd;
+    };
+    std::size_t size = (2 * buckets_.size() + 96) | 1;
+    while (!is_prime(size)) size += 2;
+    for (Item* oldest : std::exchange(buckets_, std::vector<Item*>(size))) {
+      while (oldest != nullptr) {
+        *place(access.pattern(*oldest)) = oldest;
+        oldest = std::exchange(hook(oldest).chain, nullptr);
+      }
+    }
+  }
+
+  std::vector<Item*> buckets_;
+  std::size_t patterns_ = 0;
 };
 
 }  // namespace sennit::engine

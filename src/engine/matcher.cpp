@@ -35,24 +35,36 @@ Operation* PostedQueue::search(const Peer* from, std::uint64_t tag) {
 
   visit_unindexed(
       order_, [](const Operation& receive) { return receive.indexed.next != nullptr; },
-      [&](Operation& receive) {
-        const Shape shape = Shape::of(receive.pattern);
-        auto use = std::ranges::find(shapes_, shape, &Use::shape);
-        if (use == shapes_.end()) use = shapes_.insert(use, {shape, 0});
-        index_.push_back(receive.pattern, receive.indexed, &receive);
-        ++use->count;
-        receive.order = ++indexed_;
-      });
+      [&](Operation& receive) { index(receive); });
+  credit_ = std::min(credit_ + 2, limit::operations);
   best = nullptr;
   for (const Use& use : shapes_) {
-    auto* found = static_cast<Operation*>(index_.front(use.shape.pattern(from, tag)));
+    Operation* found = index_.front(use.shape.pattern(from, tag));
     if (found != nullptr && (best == nullptr || found->order < best->order)) best = found;
   }
   return best;
 }
 
+void PostedQueue::index(Operation& receive) {
+  const Shape shape = Shape::of(receive.pattern);
+  auto use = std::ranges::find(shapes_, shape, &Use::shape);
+  if (use == shapes_.end()) use = shapes_.insert(use, {shape, 0});
+  index_.push_back(receive);
+  ++use->count;
+  receive.order = ++indexed_;
+}
+
+void PostedQueue::index_early(Operation& receive) {
+  --credit_;
+  try {
+    if (order_.empty() || order_.back()->indexed.next != nullptr) index(receive);
+  } catch (const std::bad_alloc&) {
+    credit_ = 0;  // It stays unindexed, as it may.
+  }
+}
+
 void PostedQueue::unindex(Operation& receive) {
-  index_.remove(receive.pattern, receive.indexed);
+  index_.remove(receive);
   const auto use = std::ranges::find(shapes_, Shape::of(receive.pattern), &Use::shape);
   if (--use->count == 0) shapes_.erase(use);
 }
@@ -74,30 +86,26 @@ Arrival* UnexpectedQueue::search(const Pattern& pattern) {
   View& view = views_[number];
   visit_unindexed(
       order_, [&](const Arrival& arrival) { return arrival.indexed[number].next != nullptr; },
-      [&](Arrival& arrival) {
-        view.index.push_back(view.shape.pattern(arrival.peer, arrival.envelope.tag), arrival.indexed[number],
-                             &arrival);
-      });
-  return static_cast<Arrival*>(view.index.front(pattern));
+      [&](Arrival& arrival) { view.index.push_back(arrival); });
+  return view.index.front(pattern);
 }
 
 std::size_t UnexpectedQueue::view_for(const Shape& shape) {
-  auto* view = std::ranges::find(views_, shape, &View::shape);
+  auto* view = std::ranges::find_if(
+      views_, [&](const View& used) { return used.last_use > 0 && used.index.access.shape == shape; });
   const bool missing = view == views_.end();
   if (missing) view = std::ranges::min_element(views_, {}, &View::last_use);
   const auto number = static_cast<std::size_t>(view - views_.begin());
   if (missing) {
     order_.for_each([&](Arrival& arrival) { unindex(arrival, number); });
-    view->shape = shape;
+    view->index.access = {shape, number};
   }
   view->last_use = ++searches_;
   return number;
 }
 
 void UnexpectedQueue::unindex(Arrival& arrival, std::size_t view) {
-  if (arrival.indexed[view].next == nullptr) return;
-  views_[view].index.remove(views_[view].shape.pattern(arrival.peer, arrival.envelope.tag),
-                            arrival.indexed[view]);
+  if (arrival.indexed[view].next != nullptr) views_[view].index.remove(arrival);
 }
 
 void UnexpectedQueue::remove(Arrival& arrival) {

@@ -8,7 +8,11 @@ namespace sennit::engine {
 
 class PostedQueue {
  public:
-  void push_back(Operation& receive) { order_.push_back(receive); }
+  void push_back(Operation& receive) {
+    if (credit_ > 0) [[unlikely]]
+      index_early(receive);
+    order_.push_back(receive);
+  }
 
   /// The oldest receive that matches, or null.
   Operation* find(const Peer* from, std::uint64_t tag) {
@@ -32,11 +36,20 @@ class PostedQueue {
     std::size_t count;
   };
 
+  struct Access {
+    static IndexHook<Operation>& hook(Operation& receive) { return receive.indexed; }
+    static const Pattern& pattern(const Operation& receive) { return receive.pattern; }
+  };
+
   Operation* search(const Peer* from, std::uint64_t tag);
+  void index(Operation& receive);
+  void index_early(Operation& receive);
   void unindex(Operation& receive);
 
   List<Operation> order_;  ///< The indexed receives are a prefix of this.
-  Index index_;
+  /// Each use of the index pays for indexing later receives as they are posted, while they are in the cache.
+  std::size_t credit_ = 0;
+  Index<Operation, Access> index_;
   std::vector<Use> shapes_;
   std::uint64_t indexed_ = 0;
 };
@@ -56,11 +69,20 @@ class UnexpectedQueue {
   [[nodiscard]] const List<Arrival>& all() const { return order_; }
 
  private:
+  struct Access {
+    Shape shape;
+    std::size_t view = 0;
+
+    IndexHook<Arrival>& hook(Arrival& arrival) const { return arrival.indexed[view]; }
+    [[nodiscard]] Pattern pattern(const Arrival& arrival) const {
+      return shape.pattern(arrival.peer, arrival.envelope.tag);
+    }
+  };
+
   /// The index for one shape. It holds a prefix of the queue.
   struct View {
-    Shape shape;
     std::uint64_t last_use = 0;
-    Index index;
+    Index<Arrival, Access> index;
   };
 
   Arrival* search(const Pattern& pattern);

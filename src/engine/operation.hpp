@@ -105,7 +105,7 @@ struct alignas(cache_line) Operation : ListHook<> {
   std::uint64_t cookie = 0;
   Peer* peer = nullptr;
   std::uint64_t order = 0;  ///< Of posting, among the receives in an index.
-  Index::Hook indexed;
+  IndexHook<Operation> indexed;
   Operation* next_free = nullptr;
 
   std::uint64_t data = 0;
@@ -139,7 +139,7 @@ struct Arrival : ListHook<> {
   Arrival* next_free = nullptr;
   OwnedBytes large;
   std::array<std::byte, 32> small{};
-  std::array<Index::Hook, shapes> indexed;
+  std::array<IndexHook<Arrival>, shapes> indexed;
 
   std::byte* bytes() { return large ? large.get() : small.data(); }
 };

@@ -8,6 +8,7 @@ namespace {
 
 /// One peer gets this many steps in a row, so that a long transfer does not keep us from reading.
 constexpr unsigned steps_per_pump = 64;
+constexpr unsigned posts_per_pump = 16;
 constexpr std::size_t max_reply_bytes = 32 * MiB;
 
 }  // namespace
@@ -33,7 +34,8 @@ Errc Engine::submit(Operation& operation) {
     reach(peer);
     const bool first = peer.clear_ != nullptr;
     wake(peer);
-    if (first) pump(peer);
+    // A program that keeps posting must not leave the link idle, but a look at a full link is not free.
+    if (first || (peer.linked() && ++peer.unpumped_ % posts_per_pump == 0)) pump(peer);
   } catch (...) {
     end(peer, current_error());
   }

@@ -107,6 +107,7 @@ class Peer final : public link::Receiver, public ListHook<> {
   bool lingering_ = false;  ///< It has ended, but receives that name it do not fail yet.
   bool streams_turn_ = false;
   std::array<std::uint32_t, 6> debts_{};  ///< How many operations of each Debt have started and not ended.
+  std::uint32_t unpumped_ = 0;            ///< Counts the requests that joined a backlog.
   std::uint32_t held_offers_ = 0;
   std::size_t grown_ = 0;  ///< The part of the window that it asked for.
   Outgoing outgoing_;
