@@ -17,6 +17,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-plt)
+# Joining neighbouring loads of fields that were just stored one by one stalls the processor.
+add_compile_options(-fno-tree-slp-vectorize)
 
 # In a release, shared libraries are optimised across files when they are linked. Objects hold machine code as
 # well, so programs link quickly, unless they set the property SENNIT_OPTIMISE_LINK.

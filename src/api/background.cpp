@@ -11,8 +11,9 @@ namespace {
 using namespace std::chrono_literals;
 using Served = Background::Client::Served;
 
-/// Held bytes wait for at most two of these.
-constexpr auto flush_period = 400us;
+/// Held bytes leave between these two times, unless the program polls first.
+constexpr auto shortest_hold = 250us;
+constexpr auto longest_hold = 700us;
 constexpr auto tick_period = 100ms;
 constexpr auto shortest_patience = 1ms;
 /// With automatic progress, the looks at a program that keeps polling grow this far apart.
@@ -46,25 +47,12 @@ void Background::stop() noexcept {
   thread_.join();
 }
 
-void Background::request_poll(std::uint64_t polls) {
-  wanted_at_.store(polls);
-  if (timing_.load() || timing_.exchange(true)) return;
-  timed_at_.store(polls, std::memory_order_relaxed);
-  timer_.start(flush_period);
-}
-
-/// The timer has expired. It keeps running while the program both polls and asks for polls.
-bool Background::flush_is_due() {
-  const std::uint64_t polls = polls_.load();
-  const std::uint64_t timed_at = timed_at_.load(std::memory_order_relaxed);
-  if (polls != timed_at && wanted_at_.load() > timed_at) {
-    timed_at_.store(polls, std::memory_order_relaxed);
-    timer_.start(flush_period);
-    return false;
-  }
-  timer_.start(0us);
-  timing_.store(false);
-  return poll_is_wanted();
+// An expiry costs the program's core tens of microseconds, so a program that keeps polling moves it ahead.
+void Background::set_timer() {
+  const os::Time now = os::now();
+  if (now + shortest_hold < expiry_) return;
+  expiry_ = now + longest_hold;
+  timer_.start(longest_hold);
 }
 
 void Background::serve(bool watch) {
@@ -107,7 +95,7 @@ void Background::run(int greeter, int worker) {
         client_.request_tick();
         tick_at = now + tick_period;
       }
-      const bool flushes = ready[2].revents != 0 && flush_is_due();
+      const bool flushes = ready[2].revents != 0 && timer_.take_expiry() && poll_is_wanted();
       bool stands_in =
           state_ == Served::busy || (state_ == Served::watching && (ready[3].revents != 0 || ticks));
       if (state_ == Served::done && now >= look_at && looked_at != now) {

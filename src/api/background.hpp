@@ -39,13 +39,21 @@ class Background {
   void start(int greeter, int worker);
   void stop() noexcept;
 
-  // These two are called under the gate.
+  // These three are called under the gate.
 
-  void note_poll() { polls_.store(polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
+  void note_poll() {
+    add(polls_, 1);
+    requests_.store(0, std::memory_order_relaxed);
+  }
 
   void poll_soon() {
-    const std::uint64_t polls = polls_.load(std::memory_order_relaxed);
-    if (wanted_at_.load(std::memory_order_relaxed) != polls) request_poll(polls);
+    add(requests_, 1);
+    if (requests_.load(std::memory_order_relaxed) == 1) set_timer();
+  }
+
+  /// Takes back one poll_soon() made since the last poll.
+  void poll_no_sooner() {
+    if (poll_is_wanted()) add(requests_, -1);
   }
 
   [[nodiscard]] const os::Signal& signal() const { return signal_; }
@@ -55,16 +63,19 @@ class Background {
   std::atomic<bool> wants_ticks{false};  ///< A deadline is running.
 
  private:
-  void request_poll(std::uint64_t polls);
+  /// For a count that has one writer at a time.
+  static void add(std::atomic<std::uint64_t>& count, int step) {
+    count.store(count.load(std::memory_order_relaxed) + step, std::memory_order_relaxed);
+  }
+
+  void set_timer();
   void run(int greeter, int worker);
-  bool flush_is_due();
   void serve(bool watch);
-  [[nodiscard]] bool poll_is_wanted() const { return wanted_at_.load() == polls_.load(); }
+  [[nodiscard]] bool poll_is_wanted() const { return requests_.load(std::memory_order_relaxed) > 0; }
 
   std::atomic<std::uint64_t> polls_{1};
-  std::atomic<std::uint64_t> wanted_at_{0};  ///< The count of polls when one was last asked for.
-  std::atomic<bool> timing_{false};          ///< The timer runs.
-  std::atomic<std::uint64_t> timed_at_{0};   ///< The count of polls when it was started.
+  std::atomic<std::uint64_t> requests_{0};  ///< For a poll, since the last one.
+  os::Time expiry_;                         ///< The timer's; under the gate.
   std::atomic<bool> stopping_{false};
   Client& client_;
   const bool automatic_;

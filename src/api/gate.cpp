@@ -48,7 +48,7 @@ void Gate::lock() {
   --waiting_;
 }
 
-void Gate::enter_by_lock() {
+[[gnu::noinline]] void Gate::enter_by_lock() {
   inside_.store(false, std::memory_order_release);
   lock();
   locked_ = true;

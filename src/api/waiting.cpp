@@ -6,7 +6,7 @@ namespace sennit::api {
 
 using namespace std::chrono_literals;
 
-void Courtesy::yield() {
+[[gnu::noinline]] void Courtesy::yield() {
   const os::Time before = os::now();
   std::this_thread::yield();
   // A yield that nobody takes up returns at once.

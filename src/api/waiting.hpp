@@ -18,6 +18,8 @@ class Courtesy {
       yield();
   }
 
+  [[nodiscard]] bool crowded() const { return patience_.load(std::memory_order_relaxed) < most_patience / 8; }
+
  private:
   static constexpr unsigned most_patience = 1024;
   void yield();

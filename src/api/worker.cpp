@@ -94,7 +94,7 @@ void Worker::open_links() {
   }
 }
 
-bool Worker::progress_with_chores(bool in_background) {
+[[gnu::noinline]] bool Worker::progress_with_chores(bool in_background) {
   // A program that polls has no need of a stand-in.
   if (!in_background && std::erase(waiters_, &background_.signal()) > 0) background_.signal().raise();
   const bool was_armed = armed_;
@@ -123,7 +123,7 @@ bool Worker::on_tick(os::Time now) {
 }
 
 /// A link's state is unknown after an exception, and an error is better than a hang.
-void Worker::fail_all(const Error& reason) {
+[[gnu::noinline]] void Worker::fail_all(const Error& reason) {
   for (auto& [serial, record] : directory_.all()) {
     if (record.greeted) engine_.end(record.peer, reason);
   }
@@ -161,7 +161,7 @@ void Worker::disarm(const os::Signal& signal) {
   if (waiters_.empty()) disarm_links();
 }
 
-void Worker::wake_all() {
+[[gnu::noinline]] void Worker::wake_all() {
   disarm_links();
   for (const os::Signal* signal : waiters_) signal->raise();
   waiters_.clear();

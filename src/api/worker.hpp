@@ -72,6 +72,7 @@ class Worker final : links::Host, engine::Environment, Background::Client {
   class Post : Entry {
    public:
     explicit Post(Worker& worker) : Entry(worker) {
+      worker.posted_ = true;
       if (worker.armed_) [[unlikely]]
         worker.wake_all();
     }
@@ -106,6 +107,33 @@ class Worker final : links::Host, engine::Environment, Background::Client {
     if (armed_ || chores_.load(std::memory_order_relaxed) != 0) [[unlikely]]
       return progress_with_chores(false);
     return poll();
+  }
+
+  /// progress() for a program that asks for `ready()`. If the program is known to wait for an answer to what
+  /// it has just posted, this polls for a moment longer: its own loop around this call would notice one
+  /// later.
+  template <typename Ready>
+  bool progress_towards(Ready ready) {
+    const bool posted = std::exchange(posted_, false);
+    if (watching_habit_) [[unlikely]] {
+      watching_habit_ = false;
+      program_waits_ = !posted;
+    }
+    bool worked = progress();
+    if (!posted || ready() || armed_) return worked;
+    // Now and then the program is left to show again what it does with an empty answer.
+    watching_habit_ = !program_waits_ || ++lingerings_ % 64 == 0;
+    os::Time deadline = os::never;
+    for (unsigned polls = 1; !watching_habit_; ++polls) {
+      background_.note_poll();
+      worked |= poll();
+      if (ready()) break;
+      if (polls % 16 != 0) continue;
+      const os::Time now = os::now();
+      if (now >= deadline) break;
+      deadline = std::min(deadline, now + std::chrono::nanoseconds(1500));
+    }
+    return worked;
   }
 
   /// False if there is work now. Otherwise descriptor() turns readable or `signal` is raised when there is.
@@ -146,6 +174,7 @@ class Worker final : links::Host, engine::Environment, Background::Client {
   void linger();
   os::Poller& poller() override { return poller_; }
   void poll_soon() override { background_.poll_soon(); }
+  void poll_no_sooner() override { background_.poll_no_sooner(); }
   os::Time greet(os::Time now) override;
   void request_tick() override;
   Served serve(const os::Signal& signal, bool watch, bool spin) override;
@@ -172,6 +201,10 @@ class Worker final : links::Host, engine::Environment, Background::Client {
 
   Gate gate_;
   bool armed_ = false;
+  bool posted_ = false;  ///< Since the last progress_towards(). The next three are what that has learnt.
+  bool watching_habit_ = false;
+  bool program_waits_ = false;
+  unsigned lingerings_ = 0;
   std::atomic<unsigned> chores_{0};
   std::size_t active_count_ = 0;
   std::array<links::Link*, link_count> active_{};  ///< The links that have had a connection.

@@ -6,12 +6,13 @@
 #include <span>
 #include <type_traits>
 
+#include "base/processor.hpp"
+
 namespace sennit {
 
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
-constexpr std::size_t cache_line = 64;
 constexpr std::size_t KiB = 1024;
 constexpr std::size_t MiB = 1024 * KiB;
 
@@ -44,7 +45,7 @@ inline void copy_bytes(void* to, const void* from, std::size_t size) {
   auto* out = static_cast<std::byte*>(to);
   const auto* in = static_cast<const std::byte*>(from);
   if (size > 16) {
-    std::memcpy(out, in, size);
+    if (!copy_lines(out, in, size)) std::memcpy(out, in, size);
   } else if (size >= 8) {
     store(out, load<std::uint64_t>(in));
     store(out + size - 8, load<std::uint64_t>(in + size - 8));
@@ -56,24 +57,6 @@ inline void copy_bytes(void* to, const void* from, std::size_t size) {
     out[size / 2] = in[size / 2];
     out[size - 1] = in[size - 1];
   }
-}
-
-/// Asks for a line that is about to be written, so that the store need not wait for another core.
-inline void prefetch_for_write(const void* address) {
-#if defined(__x86_64__)
-  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
-/// Tells the processor that this thread is spinning.
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
 }
 
 }  // namespace sennit

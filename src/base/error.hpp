@@ -21,7 +21,8 @@ Error make_error(Errc code, fmt::format_string<Arguments...> format, Arguments&&
 }
 
 template <typename... Arguments>
-[[noreturn]] void fail(Errc code, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Errc code, fmt::format_string<Arguments...> format,
+                                                 Arguments&&... arguments) {
   throw make_error(code, format, std::forward<Arguments>(arguments)...);
 }
 
@@ -29,6 +30,6 @@ template <typename... Arguments>
 void reserve_memory_for_errors() noexcept;
 
 /// Inside a catch block: the exception in flight, as an Error.
-Error current_error() noexcept;
+[[gnu::cold, gnu::noinline]] Error current_error() noexcept;
 
 }  // namespace sennit

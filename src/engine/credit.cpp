@@ -35,7 +35,7 @@ void Engine::reclaim_window(Peer& peer) {
   peer.window_ -= freed;
 }
 
-void Engine::grant(Peer& peer, std::uint8_t flags) {
+[[gnu::noinline]] void Engine::grant(Peer& peer, std::uint8_t flags) {
   if (peer.state_ == Peer::State::ended) return reclaim_window(peer);
   const std::uint64_t amount = std::exchange(peer.returnable_, 0);
   peer.granted_ += amount;

@@ -12,13 +12,13 @@ using memory::Path;
 
 void PassageReturn::operator()(Passage* passage) const noexcept { passage->devices->give_back(*passage); }
 
-Errc Engine::locate_and_send(Request request) {
+[[gnu::noinline]] Errc Engine::locate_and_send(Request request) {
   memory::Placement found;
   request.placement = Devices::locate(request, found);
   return unlocated(request) ? send_slowly(request) : send(request);
 }
 
-Errc Engine::locate_and_receive(Request request, const Pattern& pattern) {
+[[gnu::noinline]] Errc Engine::locate_and_receive(Request request, const Pattern& pattern) {
   memory::Placement found;
   request.placement = Devices::locate(request, found);
   return unlocated(request) ? receive_slowly(request, pattern) : receive(request);

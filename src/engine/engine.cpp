@@ -30,7 +30,7 @@ void Peer::guarded(Handler&& handler) {
   }
 }
 
-void Peer::on_frame(wire::Header header, const std::byte* body) {
+[[gnu::flatten]] void Peer::on_frame(wire::Header header, const std::byte* body) {
   guarded([&] { engine_.on_frame(*this, header, body); });
 }
 
@@ -135,7 +135,7 @@ void Engine::give_up(Peer& peer, const Error& reason) {
   fail_operations(peer, true);
 }
 
-void Engine::end(Peer& peer, const Error& reason) {
+[[gnu::noinline]] void Engine::end(Peer& peer, const Error& reason) {
   if (peer.state_ == Peer::State::ended) return;
   peer.state_ = Peer::State::ended;
   peer.clear_ = nullptr;

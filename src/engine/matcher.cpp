@@ -28,7 +28,7 @@ void visit_unindexed(const List<Item>& list, Indexed indexed, Visitor visit) {
 
 }  // namespace
 
-Operation* PostedQueue::search(const Peer* from, std::uint64_t tag) {
+[[gnu::noinline]] Operation* PostedQueue::search(const Peer* from, std::uint64_t tag) {
   Operation* best = nullptr;
   const auto matches = [&](const Operation& receive) { return receive.pattern.matches(from, tag); };
   if (shapes_.empty() && search_front(order_, best, matches)) return best;
@@ -54,7 +54,7 @@ void PostedQueue::index(Operation& receive) {
   receive.order = ++indexed_;
 }
 
-void PostedQueue::index_early(Operation& receive) {
+[[gnu::noinline]] void PostedQueue::index_early(Operation& receive) {
   --credit_;
   try {
     if (order_.empty() || order_.back()->indexed.next != nullptr) index(receive);
@@ -63,7 +63,7 @@ void PostedQueue::index_early(Operation& receive) {
   }
 }
 
-void PostedQueue::unindex(Operation& receive) {
+[[gnu::noinline]] void PostedQueue::unindex(Operation& receive) {
   index_.remove(receive);
   const auto use = std::ranges::find(shapes_, Shape::of(receive.pattern), &Use::shape);
   if (--use->count == 0) shapes_.erase(use);
@@ -75,7 +75,7 @@ void PostedQueue::drop_index() {
   });
 }
 
-Arrival* UnexpectedQueue::search(const Pattern& pattern) {
+[[gnu::noinline]] Arrival* UnexpectedQueue::search(const Pattern& pattern) {
   Arrival* found = nullptr;
   const auto matches = [&](const Arrival& arrival) {
     return pattern.matches(arrival.peer, arrival.envelope.tag);

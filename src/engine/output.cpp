@@ -48,7 +48,7 @@ void Engine::wake(Peer& peer) {
   if (peer.state_ == Peer::State::connected && !peer.linked()) waiting_.push_back(peer);
 }
 
-bool Engine::pump_waiting() {
+[[gnu::noinline]] bool Engine::pump_waiting() {
   bool worked = false;
   waiting_.for_each([&](Peer& peer) {
     try {

@@ -19,8 +19,12 @@ Errc Engine::receive(const Request& request) {
     return receive_slowly(request, pattern);
   }
   Operation& receive = operations_.take();
-  receive.pattern = pattern;
-  receive.segment = request.segments[0];
+  // Field by field: a copy of a whole struct would load in wide words what was just stored in narrow ones.
+  receive.pattern.source = pattern.source;
+  receive.pattern.tag = pattern.tag;
+  receive.pattern.ignore = pattern.ignore;
+  receive.segment.iov_base = request.segments[0].iov_base;
+  receive.segment.iov_len = request.size;
   receive.role = Role::receive;
   receive.stage = Stage::posted;
   receive.space = request.space;

@@ -63,12 +63,17 @@ void Signal::clear() const noexcept {
 }
 
 Timer::Timer()
-    : timer_(
-          Descriptor::open("create a timer", [] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC); })) {}
+    : timer_(Descriptor::open("create a timer",
+                              [] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); })) {}
 
 void Timer::start(std::chrono::microseconds delay) const noexcept {
   const itimerspec setting{.it_value = to_timespec(delay)};
   timerfd_settime(timer_.get(), 0, &setting, nullptr);
+}
+
+bool Timer::take_expiry() const noexcept {
+  eventfd_t count = 0;
+  return eventfd_read(timer_.get(), &count) == 0;
 }
 
 void sleep_on(std::span<pollfd> descriptors, Time deadline) noexcept {

@@ -59,8 +59,9 @@ class Signal {
 class Timer {
  public:
   Timer();
-  /// Also clears an earlier expiry. A delay of zero only does that.
+  /// Replaces an earlier delay or expiry.
   void start(std::chrono::microseconds delay) const noexcept;
+  [[nodiscard]] bool take_expiry() const noexcept;
   [[nodiscard]] int descriptor() const { return timer_.get(); }
 
  private:

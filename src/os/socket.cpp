@@ -85,6 +85,27 @@ tcp_info state_of(int socket) {
   return state;
 }
 
+tcp_info info_of(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
+}
+
+/// BBR spaces segments out with a timer and slows down to probe, which within a cluster only delays bursts.
+/// On longer paths, and for every other algorithm, the host's choice stands.
+void avoid_pacing_nearby(int socket) {
+  constexpr std::uint32_t nearby_us = 1000;
+  std::array<char, 17> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  if (!std::string_view(name.data()).starts_with("bbr") || info_of(socket).tcpi_min_rtt > nearby_us) return;
+  // Reno is the one that every process may choose.
+  for (const std::string_view other : {"cubic", "reno"}) {
+    if (setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
+  }
+}
+
 }  // namespace
 
 std::optional<SocketAddress> from_sockaddr(const void* address, std::size_t size) {
@@ -197,6 +218,7 @@ void tune_tcp(int socket, std::chrono::milliseconds timeout) {
   const int seconds = static_cast<int>(timeout.count() / 1000);
   const int interval = std::max(1, seconds / 6);
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  avoid_pacing_nearby(socket);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
@@ -218,6 +240,13 @@ std::size_t unacknowledged(int socket) {
 bool hung_up(int socket) {
   pollfd entry{.fd = socket, .events = POLLRDHUP};
   return poll(&entry, 1, 0) > 0;
+}
+
+void push_corked(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
+
+ssize_t send_corked(int socket, std::span<const iovec> segments) {
+  const msghdr message = message_of(segments);
+  return result(syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL | MSG_MORE));
 }
 
 ssize_t send_bytes(int socket, Bytes bytes) {

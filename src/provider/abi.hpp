@@ -67,7 +67,7 @@ int fabric_errno(Errc code) noexcept;
 void log_warning(std::string_view text) noexcept;
 
 /// Inside a catch block: logs the exception in flight and returns its negative FI_E* number.
-int report_exception() noexcept;
+[[gnu::cold, gnu::noinline]] int report_exception() noexcept;
 
 /// No exception may reach a caller in C.
 template <typename Call>

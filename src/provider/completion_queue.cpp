@@ -15,8 +15,11 @@ std::size_t take(Completions& completions, Entry* entries, std::size_t count, fi
     const Completions::Entry& next = completions.front();
     if (next.failed) [[unlikely]]
       return i;
-    // Each format is a prefix of the next.
-    std::memcpy(&entries[i], &next.fields, sizeof(Entry));
+    // Each format is a prefix of the next. Wider loads would wait for the stores that have just filled it.
+    for (std::size_t at = 0; at < sizeof(Entry); at += sizeof(std::uint64_t)) {
+      store(reinterpret_cast<std::byte*>(&entries[i]) + at,
+            load<std::uint64_t>(bytes_of(next.fields).data() + at));
+    }
     if (sources != nullptr) sources[i] = next.source;
     completions.pop();
   }
@@ -116,7 +119,7 @@ void CompletionQueue::detach(api::Worker& worker) {
 }
 
 template <typename Entry>
-ssize_t CompletionQueue::read(void* buffer, std::size_t count, fi_addr_t* sources) {
+[[gnu::flatten]] ssize_t CompletionQueue::read(void* buffer, std::size_t count, fi_addr_t* sources) {
   std::size_t taken = 0;
   bool worked = false;
   bool blocked = false;
@@ -127,8 +130,11 @@ ssize_t CompletionQueue::read(void* buffer, std::size_t count, fi_addr_t* source
       next_ = next_ + 1 == sources_.size() ? 0 : next_ + 1;
       blocked |= with(source, [&](Completions& completions) {
         // A program that lags behind its queue takes in nothing more until it has caught up.
-        if (source.worker != nullptr && (completions.size() < count || count == 0))
-          worked |= source.worker->progress();
+        if (source.worker != nullptr && (completions.size() < count || count == 0)) {
+          worked |= source.worker->progress_towards([&] {
+            return completions.size() > 0 || sources_.size() > 1 || waitable_.set.courtesy.crowded();
+          });
+        }
         if (completions.size() == 0) return false;
         taken += take(completions, static_cast<Entry*>(buffer) + taken, count - taken,
                       sources == nullptr ? nullptr : sources + taken);
@@ -143,7 +149,7 @@ ssize_t CompletionQueue::read(void* buffer, std::size_t count, fi_addr_t* source
   return count == 0 && has_entries() ? 0 : -FI_EAGAIN;
 }
 
-bool CompletionQueue::has_entries() {
+[[gnu::noinline]] bool CompletionQueue::has_entries() {
   const auto lock = waitable_.set.lock();
   return std::ranges::any_of(sources_, [](const Source& source) {
     return with(source, [](const Completions& completions) { return completions.size() > 0; });

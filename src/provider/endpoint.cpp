@@ -117,11 +117,17 @@ fi_addr_t source_of(const engine::Peer* peer) {
   return peer == nullptr ? FI_ADDR_NOTAVAIL : peer->label;
 }
 
-Completions::Entry entry_for(const engine::Completion& completion) {
-  const std::uint64_t flags = (completion.cookie & ~(cookie::report | cookie::uncounted)) |
-                              (completion.has_data ? FI_REMOTE_CQ_DATA : 0);
-  return {{completion.context, flags, completion.size, completion.buffer, completion.data, completion.tag},
-          source_of(completion.peer)};
+/// Field by field: a copy of a whole entry would load in wide words what was just stored in narrow ones.
+void fill(Completions::Entry& entry, const engine::Completion& completion) {
+  entry.fields.op_context = completion.context;
+  entry.fields.flags = (completion.cookie & ~(cookie::report | cookie::uncounted)) |
+                       (completion.has_data ? FI_REMOTE_CQ_DATA : 0);
+  entry.fields.len = completion.size;
+  entry.fields.buf = completion.buffer;
+  entry.fields.data = completion.data;
+  entry.fields.tag = completion.tag;
+  entry.source = source_of(completion.peer);
+  entry.failed = false;
 }
 
 }  // namespace
@@ -345,13 +351,13 @@ void Endpoint::remove_peer(fi_addr_t index) {
   }
 }
 
-ssize_t Endpoint::refuse(Errc reason) {
+[[gnu::noinline]] ssize_t Endpoint::refuse(Errc reason) {
   // Some programs retry without polling.
   if (reason == Errc::again) worker_->progress();
   return -fabric_errno(reason);
 }
 
-void Endpoint::count(std::uint64_t flags, bool failed) {
+[[gnu::noinline]] void Endpoint::count(std::uint64_t flags, bool failed) {
   for (std::size_t i = 0; i < counted.size(); ++i) {
     if ((flags & counted[i]) != 0 && counters_[i]) counters_[i]->count(failed);
   }
@@ -363,7 +369,7 @@ void Endpoint::on_complete(const engine::Completion& completion) {
   const std::uint64_t flags = completion.cookie;
   if (counts_ && (flags & cookie::uncounted) == 0) count(flags, false);
   Completions* completions = ((flags & FI_RECV) != 0 ? receive_ : transmit_).completions;
-  if ((flags & cookie::report) != 0 && completions != nullptr) completions->push() = entry_for(completion);
+  if ((flags & cookie::report) != 0 && completions != nullptr) fill(completions->push(), completion);
 }
 
 [[gnu::noinline]] void Endpoint::complete_rarely(const engine::Completion& completion) {
@@ -373,7 +379,8 @@ void Endpoint::on_complete(const engine::Completion& completion) {
   // The release of a buffer is reported whatever was asked, or the program would never get it back.
   Completions* completions = ((flags & FI_RECV) != 0 ? receive_ : transmit_).completions;
   if (completions == nullptr) return;
-  Completions::Entry entry = entry_for(completion);
+  Completions::Entry entry{};
+  fill(entry, completion);
   if (completion.released)
     entry.fields.flags = FI_MULTI_RECV | (completion.has_message || failed ? entry.fields.flags : 0);
   entry.failed = failed;

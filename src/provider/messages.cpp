@@ -79,14 +79,15 @@ struct Sends {
         endpoint.transmit_manner(kind));
   }
 
-  static ssize_t buffer(fid_ep* handle, const void* buffer, std::size_t size, void* descriptor,
-                        fi_addr_t destination, Tag... tag, void* context) {
+  [[gnu::flatten]] static ssize_t buffer(fid_ep* handle, const void* buffer, std::size_t size,
+                                         void* descriptor, fi_addr_t destination, Tag... tag, void* context) {
     return one(handle, buffer, size, {.descriptor = descriptor, .address = destination, .context = context},
                Endpoint::of(handle).transmit_manner(kind), tag...);
   }
 
-  static ssize_t with_data(fid_ep* handle, const void* buffer, std::size_t size, void* descriptor,
-                           std::uint64_t data, fi_addr_t destination, Tag... tag, void* context) {
+  [[gnu::flatten]] static ssize_t with_data(fid_ep* handle, const void* buffer, std::size_t size,
+                                            void* descriptor, std::uint64_t data, fi_addr_t destination,
+                                            Tag... tag, void* context) {
     Manner manner = Endpoint::of(handle).transmit_manner(kind);
     manner.options |= option::has_data;
     return one(handle, buffer, size,
@@ -94,14 +95,14 @@ struct Sends {
                tag...);
   }
 
-  static ssize_t inject(fid_ep* handle, const void* buffer, std::size_t size, fi_addr_t destination,
-                        Tag... tag) {
+  [[gnu::flatten]] static ssize_t inject(fid_ep* handle, const void* buffer, std::size_t size,
+                                         fi_addr_t destination, Tag... tag) {
     return one(handle, buffer, size, {.address = destination}, Endpoint::of(handle).inject_manner(kind),
                tag...);
   }
 
-  static ssize_t inject_with_data(fid_ep* handle, const void* buffer, std::size_t size, std::uint64_t data,
-                                  fi_addr_t destination, Tag... tag) {
+  [[gnu::flatten]] static ssize_t inject_with_data(fid_ep* handle, const void* buffer, std::size_t size,
+                                                   std::uint64_t data, fi_addr_t destination, Tag... tag) {
     Manner manner = Endpoint::of(handle).inject_manner(kind);
     manner.options |= option::has_data;
     return one(handle, buffer, size, {.address = destination, .data = data}, manner, tag...);
@@ -132,8 +133,8 @@ struct Receives {
         endpoint.receive_manner(kind));
   }
 
-  static ssize_t buffer(fid_ep* handle, void* buffer, std::size_t size, void* descriptor, fi_addr_t source,
-                        TagAndIgnore... match, void* context) {
+  [[gnu::flatten]] static ssize_t buffer(fid_ep* handle, void* buffer, std::size_t size, void* descriptor,
+                                         fi_addr_t source, TagAndIgnore... match, void* context) {
     const iovec segment{buffer, size};
     return segments(handle, &segment, &descriptor, 1, source, match..., context);
   }

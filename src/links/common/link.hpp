@@ -35,6 +35,8 @@ class Host {
 
   /// Has the link polled within a millisecond, even if the program never calls again.
   virtual void poll_soon() = 0;
+  /// The reason for one poll_soon() since the link's last poll has gone.
+  virtual void poll_no_sooner() {}
 
   // Each connection given to adopt() ends in one of these three, during that call or a later poll.
 

@@ -84,8 +84,7 @@ void Attach::withdraw(link::ExposureId exposure) {
 }
 
 bool Attach::pull(link::PullId id, Bytes bytes, const memory::Buffer& into) {
-  if (!rights_.ours || bytes.size() != sizeof(Ticket)) return false;
-  if (into.placement != nullptr || into.segments.size() != 1 || into.size == 0) return false;
+  if (!can_pull(into) || bytes.size() != sizeof(Ticket)) return false;
   const auto ticket = load<Ticket>(bytes.data());
   if (ticket.grant >= grant_count || ticket.generation == 0 || ticket.size < into.size) return false;
   Grant& grant = inbound_.grants[ticket.grant];
@@ -139,8 +138,9 @@ Attach::Step Attach::advance() {
       return {true, id, false};
     }
     if (now != Standing::finished) return {true};
+    const std::size_t size = pull->size;
     pulls_.erase(pull);
-    return {true, id, true};
+    return {true, id, true, size};
   }
   const auto index = grant_to_help();
   if (index) write_chunk(*index);

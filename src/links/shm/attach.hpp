@@ -29,6 +29,9 @@ class Attach {
   bool pull(link::PullId id, Bytes ticket, const memory::Buffer& into);
   void abandon(link::PullId id);
 
+  [[nodiscard]] bool can_pull(const memory::Buffer& into) const {
+    return rights_.ours && into.placement == nullptr && into.segments.size() == 1 && into.size > 0;
+  }
   [[nodiscard]] bool active() const { return exposed_ != 0 || !pulls_.empty(); }
   /// Whether advance() would do something.
   [[nodiscard]] bool has_work() const;
@@ -37,6 +40,7 @@ class Attach {
     bool worked = false;
     std::optional<link::PullId> ended;
     bool succeeded = false;
+    std::size_t size = 0;
   };
   /// Ends one pull, or copies one chunk.
   Step advance();

@@ -41,6 +41,11 @@ class Ring {
     return size <= to_end ? bytes_ : bytes_ + to_end;
   }
 
+  /// A body ends where a line does, so the bytes of a message of a round size start where one does.
+  [[nodiscard]] std::byte* body_at(std::size_t size) const {
+    return data_at(start_of(size)) + (round_up(size, cache_line) - size);
+  }
+
   void advance(std::size_t size) {
     ++frames_;
     if (!fits_slot(size)) bytes_ = start_of(size) + round_up(size, cache_line);
@@ -65,7 +70,7 @@ class Writer : public Ring {
       bytes_read_ = control_->bytes_read.load(std::memory_order_acquire);
       if (!has_room(size)) return nullptr;
     }
-    return fits_slot(size) ? slot().body.data() : data_at(start_of(size));
+    return fits_slot(size) ? slot().body.data() : body_at(size);
   }
 
   void commit(wire::Header header) {
@@ -74,6 +79,10 @@ class Writer : public Ring {
     slot().header.store(std::bit_cast<std::uint64_t>(header), std::memory_order_release);
     advance(header.size);
   }
+
+  /// Takes a later slot's line from the reader's cache now, so that its frame will not wait for that. A
+  /// reader that then looks at that slot too early has to fetch it back, so this is for bursts only.
+  void prepare_burst() const { prefetch_for_write(&slots_[(frames_ + 8) & (geometry_.slots - 1)]); }
 
  private:
   [[nodiscard]] bool has_room(std::size_t size) const {
@@ -100,7 +109,7 @@ class Reader : public Ring {
   const std::byte* take(wire::Header header) {
     if (header.size > geometry_.max_body()) [[unlikely]]
       return nullptr;
-    const std::byte* body = fits_slot(header.size) ? slot().body.data() : data_at(start_of(header.size));
+    const std::byte* body = fits_slot(header.size) ? slot().body.data() : body_at(header.size);
     advance(header.size);
     return body;
   }

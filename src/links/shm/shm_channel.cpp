@@ -30,7 +30,8 @@ ShmChannel::ShmChannel(Owner& owner, os::Poller& poller, Connection connection, 
       attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights) {
   traits_ = {.link = "shm",
              .reason = shared_.rights.ours
-                           ? "the peer is on this host; large transfers use cross-memory attach"
+                           ? "the peer is on this host; large transfers use cross-memory attach or the ring, "
+                             "whichever is measured faster"
                            : "the peer is on this host; large transfers take two copies because " +
                                  shared_.attach_remark,
              .max_body = 8 * KiB,
@@ -55,6 +56,7 @@ std::byte* ShmChannel::reserve(std::size_t size) {
 
 void ShmChannel::commit(wire::Header header, bool /*more*/) {
   writer_.commit(header);
+  if (++burst_ > 1 && header.type != wire::Type::payload) writer_.prepare_burst();
   notify(false);
 }
 
@@ -97,13 +99,21 @@ void ShmChannel::withdraw(link::ExposureId exposure) {
 }
 
 bool ShmChannel::pull(link::PullId pull, Bytes ticket, const memory::Buffer& into) {
-  if (hung_up_ || !attach_.pull(pull, ticket, into)) return false;
+  if (hung_up_ || !attach_.can_pull(into)) return false;
+  if (chooser_.begin(into.size, os::now()) == Chooser::Way::ring) return false;
+  if (!attach_.pull(pull, ticket, into)) {
+    chooser_.give_up();
+    return false;
+  }
   unsettle();
   notify(true);
   return true;
 }
 
-void ShmChannel::abandon(link::PullId pull) { attach_.abandon(pull); }
+void ShmChannel::abandon(link::PullId pull) {
+  attach_.abandon(pull);
+  chooser_.give_up();
+}
 
 std::optional<std::uint32_t> ShmChannel::lend_descriptor(int descriptor) {
   std::byte carrier{};
@@ -162,6 +172,7 @@ bool ShmChannel::read_frames() {
     } else if (header.type == wire::Type::payload) {
       receiver_->on_payload({body, header.size});
       reader_.release();
+      if (chooser_.arrived(Chooser::Way::ring, header.size)) chooser_.end(os::now());
     } else if (header.type == moved && invitation_) [[unlikely]] {
       reader_.follow_to(*invitation_);
     } else {
@@ -172,6 +183,7 @@ bool ShmChannel::read_frames() {
   reader_.release();
   notify(true);
   used_ = true;
+  burst_ = 0;
   if (!polling_ && shared_.fences && ++streak_ >= streak_to_poll) [[unlikely]] {
     polling_ = true;
     reader_.control().attention.store(Attention::polling, std::memory_order_relaxed);
@@ -203,7 +215,10 @@ bool ShmChannel::accept_invitation() {
 bool ShmChannel::advance_attach() {
   const Attach::Step step = attach_.advance();
   if (step.worked) notify(true);
-  if (step.ended) receiver_->on_pulled(*step.ended, step.succeeded);
+  if (!step.ended) return step.worked;
+  if (!step.succeeded) chooser_.give_up();
+  if (chooser_.arrived(Chooser::Way::attach, step.size)) chooser_.end(os::now());
+  receiver_->on_pulled(*step.ended, step.succeeded);
   return step.worked;
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "links/shm/chooser.hpp"
 #include "links/shm/handshake.hpp"
 #include "links/shm/ring.hpp"
 
@@ -85,6 +86,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool hung_up_ = false;
   bool polling_ = false;  ///< Our attention is Attention::polling.
   bool used_ = false;
+  std::uint32_t burst_ = 0;             ///< Frames written since the last one was read.
   std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
   std::optional<std::size_t> refused_;  ///< The size for which the ring had no room.
   Owner& owner_;
@@ -93,6 +95,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   Shared shared_;
   Attach attach_;
   std::optional<Geometry> invitation_;
+  Chooser chooser_;
   std::uint32_t lent_ = 0;
   std::uint32_t first_borrowed_ = 0;  ///< The number of borrowed_[0].
   std::vector<os::Descriptor> borrowed_;

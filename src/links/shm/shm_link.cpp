@@ -16,6 +16,7 @@ constexpr unsigned most_invitations = 16;
 
 /// The first peers get rings that hold a long burst; a thousand peers still fit in under 64 MiB.
 Geometry geometry_for(std::uint32_t peers) {
+  if (peers < 4) return {1024, MiB};
   if (peers < 8) return {1024, 512 * KiB};
   if (peers < 32) return {512, 256 * KiB};
   if (peers < 64) return {256, 128 * KiB};

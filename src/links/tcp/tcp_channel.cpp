@@ -13,8 +13,12 @@ namespace {
 constexpr std::size_t header_size = sizeof(wire::Header);
 /// Gathered bytes leave as soon as they fill the largest segment that the kernel builds.
 constexpr std::size_t flush_size = 60 * KiB;
-/// From this size, payload is cheaper to move by a call of its own than by one more copy.
+/// From this size, payload is cheaper to send by a call of its own than by one more copy.
 constexpr std::size_t direct_size = 32 * KiB;
+/// From this size, it is also cheaper to receive by a call of its own.
+constexpr std::size_t landing_size = 128 * KiB;
+/// Up to this size, the short segment at the end of each payload is a cost worth joining to the next.
+constexpr std::size_t largest_corked = 256 * KiB;
 constexpr std::size_t max_payload = 4 * MiB;
 constexpr std::size_t bulk_read_ahead = 256;
 constexpr std::size_t max_segments = 256;
@@ -117,7 +121,13 @@ bool TcpChannel::gathering(bool more) const {
 void TcpChannel::hold() {
   if (linked()) return;
   common_.holding.push_back(*this);
-  if (!common_.polling) common_.host.poll_soon();
+  asked_ = !common_.polling;
+  if (asked_) common_.host.poll_soon();
+}
+
+void TcpChannel::stop_holding() {
+  unlink();
+  if (std::exchange(asked_, false) && !common_.polling) common_.host.poll_no_sooner();
 }
 
 void TcpChannel::commit(wire::Header header, bool more) {
@@ -153,25 +163,30 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
     store(frame, payload_header(owed_));
     end_ += header_size;
   }
+  const bool cork = !local_ && gathering(more) && total <= largest_corked;
   const std::size_t held = end_ - begin_;
   parts[0] = {held > 0 ? output_->data() + begin_ : nullptr, held};
-  const std::size_t sent = send(std::span(parts).first(payload.size() + 1));
+  const std::size_t sent = send(std::span(parts).first(payload.size() + 1), cork);
+  // A whole segment's worth has pushed out whatever was corked before.
+  if (!cork || sent >= 64 * KiB) stop_holding();
   consume(std::min(sent, held));
   const std::size_t taken = sent - std::min(sent, held);
   owed_ -= taken;
   // A short count promises a wake-up, also where the limits above were the cause.
-  if (taken < total && !full_) hold();
+  if ((taken < total && !full_) || corked_) hold();
   return taken;
 }
 
 /// Returns how many bytes need not be offered again.
-std::size_t TcpChannel::send(memory::Segments segments) {
+std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
   const std::size_t total = memory::total_size(segments);
   if (broken_) return total;
   sent_in_poll_ = common_.polling ? 0 : common_.polls;
   unanswered_ = !local_;
+  corked_ = cork;
   const ssize_t count =
-      segments.size() == 1
+      cork ? os::send_corked(socket_.get(), segments)
+      : segments.size() == 1
           ? os::send_bytes(socket_.get(), {static_cast<std::byte*>(segments[0].iov_base), total})
           : os::send_segments(socket_.get(), segments);
   if (count < 0 && count != -EAGAIN && count != -EINTR) {
@@ -196,7 +211,8 @@ void TcpChannel::consume(std::size_t size) {
 }
 
 void TcpChannel::flush() {
-  unlink();
+  stop_holding();
+  if (begin_ == end_ && std::exchange(corked_, false)) os::push_corked(socket_.get());
   if (begin_ == end_ || full_) return;
   const iovec held{output_->data() + begin_, end_ - begin_};
   consume(send({&held, 1}));
@@ -306,7 +322,7 @@ void TcpChannel::parse(Bytes bytes) {
     const auto header = load<wire::Header>(bytes.data());
     if (header.type == wire::Type::payload) {
       payload_left_ = header.size;
-      bulk_ = header.size >= direct_size;
+      bulk_ = header.size >= landing_size;
       bytes = bytes.subspan(header_size);
     } else if (header.size > max_body) {
       end(make_error(Errc::protocol, "it sent a frame of {} bytes, over the limit of {}", header.size,

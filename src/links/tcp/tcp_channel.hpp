@@ -44,6 +44,7 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   /// Reads the socket and delivers what it held. True if it held anything.
   bool read();
   void flush();
+  [[nodiscard]] bool bulk() const { return bulk_; }
 
   /// A socket that is read at every poll is faster outside the poller, which each arrival would have to mark.
   void set_watched(bool watched);
@@ -58,8 +59,9 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   void set_full(bool full);
   [[nodiscard]] bool gathering(bool more) const;
   void hold();
+  void stop_holding();
   std::byte* room(std::size_t size);
-  std::size_t send(memory::Segments segments);
+  std::size_t send(memory::Segments segments, bool cork = false);
   void consume(std::size_t size);
   std::size_t copy_payload(memory::Segments segments, std::size_t total, bool more);
   ssize_t read_once(bool& drained);
@@ -71,6 +73,8 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   bool local_;
   bool watched_ = true;
   bool full_ = false;
+  bool corked_ = false;  ///< The kernel holds the end of the last write.
+  bool asked_ = false;   ///< We hold bytes, and have asked for a poll.
   bool broken_ = false;  ///< A write failed. Output is dropped, and reading finds the end.
   std::uint32_t events_ = EPOLLIN;
 

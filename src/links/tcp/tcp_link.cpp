@@ -35,7 +35,9 @@ class TcpLink final : public Link {
 
   bool poll() override {
     ++common_.polls;
+    common_.polling = true;
     bool worked = flush();
+    common_.polling = false;
     if (common_.retirements) [[unlikely]]
       remove_retired();
     if (worked || common_.full > 0) quiet_polls_ = 0;
@@ -85,6 +87,8 @@ class TcpLink final : public Link {
     TcpChannel* heard = common_.last_heard;
     if (heard == nullptr) return worked;
     if (std::exchange(candidate_, heard) != heard) favour(nullptr);
+    // A read takes the socket's lock, for which the segments of a large payload would have to queue.
+    if (heard->bulk()) favour(nullptr);
     if (++streak_ == streak_to_favour) favour(heard);
     return true;
   }

@@ -1,0 +1,62 @@
+#include "links/shm/chooser.hpp"
+
+#include <utility>
+
+#include "base/bytes.hpp"
+
+namespace sennit::links::shm {
+namespace {
+
+constexpr unsigned runs_before_first_trial = 2;
+constexpr unsigned runs_between_trials = 48;
+/// The first run after a change of way finds the caches as the other way left them.
+constexpr unsigned runs_in_trial = 2;
+/// Trials that lose take at most one part in this many of the time.
+constexpr double patience = 64;
+/// A stream that never pauses is timed in stretches of this size.
+constexpr std::size_t longest_run = 256 * MiB;
+
+}  // namespace
+
+Chooser::Way Chooser::begin(std::size_t size, os::Time now) {
+  if (left_ > 0 && total_ >= longest_run && total_ > left_) end(now);
+  if (left_ == 0) {
+    class_ = &classes_[size < 512 * KiB ? 0 : size < 4 * MiB ? 1 : 2];
+    const auto& [attach, ring] = class_->cost;
+    const bool ring_leads = ring > 0 && ring < attach;
+    if (class_->trials_left == 0) {
+      const bool due = class_->runs >= (ring > 0 ? runs_between_trials : runs_before_first_trial) &&
+                       now >= class_->next_trial;
+      class_->trials_left = due ? runs_in_trial : 0;
+      class_->tried = ring_leads ? Way::attach : Way::ring;
+    }
+    way_ = class_->trials_left > 0 ? class_->tried : ring_leads ? Way::ring : Way::attach;
+    total_ = 0;
+    started_ = now;
+  }
+  total_ += size;
+  left_ += size;
+  return way_;
+}
+
+void Chooser::end(os::Time now) {
+  const auto bytes = static_cast<double>(total_ - std::exchange(left_, 0));
+  const double sample = std::chrono::duration<double, std::nano>(now - started_).count() / bytes;
+  double& cost = class_->cost[static_cast<std::size_t>(way_)];
+  if (class_->trials_left == 0) {
+    ++class_->runs;
+    // One preemption must not outweigh many runs.
+    cost = cost == 0       ? sample
+           : sample < cost ? (cost + sample) / 2
+                           : (7 * cost + std::min(sample, 4 * cost)) / 8;
+    return;
+  }
+  cost = class_->trials_left-- == runs_in_trial ? sample : std::min(cost, sample);
+  const double usual = class_->cost[1 - static_cast<std::size_t>(way_)];
+  if (sample > 8 * usual) class_->trials_left = 0;
+  class_->runs = 0;
+  class_->next_trial = now + std::chrono::nanoseconds(
+                                 static_cast<std::int64_t>(patience * std::max(0.0, sample - usual) * bytes));
+}
+
+}  // namespace sennit::links::shm
