@@ -185,6 +185,7 @@ class Worker final : links::Host, engine::Environment, Background::Client {
   void on_event(const links::Identified& event);
   void on_event(links::Connected& event);
   void on_event(const links::DialFailed& event);
+  void on_event(links::StreamOffered& event);
   void adopt(Record& record, links::Connection connection);
   void activate(links::Link& link);
   void set_joining(Record& record, bool joining);

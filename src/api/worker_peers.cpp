@@ -86,6 +86,10 @@ void Worker::on_event(const links::DialFailed& event) {
   if (settings_.verbose) print_line(record->peer.failure()->what());
 }
 
+void Worker::on_event(links::StreamOffered& event) {
+  if (tcp_) tcp_->adopt_stream(event.token, std::move(event.socket));
+}
+
 void Worker::on_event(links::Connected& event) {
   Record* known = directory_.find(event.identity);
   if (event.identity == connector_->identity()) {
@@ -176,6 +180,7 @@ void Worker::on_failed(std::uint64_t serial, const Error& reason) {
 
 void Worker::on_ended(engine::Peer& peer) {
   Record& record = Record::of(peer);
+  if (peer.channel() != nullptr) record.reason = peer.channel()->traits().reason;
   set_joining(record, false);
   directory_.retire(record);
   untidy_ = true;

@@ -34,6 +34,12 @@ void Poller::change(int descriptor, std::uint32_t events, Watcher* watcher) {
   control(epoll_.get(), EPOLL_CTL_MOD, descriptor, events, watcher);
 }
 
+void Poller::update(int descriptor, std::uint32_t before, std::uint32_t after, Watcher* watcher) {
+  if (after == before) return;
+  if (after == 0) return remove(descriptor, watcher);
+  control(epoll_.get(), before == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, descriptor, after, watcher);
+}
+
 void Poller::remove(int descriptor, const Watcher* watcher) noexcept {
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
   for (epoll_event& event : fetched_) {

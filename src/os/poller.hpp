@@ -29,6 +29,8 @@ class Poller {
   /// `watcher` may be null in a poller that is only slept on.
   void add(int descriptor, std::uint32_t events, Watcher* watcher);
   void change(int descriptor, std::uint32_t events, Watcher* watcher);
+  /// Adds, changes or removes it, as the step from the events `before` to `after` needs.
+  void update(int descriptor, std::uint32_t before, std::uint32_t after, Watcher* watcher);
   /// Safe from inside on_ready: events already fetched for that watcher are dropped.
   void remove(int descriptor, const Watcher* watcher) noexcept;
 

@@ -85,13 +85,6 @@ tcp_info state_of(int socket) {
   return state;
 }
 
-tcp_info info_of(int socket) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
-  return info;
-}
-
 /// BBR spaces segments out with a timer and slows down to probe, which within a cluster only delays bursts.
 /// On longer paths, and for every other algorithm, the host's choice stands.
 void avoid_pacing_nearby(int socket) {
@@ -99,7 +92,7 @@ void avoid_pacing_nearby(int socket) {
   std::array<char, 17> name{};
   socklen_t size = name.size() - 1;
   getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
-  if (!std::string_view(name.data()).starts_with("bbr") || info_of(socket).tcpi_min_rtt > nearby_us) return;
+  if (!std::string_view(name.data()).starts_with("bbr") || state_of(socket).tcpi_min_rtt > nearby_us) return;
   // Reno is the one that every process may choose.
   for (const std::string_view other : {"cubic", "reno"}) {
     if (setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
@@ -236,6 +229,8 @@ std::size_t unacknowledged(int socket) {
   int count = 0;
   return ioctl(socket, SIOCOUTQ, &count) == 0 ? static_cast<std::size_t>(count) : 0;
 }
+
+bool peer_has_room(int socket) { return state_of(socket).tcpi_snd_wnd >= 48 * KiB; }
 
 bool hung_up(int socket) {
   pollfd entry{.fd = socket, .events = POLLRDHUP};

@@ -12,13 +12,15 @@ namespace {
 using Magic = std::array<char, 6>;
 constexpr Magic magic{'S', 'E', 'N', 'N', 'I', 'T'};
 
+constexpr std::uint64_t stream_mode = 2;
+
 enum class Verdict : std::uint64_t { go_on, other_version, other_endpoint, no_key };
 
 /// Hello and Challenge share this layout, which no later version may change.
 struct Opening {
   Magic magic;
   std::uint16_t version;
-  std::uint64_t mode;  ///< Hello: 1 if keyed. Challenge: a Verdict.
+  std::uint64_t mode;  ///< Hello: 1 if keyed, or stream_mode. Challenge: a Verdict.
   Identity sender;
   Identity target;
   std::array<std::byte, 16> nonce;
@@ -49,6 +51,24 @@ Key key_of(const Secret& secret) {
 void append(std::vector<std::byte>& to, Bytes bytes) { to.insert(to.end(), bytes.begin(), bytes.end()); }
 
 }  // namespace
+
+StreamToken token_of_stream(const StreamToken& invitation, std::uint64_t stream) {
+  StreamToken token{};
+  crypto_generichash(reinterpret_cast<unsigned char*>(token.data()), token.size(),
+                     reinterpret_cast<const unsigned char*>(&stream), sizeof stream,
+                     reinterpret_cast<const unsigned char*>(invitation.data()), invitation.size());
+  return token;
+}
+
+bool same_token(const StreamToken& one, const StreamToken& other) {
+  return sodium_memcmp(one.data(), other.data(), one.size()) == 0;
+}
+
+std::vector<std::byte> stream_opening(const StreamToken& token) {
+  std::vector<std::byte> bytes;
+  append(bytes, bytes_of(Opening{magic, version, stream_mode, {}, {}, token}));
+  return bytes;
+}
 
 Greeting::Greeting(const Credentials& own) : own_(own), dialer_(false) {
   expect(Stage::hello, sizeof(Opening));
@@ -121,6 +141,10 @@ void Greeting::feed(Bytes bytes) {
 
 void Greeting::on_hello() {
   const auto hello = load<Opening>(input_.data());
+  if (hello.version == version && hello.mode == stream_mode) {
+    token_ = hello.nonce;
+    return expect(Stage::stream, 0);
+  }
   append(transcript_, input_);
   keyed_ = hello.mode == 1;
   peer_ = hello.sender;

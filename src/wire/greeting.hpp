@@ -47,6 +47,14 @@ struct Credentials {
   Details details;
 };
 
+/// Lets one further connection join a pair's. The listener makes it up and sends it on the main connection.
+using StreamToken = std::array<std::byte, 16>;
+/// The token of one of several streams that were invited together.
+StreamToken token_of_stream(const StreamToken& invitation, std::uint64_t stream);
+bool same_token(const StreamToken& one, const StreamToken& other);
+/// All that such a connection says in place of a greeting.
+std::vector<std::byte> stream_opening(const StreamToken& token);
+
 class Greeting {
  public:
   /// Listens.
@@ -63,6 +71,7 @@ class Greeting {
     choice,
     chosen,
     passed_over,
+    stream,  ///< It was no greeting, but a stream's opening.
   };
 
   [[nodiscard]] Stage stage() const { return stage_; }
@@ -76,6 +85,7 @@ class Greeting {
   /// A dialer has it from the end of the challenge stage; for a listener it is proved from `choosing` on.
   [[nodiscard]] const Identity& peer() const { return peer_; }
   [[nodiscard]] const Details& peer_details() const { return peer_details_; }
+  [[nodiscard]] const StreamToken& token() const { return token_; }
   [[nodiscard]] bool leader() const { return own_.identity < peer_; }
 
  private:
@@ -97,6 +107,7 @@ class Greeting {
   Key key_{};
   Identity peer_;
   Details peer_details_;
+  StreamToken token_{};
   Stage stage_ = Stage::hello;
   std::size_t wanted_ = 0;
   std::vector<std::byte> input_;

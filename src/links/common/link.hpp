@@ -10,6 +10,7 @@
 #include "link/channel.hpp"
 #include "os/clock.hpp"
 #include "os/poller.hpp"
+#include "wire/greeting.hpp"
 
 namespace sennit::links {
 
@@ -20,6 +21,7 @@ struct Connection {
   std::uint64_t serial = 0;           ///< The host's name for it.
   bool local = false;                 ///< A Unix socket, so the peer is on this host. Otherwise TCP.
   bool leader = false;                ///< True at exactly one of the two ends.
+  bool dialled = false;               ///< This end made it.
   std::vector<std::byte> peer_offer;  ///< What the ofi link at the other end returned from offer().
   std::string remarks;                ///< Why better links were passed over; part of Traits::reason.
 };
@@ -64,6 +66,9 @@ class Link {
 
   /// Both ends call this on the same link. If it throws, the connection has failed.
   virtual void adopt(Connection connection) = 0;
+
+  /// Takes a further connection that one of its channels has invited. Any other is closed.
+  virtual void adopt_stream(const wire::StreamToken& token, os::Descriptor socket);
 
   /// Sends what was held back and delivers what has arrived, within a budget. True if anything happened.
   /// It is called only from the first adopt() on, so a link that serves no peer costs nothing.

@@ -412,6 +412,7 @@ bool Connector::identify(Attempt& attempt) {
 
 void Connector::conclude(Attempt& attempt) {
   const wire::Greeting& greeting = attempt.greeting;
+  if (greeting.stage() == Stage::stream) return report_(StreamOffered{greeting.token(), attempt.leave()});
   if (greeting.stage() == Stage::passed_over) {
     // The chosen connection is about to end this dial, unless the peer has yet to notice that it is dead.
     if (attempt.dial != nullptr) {
@@ -429,11 +430,13 @@ void Connector::conclude(Attempt& attempt) {
                  std::min(settings_.peer_timeout, std::chrono::milliseconds(details.peer_timeout_ms)));
   }
   connected_.insert(greeting.peer());
+  const bool dialled = attempt.dial != nullptr;
   report_(Connected{greeting.peer(),
                     details,
                     {.socket = attempt.leave(),
                      .local = attempt.local,
                      .leader = greeting.leader(),
+                     .dialled = dialled,
                      .peer_offer = details.offer}});
 }
 

@@ -33,7 +33,13 @@ struct DialFailed {
   Error reason;
 };
 
-using ConnectorEvent = std::variant<Identified, Connected, DialFailed>;
+/// A connection that claims to be a further stream of a pair's; only the link can tell whether it is.
+struct StreamOffered {
+  wire::StreamToken token;
+  os::Descriptor socket;
+};
+
+using ConnectorEvent = std::variant<Identified, Connected, DialFailed, StreamOffered>;
 
 /// One thread calls run(), and events come from inside it. Any thread may call dial() and forget().
 class Connector {

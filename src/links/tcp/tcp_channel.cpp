@@ -31,7 +31,10 @@ wire::Header payload_header(std::size_t size) {
 }  // namespace
 
 TcpChannel::TcpChannel(Common& common, Connection connection)
-    : common_(common), socket_(std::move(connection.socket)), local_(connection.local) {
+    : common_(common),
+      socket_(std::move(connection.socket)),
+      local_(connection.local),
+      dialled_(connection.dialled) {
   const auto remote = os::remote_address(socket_.get());
   std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
   if (!connection.remarks.empty()) reason += "; " + connection.remarks;
@@ -49,6 +52,9 @@ void TcpChannel::close() {
   set_full(false);
   update_events();
   unlink();
+  if (lanes_ && lanes_->full()) --common_.full;
+  // The lanes live as long as the channel, since this may run inside an event of theirs.
+  if (lanes_) lanes_->close();
   socket_.reset();
   common_.retirements = true;
   if (common_.last_heard == this) common_.last_heard = nullptr;
@@ -73,21 +79,14 @@ void TcpChannel::set_full(bool full) {
 }
 
 void TcpChannel::update_events() {
-  const std::uint32_t events = (watched_ ? EPOLLIN : 0U) | (full_ ? EPOLLOUT : 0U);
-  if (events == events_) return;
-  os::Poller& poller = common_.host.poller();
-  if (events == 0) {
-    poller.remove(socket_.get(), this);
-  } else if (events_ == 0) {
-    poller.add(socket_.get(), events, this);
-  } else {
-    poller.change(socket_.get(), events, this);
-  }
+  const std::uint32_t events = (watched_ && !awaiting_lane_ ? EPOLLIN : 0U) | (full_ ? EPOLLOUT : 0U);
+  common_.host.poller().update(socket_.get(), events_, events, this);
   events_ = events;
 }
 
 void TcpChannel::on_ready(std::uint32_t events) {
   if ((events & EPOLLOUT) != 0) {
+    judge_network(false);
     set_full(false);
     flush();
   }
@@ -153,6 +152,9 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   if (full_) return 0;
   const std::size_t total = memory::total_size(segments);
   if (owed_ == 0 && total < direct_size && gathering(more)) return copy_payload(segments, total, more);
+  if (!untold_.empty()) [[unlikely]]
+    append_untold();
+  if (striping_ && owed_ == 0 && total >= direct_size) return stripe(segments, total);
 
   std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const memory::Segments payload =
@@ -173,7 +175,7 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   const std::size_t taken = sent - std::min(sent, held);
   owed_ -= taken;
   // A short count promises a wake-up, also where the limits above were the cause.
-  if ((taken < total && !full_) || corked_) hold();
+  if ((taken < total && !full_) || corked_ || !untold_.empty()) hold();
   return taken;
 }
 
@@ -190,14 +192,21 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
           ? os::send_bytes(socket_.get(), {static_cast<std::byte*>(segments[0].iov_base), total})
           : os::send_segments(socket_.get(), segments);
   if (count < 0 && count != -EAGAIN && count != -EINTR) {
-    broken_ = true;
-    // After an error of our own, such as a bad pointer, the socket is healthy and no read would end.
-    shutdown(socket_.get(), SHUT_RDWR);
+    break_off();
     return total;
   }
   const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
-  if (sent < total) set_full(true);
+  if (sent < total) {
+    set_full(true);
+    judge_network(true);
+  }
   return sent;
+}
+
+void TcpChannel::break_off() {
+  broken_ = true;
+  // After an error of our own, such as a bad pointer, the socket is healthy and no read would end.
+  shutdown(socket_.get(), SHUT_RDWR);
 }
 
 void TcpChannel::consume(std::size_t size) {
@@ -212,6 +221,8 @@ void TcpChannel::consume(std::size_t size) {
 
 void TcpChannel::flush() {
   stop_holding();
+  if (!untold_.empty()) [[unlikely]]
+    append_untold();
   if (begin_ == end_ && std::exchange(corked_, false)) os::push_corked(socket_.get());
   if (begin_ == end_ || full_) return;
   const iovec held{output_->data() + begin_, end_ - begin_};
@@ -221,7 +232,11 @@ void TcpChannel::flush() {
 std::size_t TcpChannel::undelivered() {
   if (broken_) return 0;
   // What a Unix socket holds survives this process.
-  return end_ - begin_ + (local_ ? 0 : os::unacknowledged(socket_.get()));
+  return end_ - begin_ + (local_ ? 0 : unacknowledged());
+}
+
+std::size_t TcpChannel::unacknowledged() const {
+  return os::unacknowledged(socket_.get()) + (striping_ ? lanes_->unacknowledged() : 0);
 }
 
 // The kernel's own probes stop while it has bytes to send, and its limit on those would also end a peer
@@ -229,7 +244,7 @@ std::size_t TcpChannel::undelivered() {
 bool TcpChannel::check_network(std::chrono::milliseconds elapsed) {
   if (!unanswered_ || retired()) return false;
   const std::uint32_t received = os::segments_received(socket_.get());
-  unanswered_ = os::unacknowledged(socket_.get()) > 0;
+  unanswered_ = unacknowledged() > 0;
   const bool heard = std::exchange(segments_received_, received) != received;
   if (!unanswered_) {
     silence_.reset();
@@ -253,8 +268,13 @@ bool TcpChannel::check_network(std::chrono::milliseconds elapsed) {
 
 bool TcpChannel::read() {
   bool drained = false;
-  for (unsigned reads = 0; reads < reads_per_poll && !drained && !retired(); ++reads) {
-    const ssize_t count = read_once(drained);
+  // No event would bring us back to markers that have been read already.
+  for (unsigned reads = 0; ((reads < reads_per_poll && !drained) || lane_left_ > 0) && !retired(); ++reads) {
+    if (lane_left_ > 0 && reads >= 4 * reads_per_poll) {
+      await_lane(true);
+      break;
+    }
+    const ssize_t count = lane_left_ > 0 ? read_lane() : read_once(drained);
     if (count > 0) continue;
     if (count == -EAGAIN || count == -EINTR) return reads > 0;
     if (count == -ETIMEDOUT || count == -EHOSTUNREACH || count == -ENETUNREACH) {
@@ -310,7 +330,7 @@ ssize_t TcpChannel::read_once(bool& drained) {
 void TcpChannel::parse(Bytes bytes) {
   const bool was_bulk = std::exchange(bulk_, bulk_ && payload_left_ > 0);
   const bool short_read = bytes.size() < bulk_read_ahead;
-  while (!bytes.empty() && !retired()) {
+  while (!bytes.empty() && lane_left_ == 0 && !retired()) {
     if (payload_left_ > 0) {
       const std::size_t piece = std::min(payload_left_, bytes.size());
       payload_left_ -= piece;
@@ -328,14 +348,18 @@ void TcpChannel::parse(Bytes bytes) {
       end(make_error(Errc::protocol, "it sent a frame of {} bytes, over the limit of {}", header.size,
                      max_body));
     } else if (bytes.size() >= header_size + header.size) {
-      receiver_->on_frame(header, bytes.data() + header_size);
+      if (header.type < wire::Type::first_private) [[likely]] {
+        receiver_->on_frame(header, bytes.data() + header_size);
+      } else if (!on_private(header, bytes.data() + header_size)) {
+        end({Errc::protocol, "it sent a frame about further streams that breaks the wire format"});
+      }
       bytes = bytes.subspan(header_size + header.size);
     } else {
       break;
     }
   }
   // A lone acknowledgement between large messages does not end the pattern.
-  bulk_ = bulk_ || (was_bulk && short_read);
+  bulk_ = bulk_ || (was_bulk && short_read) || lane_left_ > 0;
   partial_.assign(bytes.begin(), bytes.end());
 }
 

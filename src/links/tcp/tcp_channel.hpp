@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/list.hpp"
-#include "links/common/link.hpp"
+#include "links/tcp/lanes.hpp"
 
 namespace sennit::links::tcp {
 
@@ -22,7 +22,7 @@ struct Common {
   std::uint64_t polls = 1;
   bool polling = false;
   bool retirements = false;
-  unsigned full = 0;         ///< Channels that wait for their socket to take more.
+  unsigned full = 0;         ///< Sockets that a channel waits to write to.
   List<TcpChannel> holding;  ///< Channels with bytes to send at the next poll.
   TcpChannel* last_heard = nullptr;
   Storage input;
@@ -49,6 +49,9 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   /// A socket that is read at every poll is faster outside the poller, which each arrival would have to mark.
   void set_watched(bool watched);
 
+  /// Takes the socket if the token is that of a lane that this channel has invited.
+  bool accept_lane(const wire::StreamToken& token, os::Descriptor& socket);
+
   /// Ends the channel if sent bytes have long had no answer. True while some are unanswered.
   bool check_network(std::chrono::milliseconds elapsed);
   [[nodiscard]] bool retired() const { return receiver_ == nullptr; }
@@ -66,11 +69,30 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   std::size_t copy_payload(memory::Segments segments, std::size_t total, bool more);
   ssize_t read_once(bool& drained);
   void parse(Bytes bytes);
+  void break_off();
   void end(const Error& reason);
+  [[nodiscard]] std::size_t unacknowledged() const;
+
+  // tcp_channel_lanes.cpp
+  struct LaneWatcher final : os::Watcher {
+    explicit LaneWatcher(TcpChannel& watched) : channel(watched) {}
+    void on_ready(std::uint32_t events) override;
+    TcpChannel& channel;
+  };
+  void judge_network(bool full);
+  void invite_lanes(std::size_t most);
+  void start_striping();
+  void tell(wire::Header header, Bytes body);
+  void append_untold();
+  bool on_private(wire::Header header, const std::byte* body);
+  std::size_t stripe(memory::Segments segments, std::size_t total);
+  ssize_t read_lane();
+  void await_lane(bool waiting);
 
   Common& common_;
   os::Descriptor socket_;
   bool local_;
+  bool dialled_;
   bool watched_ = true;
   bool full_ = false;
   bool corked_ = false;  ///< The kernel holds the end of the last write.
@@ -87,6 +109,16 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   std::vector<std::byte> partial_;  ///< The start of a frame whose end has not arrived.
   std::size_t payload_left_ = 0;
   bool bulk_ = false;  ///< The last frames were large, so reading far ahead would only add a copy.
+
+  std::unique_ptr<Lanes> lanes_;
+  LaneWatcher lane_watcher_{*this};
+  std::vector<std::byte> untold_;  ///< Frames of our own that have yet to join the output.
+  bool striping_ = false;
+  bool awaiting_lane_ = false;
+  std::size_t lane_ = 0;
+  std::size_t lane_left_ = 0;  ///< The next bytes, which are on that lane.
+  unsigned long_waits_ = 0;
+  os::Time full_since_;
 
   bool unanswered_ = false;
   std::uint32_t segments_received_ = 0;

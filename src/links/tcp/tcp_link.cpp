@@ -33,6 +33,12 @@ class TcpLink final : public Link {
     common_.host.on_channel(serial, channel);
   }
 
+  void adopt_stream(const wire::StreamToken& token, os::Descriptor socket) override {
+    for (const auto& channel : channels_) {
+      if (channel->accept_lane(token, socket)) return;
+    }
+  }
+
   bool poll() override {
     ++common_.polls;
     common_.polling = true;
