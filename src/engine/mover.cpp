@@ -95,7 +95,7 @@ void Engine::fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t f
   if (sink.buffer.size == 0) return finish(sink, Errc::ok);
   const bool device_ticket = (flags & wire::flag::device_ticket) != 0;
   if (sink.buffer.placement != nullptr) return devices_->fill(sink, ticket, device_ticket);
-  if (!ticket.empty() && !device_ticket &&
+  if (!ticket.empty() && !device_ticket && sink.peer->channel_->prefers_pull(sink.buffer) &&
       sink.peer->channel_->pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
   } else {

@@ -80,6 +80,8 @@ class Channel {
   /// Called once for each exposure. When it returns, the peer no longer touches the buffer, and a pull that
   /// had not read all its bytes by then does not succeed.
   virtual void withdraw(ExposureId exposure);
+  /// Asked once before each pull of host memory. False if the link expects streaming to be faster now.
+  virtual bool prefers_pull(const memory::Buffer& /*into*/) { return true; }
   /// Starts to fill `into` from the start of the peer's exposed buffer. False if it cannot. The ticket comes
   /// from the peer, so it is checked, and it is valid only during the call.
   virtual bool pull(PullId pull, Bytes ticket, const memory::Buffer& into);

@@ -40,10 +40,14 @@ TEST(Simulation, AgreesWithTheReference) {
 TEST(Index, KeepsEachQueueInOrderThroughGrowthAndRemoval) {
   struct Item {
     engine::Pattern pattern;
-    engine::Index::Hook hook;
+    engine::IndexHook<Item> hook;
+  };
+  struct Access {
+    static engine::IndexHook<Item>& hook(Item& item) { return item.hook; }
+    static const engine::Pattern& pattern(const Item& item) { return item.pattern; }
   };
   Random random(1);
-  engine::Index index;
+  engine::Index<Item, Access> index;
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::list<Item>> reference;
   for (unsigned step = 0; step < 60'000; ++step) {
     // Tags that differ only in their low or their high bits, as MPI's do.
@@ -52,11 +56,10 @@ TEST(Index, KeepsEachQueueInOrderThroughGrowthAndRemoval) {
     std::list<Item>& queue = reference[{pattern.tag, pattern.ignore}];
     ASSERT_EQ(index.front(pattern), queue.empty() ? nullptr : &queue.front()) << step;
     if (queue.empty() || random.one_in(3)) {
-      Item& item = queue.emplace_back(Item{pattern});
-      index.push_back(pattern, item.hook, &item);
+      index.push_back(queue.emplace_back(Item{pattern}));
     } else {
       const auto item = std::next(queue.begin(), random.below(queue.size()));
-      index.remove(pattern, item->hook);
+      index.remove(*item);
       queue.erase(item);
     }
   }

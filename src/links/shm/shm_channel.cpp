@@ -98,10 +98,12 @@ void ShmChannel::withdraw(link::ExposureId exposure) {
   notify(true);
 }
 
+bool ShmChannel::prefers_pull(const memory::Buffer& into) {
+  return attach_.can_pull(into) && chooser_.begin(into.size, os::now()) == Chooser::Way::attach;
+}
+
 bool ShmChannel::pull(link::PullId pull, Bytes ticket, const memory::Buffer& into) {
-  if (hung_up_ || !attach_.can_pull(into)) return false;
-  if (chooser_.begin(into.size, os::now()) == Chooser::Way::ring) return false;
-  if (!attach_.pull(pull, ticket, into)) {
+  if (hung_up_ || !attach_.pull(pull, ticket, into)) {
     chooser_.give_up();
     return false;
   }

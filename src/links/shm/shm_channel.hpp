@@ -30,6 +30,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   std::size_t write_payload(memory::Segments segments, bool more) override;
   std::optional<link::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket) override;
   void withdraw(link::ExposureId exposure) override;
+  bool prefers_pull(const memory::Buffer& into) override;
   bool pull(link::PullId pull, Bytes ticket, const memory::Buffer& into) override;
   void abandon(link::PullId pull) override;
   std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
