@@ -3,6 +3,7 @@ add_library(link_contract OBJECT contract.cpp site.cpp)
 target_include_directories(link_contract PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(link_contract PUBLIC sennit_links_common GTest::gtest)
 target_compile_options(link_contract PRIVATE -O0)
+set_target_properties(link_contract PROPERTIES UNITY_BUILD ON)
 
 sennit_test(link_contract_test SOURCES links_test.cpp
             USES link_contract sennit_links_self sennit_links_shm sennit_links_tcp

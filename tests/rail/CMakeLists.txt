@@ -11,6 +11,7 @@ set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_fol
 sennit_test(rail_test SOURCES link_test.cpp endpoint_test.cpp
             USES link_contract provider_harness sennit_links_ofi sennit_gpu_support strict-fi
             LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
+set_target_properties(strict-fi rail_test PROPERTIES UNITY_BUILD ON)
 
 # The provider's own tests with every peer behind a NIC. The double serves one process, and the longest cases
 # say nothing about a link.

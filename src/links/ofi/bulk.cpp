@@ -35,7 +35,7 @@ void warn_of_copies(const Nic& nic, const memory::Placement* placement, std::str
                           nic.rail.name(), reason));
   } else {
     warn_once("ofi-device",
-              fmt::format("the NIC {} cannot register {} memory ({}), so it is staged through the host.",
+              fmt::format("the NIC {} cannot register {} memory ({}), so it cannot move it directly.",
                           nic.rail.name(), memory::name(placement->kind), reason));
   }
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 
 #include "base/bytes.hpp"
 #include "wire/header.hpp"
@@ -20,7 +21,9 @@ struct Address {
   std::uint32_t size = 0;
   std::array<std::byte, 84> bytes{};
 
-  auto operator<=>(const Address&) const = default;
+  bool operator<(const Address& other) const {
+    return std::tie(size, bytes) < std::tie(other.size, other.bytes);
+  }
 };
 
 /// In the greeting, cut after the last rail.
