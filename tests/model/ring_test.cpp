@@ -11,7 +11,7 @@ namespace {
 using namespace sennit;
 using namespace sennit::links::shm;
 
-/// Enough for the 16-bit sequence number to wrap twice.
+/// Enough for the 16-bit sequence number to wrap in each half of a run.
 constexpr std::uint32_t frame_count = 140'000;
 
 void require(bool holds, const char* complaint, std::uint32_t frame) {
@@ -27,11 +27,12 @@ std::uint32_t size_of(std::uint32_t frame, Geometry geometry) {
   return mixed % (frame % 16 == 0 ? geometry.max_body() : 130);
 }
 
-void run(Geometry geometry) {
+/// Halfway, the ring moves to the geometry `later`.
+void run(Geometry geometry, Geometry later) {
   struct alignas(page) Page {
     std::array<std::byte, page> bytes;
   };
-  std::vector<Page> pages(geometry.size() / page);
+  std::vector<Page> pages(later.size() / page);
   auto* memory = reinterpret_cast<std::byte*>(pages.data());
   std::vector<std::byte> pattern(geometry.max_body() + 251);
   for (std::size_t at = 0; at < pattern.size(); ++at) pattern[at] = static_cast<std::byte>(at * 7 + at / 256);
@@ -44,6 +45,7 @@ void run(Geometry geometry) {
       while ((body = writer.reserve(size)) == nullptr) std::this_thread::yield();
       copy_bytes(body, &pattern[frame % 251], size);
       writer.commit({size, wire::Type::message, static_cast<std::uint8_t>(frame)});
+      if (frame == frame_count / 2) writer.move_to(later);
     }
   });
 
@@ -56,6 +58,7 @@ void run(Geometry geometry) {
     }
     require(header.size == size_of(frame, geometry) && header.flags == frame % 256, "wrong header", frame);
     require(std::memcmp(reader.take(header), &pattern[frame % 251], header.size) == 0, "wrong body", frame);
+    if (frame == frame_count / 2) reader.follow_to(later);
     if (frame % 3 == 0) reader.release();
   }
   require(!reader.peek(header), "it was never written", frame_count);
@@ -64,6 +67,6 @@ void run(Geometry geometry) {
 }  // namespace
 
 int main() {
-  run({128, 32 * KiB});
-  run({1024, 512 * KiB});
+  run({128, 32 * KiB}, {1024, 512 * KiB});
+  run({1024, 512 * KiB}, {16384, MiB});
 }

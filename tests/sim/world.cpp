@@ -110,7 +110,8 @@ bool Node::tend(Contact& contact) {
       engine.connect(*contact.peer, *contact.end);
     }
   } else if (contact.dialling) {
-    resolve_dial(contact);
+    // An alias takes its time, so that requests pile up behind it.
+    if (!contact.alias || random_.one_in(40)) resolve_dial(contact);
   } else if (contact.lingering) {
     if (!random_.one_in(20)) return true;
     contact.lingering = false;
