@@ -14,6 +14,8 @@ foreach(vendor cuda hsa)
   if(TARGET sennit_${vendor}_headers)
     add_library(sennit_${vendor}_double SHARED doubles/${vendor}.cpp)
     target_link_libraries(sennit_${vendor}_double PRIVATE sennit_gpu_board sennit_${vendor}_headers)
+    # LeakSanitizer can crash on the dynamic thread storage of a library that was loaded at run time.
+    target_compile_options(sennit_${vendor}_double PRIVATE -ftls-model=initial-exec)
     set_target_properties(sennit_${vendor}_double PROPERTIES OUTPUT_NAME ${${vendor}_library} SOVERSION 1
                                                              LIBRARY_OUTPUT_DIRECTORY ${doubles})
     target_link_libraries(sennit_gpu_support PRIVATE sennit_${vendor}_headers)

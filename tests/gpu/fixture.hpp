@@ -8,7 +8,14 @@
 #include "gpu/processes.hpp"
 #include "gpu/support.hpp"
 
+extern "C" [[gnu::weak]] int __lsan_do_recoverable_leak_check();
+
 namespace sennit::test::gpu {
+
+/// Children end without the sanitizer's own check, which would take longer than most cases do.
+inline void expect_no_leaks() {
+  EXPECT_TRUE(__lsan_do_recoverable_leak_check == nullptr || __lsan_do_recoverable_leak_check() == 0);
+}
 
 /// How many devices a vendor has here. A child finds out, so this process can still fork.
 inline int device_count(Kind vendor) {

@@ -283,6 +283,7 @@ TEST_P(Layer, ADamagedTicketNeverWritesOutsideTheBuffer) {
     EXPECT_TRUE(device.holds(1, 4096));
     EXPECT_TRUE(device.holds(1 + 8192, 4096, 8192));
     EXPECT_LE(get(vendor, "most_mappings"), 4);
+    expect_no_leaks();
     partner.say();
   });
 }

@@ -63,12 +63,14 @@ inline int run_children(int count, unsigned seconds, const std::function<int(con
       (void)std::signal(SIGSEGV,
                         SIG_DFL);  // Some of libfabric's providers install a handler that exits instead.
       alarm(seconds);
+      int status = 1;
       try {
-        std::exit(body({rank, sockets[rank]}));
+        status = body({rank, sockets[rank]});
       } catch (const std::exception& error) {
         (void)std::fprintf(stderr, "child %d: %s\n", rank, error.what());
-        std::exit(1);
       }
+      (void)std::fflush(nullptr);
+      _exit(status);
     }
     children.push_back(child);
   }

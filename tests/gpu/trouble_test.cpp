@@ -100,6 +100,9 @@ TEST_P(Trouble, ADriverErrorEndsOneOperationAndNamesTheCause) {
       }
       pass(rank, mine, 1);
       EXPECT_EQ(get(vendor, "running_copies"), 0);
+      rank.meet();
+      rank.close();
+      expect_no_leaks();
     });
   }
 }
