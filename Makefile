@@ -18,7 +18,7 @@ ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 .NOTPARALLEL:
 .PHONY: all help run test test-sanitized test-fuzz test-model test-gpu test-rdma test-nic bench lint install clean \
-	configure configure-tests
+	test-python bench-native deb configure configure-tests configure-python
 
 all: configure ## Build the sennit command, the provider and the libraries
 	$(compile)
@@ -31,7 +31,7 @@ run: packages-build packages-mpi ## Run an MPI program over shared memory and ov
 	$(compile) --target sennit_command sennit-fi mpi_tour
 	@examples/mpi/run $(BUILD) $(MPIRUN)
 
-test: configure-tests ## Run the tests that need no special hardware or emulator
+test: packages-deb configure-tests ## Run the tests that need no special hardware or emulator
 	$(compile)
 	$(ctest) --test-dir $(BUILD) -LE rdma $(CTEST_FLAGS)
 
@@ -61,15 +61,31 @@ test-nic: configure-tests ## Check the NIC link on this host's RDMA NIC
 	$(compile) --target link_contract_test provider_test sennit_command mpi_tour
 	tests/rail/nic-suite $(BUILD) $(MPIRUN)
 
+test-python: packages-python configure-tests ## Install the Python package from git and as a wheel, and test it
+	$(compile) --target sennit_cuda_double
+	SENNIT_CUDA_INCLUDE="$$(realpath "$$(tools/cuda-headers build/cuda-headers)")" \
+		SENNIT_CUDA_DOUBLE=$(abspath $(BUILD))/gpu-doubles/libcuda.so.1 tests/package/python
+
 bench: packages-bench configure-tests $(VENV)/ready ## Measure Sennit beside its peers; BENCH='compare shm' runs one part
 	$(compile) --target sennit_command sennit-fi floors rail_bench fabric_bench load_bench
 	$(VENV)/bin/python bench/run --build $(BUILD) $(BENCH)
 
-lint: packages-lint configure-tests $(VENV)/ready ## Check the layout and lint all code; LINT=format runs one check
+bench-native: packages-bench configure-python ## Measure the native API beside NIXL, Mooncake and ucx_perftest
+	$(compile) --target sennit_command _native
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps -r bench/native/requirements.txt
+	tools/testhost bench/native/perftest $(BUILD)/bin/sennit "$$(bench/peers)/openmpi/bin/ucx_perftest"
+	set -e; for link in shm tcp; do for direction in read write; do \
+		PYTHONPATH=$(BUILD)/python tools/testhost $(VENV)/bin/python bench/native/scatter $$link $$direction; \
+	done; done
+
+lint: packages-lint configure-python ## Check the layout and lint all code; LINT=format runs one check
 	VENV=$(VENV) tools/lint $(BUILD) $(LINT)
 
 install: all ## Install into PREFIX
 	cmake --install $(BUILD) --prefix $(PREFIX)
+
+deb: packages-deb all ## Make a Debian package in BUILD
+	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)
 
 clean: ## Remove everything that was built
 	rm -rf build
@@ -79,6 +95,9 @@ configure: packages-build
 
 configure-tests: packages-build packages-mpi packages-test
 	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON
+
+configure-python: packages-python configure-tests $(VENV)/ready
+	$(configure) -B $(BUILD) -DSENNIT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
 packages-%:
 	@tools/install-packages $*

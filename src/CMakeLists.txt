@@ -10,4 +10,6 @@ add_subdirectory(native)
 if(libfabric_FOUND)
   add_subdirectory(provider)
 endif()
-add_subdirectory(cli)
+if(NOT SKBUILD) # A wheel has no command, so building one needs none of its libraries.
+  add_subdirectory(cli)
+endif()

@@ -37,5 +37,6 @@ constexpr int exit_usage = 2;  ///< A bad command line or setting: Errc::invalid
 void define_run(Command& command);
 void define_doctor(Command& command);
 void define_info(Command& command);
+void define_bench(Command& command);
 
 }  // namespace sennit::cli

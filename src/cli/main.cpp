@@ -20,6 +20,8 @@ constexpr std::array subcommands{
     Subcommand{"run", "Run an MPI job or another libfabric program over Sennit", define_run},
     Subcommand{"doctor", "Try each link and kind of memory, and say what to fix", define_doctor},
     Subcommand{"info", "Show the links, limits and settings on this host", define_info},
+    Subcommand{"bench", "Measure latency, rate, bandwidth and scatter, on one host or between two",
+               define_bench},
 };
 
 /// Names the words that the parser passes through in a subcommand's usage line.

@@ -1,0 +1,23 @@
+# What `cmake --install` and `cpack` give to programs that use the C++ API.
+include(CMakePackageConfigHelpers)
+
+install(TARGETS sennit EXPORT Sennit)
+install(DIRECTORY include/sennit DESTINATION include)
+install(EXPORT Sennit NAMESPACE Sennit:: FILE SennitConfig.cmake DESTINATION lib/cmake/Sennit)
+write_basic_package_version_file(SennitConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+configure_file(cmake/sennit.pc.in sennit.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/SennitConfigVersion.cmake DESTINATION lib/cmake/Sennit)
+install(FILES ${PROJECT_BINARY_DIR}/sennit.pc DESTINATION lib/pkgconfig)
+install(FILES LICENSE DESTINATION share/doc/sennit RENAME copyright)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_NAME sennit)
+set(CPACK_PACKAGE_CONTACT "The Sennit project" CACHE STRING "The maintainer that the .deb names")
+set(CPACK_PACKAGE_DESCRIPTION "The C++ library and its headers, the libfabric provider and the sennit command.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION libs)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS ${PROJECT_BINARY_DIR}/lib)
+set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+include(CPack)

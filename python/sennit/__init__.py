@@ -1,0 +1,49 @@
+"""Moves tensors and KV caches between processes: any memory, any peer, one endpoint.
+
+with sennit.Endpoint() as endpoint:
+    peer = endpoint.connect(address)  # The other process's endpoint.address.
+    peer.send(array, tag=7).wait()
+    peer.attach(handle).read(array).wait()  # Its endpoint.register(tensor).handle.
+"""
+
+from ._errors import (
+    ArgumentError,
+    CanceledError,
+    Error,
+    OutOfRangeError,
+    PeerLostError,
+    RegionError,
+    TimedOutError,
+    TruncatedError,
+    UnreachableError,
+)
+from ._native import Endpoint, Peer, Region, Remote, Request, Status, Transfer
+from ._native import version as __version__
+from ._records import Path, Statistics
+
+__all__ = [
+    "ArgumentError",
+    "CanceledError",
+    "Endpoint",
+    "Error",
+    "OutOfRangeError",
+    "Path",
+    "Peer",
+    "PeerLostError",
+    "Region",
+    "RegionError",
+    "Remote",
+    "Request",
+    "Statistics",
+    "Status",
+    "TimedOutError",
+    "Transfer",
+    "TruncatedError",
+    "UnreachableError",
+    "__version__",
+]
+
+# Tracebacks and help() then show the names that programs use.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,186 @@
+#include "arguments.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstring>
+
+namespace sennit::python {
+namespace {
+
+[[noreturn]] void reject(const std::string& text) { raise({Errc::invalid_argument, text}); }
+
+[[noreturn]] void reject_layout() {
+  reject(
+      "this buffer is not contiguous in C order. Pass a contiguous copy (numpy.ascontiguousarray, "
+      "Tensor.contiguous), or pass the whole array and name its parts by offsets.");
+}
+
+const char* type_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+template <typename Array>
+bool is_contiguous(const Array& array) {
+  std::int64_t expected = 1;
+  for (std::size_t axis = array.ndim(); axis-- > 0;) {
+    if (array.shape(axis) > 1 && array.stride(axis) != expected) return array.size() == 0;
+    expected *= static_cast<std::int64_t>(array.shape(axis));
+  }
+  return true;
+}
+
+/// In a structure's format, the names of fields stand between colons.
+bool holds_objects(const char* format) {
+  bool in_name = false;
+  for (; format != nullptr && *format != '\0'; ++format) {
+    in_name ^= *format == ':';
+    if (*format == 'O' && !in_name) return true;
+  }
+  return false;
+}
+
+bool take_exported(nb::handle object, View& view) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
+  // NumPy cannot give the format of some types, such as dates and bfloat16.
+  for (const int request : {PyBUF_RECORDS_RO, PyBUF_STRIDED_RO}) {
+    if (PyObject_GetBuffer(object.ptr(), &view.exported, request) != 0) {
+      PyErr_Clear();
+      continue;
+    }
+    if (holds_objects(view.exported.format))
+      reject(
+          "this array holds references to Python objects, which mean nothing to a peer. Serialise it first.");
+    if (PyBuffer_IsContiguous(&view.exported, 'C') == 0) reject_layout();
+    view.bytes = {view.exported.buf, static_cast<std::size_t>(view.exported.len)};
+    view.read_only = view.exported.readonly != 0;
+    return true;
+  }
+  return false;
+}
+
+void take_capsule(nb::handle capsule, View& view) {
+  nb::ndarray<> writable;
+  view.read_only = !nb::try_cast(capsule, writable, false);
+  if (view.read_only) {
+    view.tensor = nb::cast<nb::ndarray<nb::ro>>(capsule, false);
+  } else {
+    view.tensor = nb::ndarray<nb::ro>(writable);
+  }
+  if (!is_contiguous(view.tensor)) reject_layout();
+  const std::size_t bits = std::size_t{view.tensor.dtype().bits} * view.tensor.dtype().lanes;
+  view.bytes = {const_cast<void*>(view.tensor.data()), (view.tensor.size() * bits + 7) / 8};
+}
+
+template <typename Element>
+void widen(const nb::ndarray<nb::ro, nb::device::cpu>& array, std::vector<std::uint64_t>& to) {
+  const std::int64_t step = array.ndim() == 1 ? array.stride(0) : 1;
+  const auto* from = static_cast<const std::byte*>(array.data());
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    Element element{};
+    std::memcpy(&element, from + static_cast<std::int64_t>(i * sizeof element) * step, sizeof element);
+    to[i] = static_cast<std::uint64_t>(element);  // NOLINT(bugprone-signed-char-misuse)
+  }
+}
+
+template <typename Signed>
+void widen(const nb::ndarray<nb::ro, nb::device::cpu>& array, bool is_signed,
+           std::vector<std::uint64_t>& to) {
+  return is_signed ? widen<Signed>(array, to) : widen<std::make_unsigned_t<Signed>>(array, to);
+}
+
+}  // namespace
+
+void raise(const Error& error) {
+  // A wait that Ctrl-C ended has its exception already.
+  if (PyErr_Occurred() == nullptr) {
+    const nb::object text =
+        nb::steal(PyUnicode_DecodeUTF8(error.what(), std::ssize(std::string_view(error.what())), "replace"));
+    const nb::object exception = call("sennit._errors", "make", static_cast<int>(error.code()), text);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  }
+  throw nb::python_error();
+}
+
+std::shared_ptr<View> view_of(nb::handle object) {
+  auto view = std::make_shared<View>();
+  if (take_exported(object, *view)) return view;
+  const nb::object found = call("sennit._arrays", "describe", object);
+  if (nb::isinstance<nb::tuple>(found)) {
+    if (!nb::cast<bool>(found[3])) reject_layout();
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    view->bytes = {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found[0])),
+                   nb::cast<std::size_t>(found[1])};
+    view->read_only = nb::cast<bool>(found[2]);
+    view->on_device = nb::borrow(object);
+  } else {
+    take_capsule(found, *view);
+    if (view->tensor.device_type() != nb::device::cpu::value) view->on_device = nb::borrow(object);
+  }
+  return view;
+}
+
+std::uint64_t word_of(nb::handle object, const char* name) {
+  const nb::object number = nb::steal(PyNumber_Index(object.ptr()));
+  if (!number.is_valid()) {
+    PyErr_Clear();
+    throw nb::type_error(fmt::format("{} takes integers, not {}", name, type_of(object)).c_str());
+  }
+  std::uint64_t word = 0;
+  std::int64_t negative = 0;
+  if (nb::try_cast(number, word)) return word;
+  if (nb::try_cast(number, negative)) return static_cast<std::uint64_t>(negative);
+  raise({Errc::out_of_range, fmt::format("{} has a value that does not fit in 64 bits", name)});
+}
+
+std::uint64_t unsigned_of(nb::handle object, const char* name) {
+  const std::uint64_t word = word_of(object, name);
+  if (static_cast<std::int64_t>(word) < 0 && object < nb::int_(0))
+    reject(fmt::format("{} cannot be negative, and is {}", name, static_cast<std::int64_t>(word)));
+  return word;
+}
+
+Integers::Integers(nb::handle object, const char* name) {
+  const bool is_sequence = PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+  if (!is_sequence && !PyLong_Check(object.ptr()) && nb::try_cast(object, array_, false) &&
+      array_.ndim() > 0) {
+    read_array(name);
+  } else if (is_sequence || (!PyIndex_Check(object.ptr()) && nb::isinstance<nb::iterable>(object))) {
+    for (const nb::handle element : object) converted_.push_back(word_of(element, name));
+    list_ = converted_;
+  } else if (!array_.is_valid() && nb::hasattr(object, "__dlpack__")) {
+    throw nb::type_error(fmt::format("{} takes an array of integers in host memory", name).c_str());
+  } else {
+    one_ = word_of(object, name);
+    is_list_ = false;
+  }
+}
+
+void Integers::read_array(const char* name) {
+  if (array_.size() == 0) return;
+  const auto code = static_cast<nb::dlpack::dtype_code>(array_.dtype().code);
+  const bool is_signed = code == nb::dlpack::dtype_code::Int;
+  if (!is_signed && code != nb::dlpack::dtype_code::UInt)
+    throw nb::type_error(
+        fmt::format("{} takes an array of integers, and this one has another type", name).c_str());
+  const bool contiguous = is_contiguous(array_);
+  if (!contiguous && array_.ndim() > 1) reject(fmt::format("{} is not contiguous. Flatten it.", name));
+  const std::size_t bits = array_.dtype().bits;
+  if (contiguous && bits == 64 && reinterpret_cast<std::uintptr_t>(array_.data()) % 8 == 0) {
+    list_ = {static_cast<const std::uint64_t*>(array_.data()), array_.size()};
+    return;
+  }
+  converted_.resize(array_.size());
+  list_ = converted_;
+  if (bits == 8) return widen<std::int8_t>(array_, is_signed, converted_);
+  if (bits == 16) return widen<std::int16_t>(array_, is_signed, converted_);
+  if (bits == 32) return widen<std::int32_t>(array_, is_signed, converted_);
+  widen<std::int64_t>(array_, is_signed, converted_);
+}
+
+Timeout timeout_of(std::optional<double> seconds) {
+  if (seconds && std::isnan(*seconds))
+    reject("the timeout is not a number. Give seconds, or None for no limit.");
+  if (!seconds || *seconds > 1e9) return forever;
+  return std::chrono::duration_cast<Timeout>(std::chrono::duration<double>(std::max(*seconds, 0.0)));
+}
+
+}  // namespace sennit::python
