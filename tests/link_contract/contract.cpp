@@ -388,6 +388,7 @@ TEST_P(LinkContract, NeverCallsAPullGoodThatReadAfterTheWithdrawal) {
     const bool succeeded = far_->outcome(PullId{1});
     EXPECT_TRUE(!succeeded || sink.bytes == original) << "after " << polls << " polls";
     EXPECT_TRUE(succeeded || polls != INT_MAX);
+    EXPECT_EQ(sink.bytes.find("xxxxxxxx"), std::string::npos) << "after " << polls << " polls";
     exchange(*near_, *far_);
   }
 }

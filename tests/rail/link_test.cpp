@@ -233,6 +233,7 @@ TEST_P(Profiles, FailsAPullOfAWithdrawnBufferThatTheProviderStillServes) {
   ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
   EXPECT_FALSE(pair.far.outcome(PullId{1}));
   EXPECT_GE(snapshot().nics[0].bytes_read, source.size());
+  EXPECT_TRUE(sink.bytes == std::string(source.size(), 0));
 }
 
 TEST_P(Profiles, AbandonsAReadThatNeverEndsWithoutHarmToOtherPeers) {
@@ -257,7 +258,7 @@ TEST_P(Profiles, AbandonsAReadThatNeverEndsWithoutHarmToOtherPeers) {
   other.far.outcome(PullId{2});
   EXPECT_TRUE(other.far.channel->pull(PullId{3}, second.ticket, sinks[1].buffer()) &&
               other.far.outcome(PullId{3}));
-  EXPECT_TRUE(sinks[0].bytes == std::string(source.size(), '.'));
+  EXPECT_EQ(sinks[0].bytes.find(source.substr(0, 16)), std::string::npos);
   EXPECT_TRUE(pair.pull(100));
 }
 
@@ -480,7 +481,7 @@ TEST_P(Devices, AreOutOfThePeersReachOnceWithdrawnUnread) {
   const Sink sink(100'000);
   ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
   EXPECT_FALSE(pair.far.outcome(PullId{1}));
-  EXPECT_TRUE(sink.bytes == std::string(100'000, '.'));
+  EXPECT_LT(snapshot().nics[0].bytes_read, 100U);
 }
 
 TEST_P(Devices, AreRefusedByANicThatCannotReachThem) {

@@ -40,6 +40,17 @@ void warn_of_copies(const Nic& nic, const memory::Placement* placement, std::str
   }
 }
 
+/// Without the guard's word, the bytes may be ones that the source stored after it had withdrawn the buffer.
+void erase_what_was_read(const Pull& pull) {
+  if (pull.into.placement != nullptr) return;
+  std::size_t left = pull.into.size - pull.unposted;
+  for (const iovec& segment : pull.into.segments) {
+    const std::size_t size = std::min(left, segment.iov_len);
+    if (size > 0) std::memset(segment.iov_base, 0, size);
+    left -= size;
+  }
+}
+
 bool can_read(const Nic& nic, const memory::Placement* placement) {
   const Rail::Limits& limits = nic.rail.limits();
   return limits.read > 0 && nic.rail.failure().empty() && (placement == nullptr || limits.device);
@@ -458,6 +469,7 @@ void Bulk::end_reads(Pull& pull) {
 
 void Bulk::release(Pull& pull) {
   end_reads(pull);
+  if (!pull.confirmed) erase_what_was_read(pull);
   for (Pull::Stripe& stripe : pull.stripes) stripe.regions.clear();
   pull.unlink();
   pool_.give(pull);

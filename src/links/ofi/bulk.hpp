@@ -2,7 +2,7 @@
 //
 // Closing a registration does not stop a read on every provider: some cache it, and some have already queued
 // the answer. So each exposure has a guard word that withdrawal clears, and the sink reads that word after
-// the data. A pull succeeds only if the word was still set.
+// the data. A pull succeeds only if the word was still set; otherwise what it put in host memory is erased.
 #pragma once
 
 #include <deque>
