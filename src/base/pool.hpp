@@ -4,6 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "base/arena.hpp"
+
 namespace sennit {
 
 /// Objects with stable addresses that are built once and reused, so taking one costs a few loads.
@@ -11,6 +13,13 @@ namespace sennit {
 template <typename Item>
 class Pool {
  public:
+  Pool() = default;
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool() {
+    for (Item* chunk : chunks_) std::destroy_n(chunk, chunk_size);
+  }
+
   Item& take() {
     if (free_ == nullptr) [[unlikely]]
       grow();
@@ -36,7 +45,9 @@ class Pool {
 
   [[gnu::noinline]] void grow() {
     const auto first = static_cast<std::uint32_t>(capacity());
-    Item* chunk = chunks_.emplace_back(std::make_unique<Item[]>(chunk_size)).get();
+    auto* chunk = static_cast<Item*>(arena_.take(chunk_size * sizeof(Item)));
+    chunks_.push_back(chunk);
+    std::uninitialized_value_construct_n(chunk, chunk_size);
     for (std::uint32_t i = chunk_size; i-- > 0;) {
       chunk[i].slot = first + i;
       give(chunk[i]);
@@ -44,7 +55,8 @@ class Pool {
   }
 
   Item* free_ = nullptr;
-  std::vector<std::unique_ptr<Item[]>> chunks_;
+  std::vector<Item*> chunks_;
+  Arena arena_;
 };
 
 }  // namespace sennit

@@ -39,11 +39,14 @@ inline const bool has_fast_strings = [] {
          (features & enhanced_rep_movsb) != 0;
 }();
 
-/// Copies a few KiB between buffers that start on cache lines, without first fetching what it overwrites from
+/// Copies a few KiB without first fetching what it overwrites from
 /// another core, as memcpy does at these sizes. False, with nothing copied, where that would not be faster.
 inline bool copy_lines(void* to, const void* from, std::size_t size) {
-  const auto both = reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from);
-  if (size < 2048 || size > 32768 || both % cache_line != 0 || !has_fast_strings) return false;
+  // The instruction crawls where it could mistake the buffers for overlapping ones.
+  const auto distance =
+      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
+  if (size < 2048 || size > 32768 || (distance > 0 && distance < cache_line) || !has_fast_strings)
+    return false;
   asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
   return true;
 }

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 #include <utility>
-#include <vector>
+
+#include "base/arena.hpp"
 
 namespace sennit::engine {
 
@@ -52,7 +55,7 @@ class Index {
   [[nodiscard]] Item* front(const Pattern& pattern) { return patterns_ == 0 ? nullptr : *place(pattern); }
 
   void push_back(Item& item) {
-    if (patterns_ >= buckets_.size() / 2) [[unlikely]]
+    if (patterns_ >= buckets_.size()) [[unlikely]]
       grow();
     Item** link = place(access.pattern(item));
     if (*link == nullptr) {
@@ -90,6 +93,8 @@ class Index {
     const std::uint64_t rest =
         (reinterpret_cast<std::uintptr_t>(pattern.source) ^ pattern.ignore) * 0x9e3779b97f4a7c15;
     Item** link = &buckets_[(pattern.tag + rest) % buckets_.size()];
+    // In a deep queue both of the item's lines miss the cache, and they may as well do so together.
+    if (*link != nullptr) __builtin_prefetch(&hook(*link));
     while (*link != nullptr && access.pattern(**link) != pattern) link = &hook(*link).chain;
     return link;
   }
@@ -102,7 +107,11 @@ class Index {
     };
     std::size_t size = (2 * buckets_.size() + 96) | 1;
     while (!is_prime(size)) size += 2;
-    for (Item* oldest : std::exchange(buckets_, std::vector<Item*>(size))) {
+    Arena room;
+    const std::span larger(static_cast<Item**>(room.take(size * sizeof(void*))), size);
+    std::ranges::fill(larger, nullptr);
+    std::swap(room, room_);
+    for (Item* oldest : std::exchange(buckets_, larger)) {
       while (oldest != nullptr) {
         *place(access.pattern(*oldest)) = oldest;
         oldest = std::exchange(hook(oldest).chain, nullptr);
@@ -110,8 +119,9 @@ class Index {
     }
   }
 
-  std::vector<Item*> buckets_;
+  std::span<Item*> buckets_;
   std::size_t patterns_ = 0;
+  Arena room_;
 };
 
 }  // namespace sennit::engine

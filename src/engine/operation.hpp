@@ -104,13 +104,16 @@ struct alignas(cache_line) Operation : ListHook<> {
   void* context = nullptr;
   std::uint64_t cookie = 0;
   Peer* peer = nullptr;
-  std::uint64_t order = 0;  ///< Of posting, among the receives in an index.
+  union {
+    std::uint64_t order = 0;  ///< Of posting, among the receives in an index.
+    Operation* next_free;
+  };
   IndexHook<Operation> indexed;
-  Operation* next_free = nullptr;
-
-  std::uint64_t data = 0;
   std::uint32_t slot = 0;
   std::uint32_t generation = 1;
+
+  // A receive of a small message touches only the two cache lines above.
+  std::uint64_t data = 0;
   memory::Buffer buffer;
   /// Made on first need and kept, so that a posted receive stays small and reuse allocates nothing.
   std::unique_ptr<Extras> extras;

@@ -93,10 +93,9 @@ void avoid_pacing_nearby(int socket) {
   socklen_t size = name.size() - 1;
   getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
   if (!std::string_view(name.data()).starts_with("bbr") || state_of(socket).tcpi_min_rtt > nearby_us) return;
-  // Reno is the one that every process may choose.
-  for (const std::string_view other : {"cubic", "reno"}) {
-    if (setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
-  }
+  // Every process may choose Reno, and CUBIC's early end of slow start measured slower on such paths.
+  constexpr std::string_view other = "reno";
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size());
 }
 
 }  // namespace
@@ -230,7 +229,12 @@ std::size_t unacknowledged(int socket) {
   return ioctl(socket, SIOCOUTQ, &count) == 0 ? static_cast<std::size_t>(count) : 0;
 }
 
-bool peer_has_room(int socket) { return state_of(socket).tcpi_snd_wnd >= 48 * KiB; }
+bool network_limits(int socket) {
+  constexpr std::uint32_t queueing_us = 300;
+  const tcp_info state = state_of(socket);
+  return state.tcpi_snd_wnd >= 48 * KiB &&
+         (state.tcpi_rtt >= queueing_us || state.tcpi_ca_state != TCP_CA_Open);
+}
 
 bool hung_up(int socket) {
   pollfd entry{.fd = socket, .events = POLLRDHUP};

@@ -51,8 +51,8 @@ std::uint32_t segments_received(int socket);
 std::chrono::milliseconds silence(int socket);
 /// How many written bytes the other end's kernel has not acknowledged.
 std::size_t unacknowledged(int socket);
-/// Whether the other end's receive window would take much more than it is getting.
-bool peer_has_room(int socket);
+/// Whether the other end has room for more, while segments are delayed or lost on the way.
+bool network_limits(int socket);
 bool hung_up(int socket);
 
 // These return the count or -errno. A receive returns 0 at the end of the stream.

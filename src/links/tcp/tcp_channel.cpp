@@ -154,7 +154,10 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   if (owed_ == 0 && total < direct_size && gathering(more)) return copy_payload(segments, total, more);
   if (!untold_.empty()) [[unlikely]]
     append_untold();
-  if (striping_ && owed_ == 0 && total >= direct_size) return stripe(segments, total);
+  // A lone message of middling size would only be delayed by its markers.
+  if (striping_ && owed_ == 0 &&
+      (total > largest_corked || (total >= direct_size && sent_in_poll_ == common_.polls)))
+    return stripe(segments, total);
 
   std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const memory::Segments payload =

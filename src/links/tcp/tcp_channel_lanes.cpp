@@ -18,9 +18,9 @@ using namespace std::chrono_literals;
 
 enum class Private : std::uint8_t { lanes_wanted = 128, lanes_invited, lanes_ready, on_lane };
 
-/// The socket was full this long, with the peer ready for more, this many times in a row.
+/// The socket was full this long, with the network as the limit, this many times in a row.
 constexpr auto long_wait = 500us;
-constexpr unsigned long_waits_for_lanes = 2;
+constexpr unsigned long_waits_for_lanes = 3;
 
 wire::Header header_of(Private type, std::size_t size, std::size_t number) {
   return {static_cast<std::uint32_t>(size), static_cast<wire::Type>(type), static_cast<std::uint8_t>(number)};
@@ -33,10 +33,11 @@ void TcpChannel::judge_network(bool full) {
   if (local_ || lanes_ || long_waits_ >= long_waits_for_lanes || common_.host.settings().tcp_streams == 1)
     return;
   if (full) {
-    full_since_ = os::peer_has_room(socket_.get()) ? os::now() : os::never;
+    full_since_ = os::network_limits(socket_.get()) ? os::now() : os::never;
     return;
   }
-  long_waits_ = os::now() - long_wait > full_since_ ? long_waits_ + 1 : 0;
+  long_waits_ =
+      os::now() - long_wait > full_since_ && os::network_limits(socket_.get()) ? long_waits_ + 1 : 0;
   if (long_waits_ < long_waits_for_lanes) return;
   if (dialled_) {
     tell(header_of(Private::lanes_wanted, 0, common_.host.settings().tcp_streams), {});
