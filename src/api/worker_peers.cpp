@@ -56,6 +56,9 @@ void Worker::dial(engine::Peer& peer) {
 
 void Worker::post(links::ConnectorEvent event) {
   const std::lock_guard lock(inbox_mutex_);
+  // Anyone can offer a stream, and each holds a descriptor until its token has been checked.
+  if (std::holds_alternative<links::StreamOffered>(event) && inbox_.size() > os::descriptor_limit() / 8)
+    return;
   inbox_.push_back(std::move(event));
   ++background_.joining;
   chores_.fetch_or(Chore::read_inbox);

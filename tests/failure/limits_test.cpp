@@ -9,7 +9,7 @@
 
 #include "failure/stage.hpp"
 #include "os/socket.hpp"
-#include "wire/address.hpp"
+#include "wire/greeting.hpp"
 
 namespace sennit::test {
 namespace {
@@ -149,11 +149,14 @@ void flood_with_strangers(const Options& options) {
 
   limit(RLIMIT_NOFILE, 4096);
   const bool local = options.links == "shm";
+  const std::vector<std::byte> opening = wire::stream_opening({});
+  const std::string false_stream(reinterpret_cast<const char*>(opening.data()), opening.size());
   std::vector<os::Descriptor> sockets;
   for (unsigned i = 0; i < strangers; ++i) {
-    const std::array<std::string, 4> kinds{"", "SENN", pattern(i, i), "SENNIT" + pattern(8 * i, i)};
+    const std::array<std::string, 5> kinds{"", "SENN", false_stream, pattern(i, i),
+                                           "SENNIT" + pattern(8 * i, i)};
     sockets.push_back(knock(decoded(address), local, kinds[i % kinds.size()]));
-    if (i % 5 == 0) sockets.pop_back();
+    if (i % 7 == 0) sockets.pop_back();
   }
   // The endpoint has seen them all when it has turned the last one away.
   EXPECT_TRUE(becomes(knock(decoded(address), local, "GET / HTTP/1.1\r\n\r\n"), POLLRDHUP));

@@ -10,27 +10,10 @@
 #include <thread>
 
 #include "failure/stage.hpp"
+#include "sennit/sennit.hpp"
 
 namespace sennit::test {
 namespace {
-
-constexpr std::uint64_t never_sent = 0xdead;
-/// What a loaded machine may add to a time that Sennit promises.
-constexpr auto slack = 3s;
-
-void expect_lost(const Completion& completion, const char* reason = "lost peer 0") {
-  EXPECT_EQ(completion.err, FI_ECONNRESET) << "operation " << completion.id();
-  EXPECT_HAS(completion.text, reason);
-}
-
-/// Serves until it is killed. The endpoint's own thread does the work.
-void stay(const Options& options, const Pipe& parent) {
-  Node node(options);
-  const Region region(node, large, key);
-  exchange(node, meet(node, parent));
-  parent.say();
-  pause();
-}
 
 TEST(Death, EndsEveryOperationOnThePeerAndNoOther) {
   together(on_each_link([](const Options& options) {
@@ -346,15 +329,59 @@ void end_a_transfer_midway(const Options& options, Ending ending) {
   EXPECT_EQ(sink.bytes.find('.'), std::string::npos);
 }
 
+/// The native API does end a read at once, wherever it is.
+void cancel_a_read_midway(const Options& options) {
+  constexpr std::size_t size = 12 << 20;
+  set("LINKS", options.links);
+  const Actor source([](const Pipe& parent) {
+    const Endpoint endpoint = Endpoint::open().value();
+    std::string bytes(size, '.');
+    const sennit::Region region = endpoint.register_memory(bytes).value();
+    parent.say(endpoint.address());
+    parent.say({reinterpret_cast<const char*>(region.handle().data()), region.handle().size()});
+    pause();
+  });
+  const Endpoint endpoint = Endpoint::open({.automatic_progress = false}).value();
+  const Peer peer = endpoint.connect(source.hear()).value();
+  const std::string handle = source.hear();
+  const Remote remote = peer.attach(handle).value();
+  std::string room(size, ' ');
+  Request read = remote.read(room);
+  while (room.front() != '.' && room.back() != '.' && !read.done()) endpoint.progress();
+  source.stop();
+  read.cancel();
+  const Errc outcome = read.wait(0s).code();
+  EXPECT_TRUE(outcome == Errc::canceled || outcome == Errc::ok) << static_cast<int>(outcome);
+  std::ranges::fill(room, '#');
+  source.resume();
+  std::string again(size, ' ');
+  remote.read(again).wait().value();
+  EXPECT_EQ(again.find(' '), std::string::npos);
+  EXPECT_EQ(room.find('.'), std::string::npos);
+}
+
 TEST(Buffers, AreLeftAloneAfterACancelOrCloseWithAStoppedPeer) {
   SKIP_IF_SANITIZED("it watches a buffer while that is being filled");
-  std::vector<Scene> scenes;
+  std::vector<Scene> scenes = on_each_link(cancel_a_read_midway);
   for (const Ending ending :
        {Ending::cancel, Ending::close_receiver, Ending::close_reader, Ending::close_region}) {
     for (Scene& scene : on_each_link([=](const Options& options) { end_a_transfer_midway(options, ending); }))
       scenes.push_back({fmt::format("ending {} on {}", static_cast<int>(ending), scene.name), scene.body});
   }
   together(scenes);
+}
+
+/// Python's subprocess module uses vfork, which runs no fork handlers and shares this process's memory.
+void run_as_python_does() {
+  const pid_t child = vfork();
+  if (child == 0) {
+    close_range(3, UINT_MAX, 0);
+    execl("/bin/true", "true", nullptr);
+    _exit(1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST(Fork, DuringTransfersCorruptsNothing) {
@@ -371,7 +398,7 @@ TEST(Fork, DuringTransfersCorruptsNothing) {
         node->send(peer, bytes);
         node->poll();
         if (forks && round % 4 == 0) shell("true");
-        if (forks && round % 4 == 1) shell("python3 -Sc 'import subprocess; subprocess.run(\"true\")'");
+        if (forks && round % 4 == 1) run_as_python_does();
         if (forks && round % 4 >= 2) {
           Actor child([&](const Pipe&) {
             std::ranges::fill(bytes, 'x');
@@ -419,122 +446,6 @@ TEST(Fork, AChildThatOutlivesItsParentDoesNotHideItsDeath) {
     victim.say("alive");
     EXPECT_EQ(victim.hear(), "alive");
   }));
-}
-
-/// `send_after` the cut, if at all, bytes are sent into it.
-Scene cut(const char* link, std::chrono::seconds timeout, std::optional<Clock::duration> send_after) {
-  return {fmt::format("a cut under {} with a timeout of {} s", link, timeout.count()), [=] {
-            const Host here;
-            const Host there;
-            here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
-            const Options options = use_link(link);
-            set("PEER_TIMEOUT", std::to_string(timeout.count()));
-            const Actor other([&](const Pipe& parent) {
-              there.enter();
-              stay(options, parent);
-            });
-            here.enter();
-            const std::string bytes = pattern(large);
-            Node node(options);
-            const fi_addr_t peer = meet(node, other);
-            exchange(node, peer);
-            other.hear();
-            EXPECT_HAS(printed(), fmt::format("uses {}", link));
-            node.receive(peer, {}, {.id = 1, .tag = never_sent});
-            here.cut("net");
-            there.cut("net");
-            const auto start = Clock::now();
-            if (send_after) {
-              idle(node, *send_after);
-              node.write(peer, bytes, 0, key, {.id = 2});
-              expect_lost(await(node, 2));
-            }
-            expect_lost(await(node, 1), "FI_SENNIT_PEER_TIMEOUT");
-            EXPECT_LT(Clock::now() - start, timeout + slack);
-          }};
-}
-
-/// Both ends have more to send than any buffer holds when one stops, or just makes no call, for long.
-void outlast_the_timeouts(const Options& options, bool stops) {
-  constexpr unsigned count = 24;
-  set("PEER_TIMEOUT", "2s");
-  const std::string bytes = pattern(1 << 20);
-  const auto flood = [&](const Pipe& pipe, const std::function<void(Node&, const Step&)>& around) {
-    Node node(options);
-    const Region region(node, bytes.size(), key);
-    const fi_addr_t peer = meet(node, pipe);
-    exchange(node, peer);
-    around(node, [&] {
-      for (unsigned i = 0; i < count; ++i) node.write(peer, bytes, 0, key);
-    });
-    node.complete(count);
-    exchange(node, peer);
-    EXPECT_TRUE(region.bytes == bytes);
-    pipe.say();
-    pipe.hear();
-  };
-  Actor other([&](const Pipe& parent) {
-    flood(parent, [&](Node&, const Step& post) {
-      post();
-      parent.say();
-      parent.hear();
-    });
-  });
-  flood(other, [&](Node& node, const Step& post) {
-    other.hear();
-    if (stops) other.stop();
-    post();
-    idle(node, 7s);
-    other.resume();
-    other.say();
-  });
-  EXPECT_TRUE(other.succeeded());
-}
-
-/// As under a debugger: the peer is stopped before the first message, for longer than a dial may take.
-void stop_before_first_contact() {
-  set("CONNECT_TIMEOUT", "1s");
-  Actor other([](const Pipe& parent) {
-    Node node(defaults());
-    parent.say(node.address());
-    node.receive(anyone, {}, {.id = 1});
-    EXPECT_EQ(await(node, 1).err, 0);
-  });
-  Node node(defaults());
-  const fi_addr_t peer = node.insert(other.hear());
-  other.stop();
-  node.send(peer, {}, {.id = 1});
-  idle(node, 3s);
-  other.resume();
-  EXPECT_EQ(await(node, 1).err, 0);
-  EXPECT_TRUE(other.succeeded());
-  EXPECT_HAS(printed(), "uses shm");
-}
-
-void close_before_first_contact() {
-  set("CONNECT_TIMEOUT", "1s");
-  set("CLOSE_TIMEOUT", "1s");
-  const Actor other([](const Pipe& parent) { stay(defaults(), parent); });
-  Node node(defaults());
-  const fi_addr_t peer = node.insert(other.hear());
-  other.stop();
-  check(fi_tinject(node.endpoint.get(), "unheard", 7, peer, 0), "fi_tinject");
-  const auto start = Clock::now();
-  node.endpoint.reset();
-  EXPECT_LT(Clock::now() - start, 2s + slack);
-}
-
-TEST(Silence, OfTheNetworkIsDeathAndOfAStoppedOrBusyPeerIsNot) {
-  SKIP_IF_SANITIZED("it mostly waits");
-  std::vector<Scene> scenes =
-      on_each_link([](const Options& options) { outlast_the_timeouts(options, true); });
-  for (Scene& scene : on_each_link([](const Options& options) { outlast_the_timeouts(options, false); }))
-    scenes.push_back({"busy " + scene.name, scene.body});
-  for (const char* link : {"tcp", "ofi"})
-    scenes.insert(scenes.end(), {cut(link, 3s, std::nullopt), cut(link, 4s, 0s), cut(link, 7s, 4500ms)});
-  scenes.push_back({"stopped before first contact", stop_before_first_contact});
-  scenes.push_back({"closing before first contact", close_before_first_contact});
-  together(scenes);
 }
 
 }  // namespace

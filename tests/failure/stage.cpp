@@ -184,6 +184,19 @@ void converse(const Options& options, const Pipe& pipe, const Step& midway) {
   pipe.hear();
 }
 
+void expect_lost(const Completion& completion, const char* reason) {
+  EXPECT_EQ(completion.err, FI_ECONNRESET) << "operation " << completion.id();
+  EXPECT_HAS(completion.text, reason);
+}
+
+void stay(const Options& options, const Pipe& parent) {
+  Node node(options);
+  const Region region(node, large, key);
+  exchange(node, meet(node, parent));
+  parent.say();
+  pause();
+}
+
 void await(Node& node, const std::function<bool()>& done, const char* what) {
   const auto start = Clock::now();
   for (node.poll(); !done(); node.poll()) {

@@ -20,6 +20,9 @@ using Step = std::function<void()>;
 
 /// Over the eager limit of every link.
 constexpr std::size_t large = (2 << 20) + 5;
+constexpr std::uint64_t never_sent = 0xdead;
+/// What a loaded machine may add to a time that Sennit promises.
+constexpr auto slack = 3s;
 
 struct Scene {
   std::string name;
@@ -78,6 +81,11 @@ void exchange(Node& node, fi_addr_t peer);
 /// Opens an endpoint, meets the other end of the pipe, and exchanges. `midway` adds a second exchange after
 /// it.
 void converse(const Options& options, const Pipe& pipe, const Step& midway = {});
+
+/// Exposes `large` bytes under `key`, exchanges, says so, and serves from the endpoint's thread until it is
+/// killed.
+void stay(const Options& options, const Pipe& parent);
+void expect_lost(const Completion& completion, const char* reason = "lost peer 0");
 
 /// Like Node::until, but it sleeps between polls so that scenes that wait leave the cores free.
 void await(Node& node, const std::function<bool()>& done, const char* what);
