@@ -63,7 +63,10 @@ void greeting(Input input) {
   if (role < 3) {
     wire::Greeting& own = role == 0 ? dialer : listener;
     feed(own, input.rest(), piece);
-    return require(own.stage() < wire::Greeting::Stage::choosing, "a stranger was let in");
+    using Stage = wire::Greeting::Stage;
+    const Stage stage = own.stage();
+    return require(stage != Stage::choosing && stage != Stage::choice && stage != Stage::chosen,
+                   "a stranger was let in");
   }
   append(transcript, listener.take_output());
   const std::size_t said = transcript.size();
@@ -190,7 +193,8 @@ void tcp(Input input) {
   os::Descriptor far = os::Descriptor::try_open([&] { return pair[0]; });
   Listener listener;
   const auto link = links::make_tcp_link(listener);
-  link->adopt({.socket = os::Descriptor::try_open([&] { return pair[1]; }), .local = true});
+  link->adopt(
+      {.socket = os::Descriptor::try_open([&] { return pair[1]; }), .local = true, .dialled = cuts % 2 == 0});
   for (Bytes left = stream; !left.empty() && !listener.closed; cuts = cuts * 69069 + 1) {
     const std::size_t piece = 1 + (cuts >> 8) % (std::size_t{1} << (cuts >> 28));
     left = left.subspan(

@@ -282,6 +282,16 @@ TEST_F(WireGreeting, TellsAnotherVersionOurs) {
   EXPECT_EQ(dialer.error, Errc::version);
 }
 
+TEST_F(WireGreeting, ALaneHasItsPinnedOpening) {
+  const Blob opening = wire::stream_opening(wire::token_of_stream(secret_from(0), 1));
+  const std::string token = "ad158ff06ac3034027d395a3780150d0";
+  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0100 0200000000000000") + std::string(64, '0') + token);
+  Talker listener = listen();
+  listener.hear(opening, 1);
+  EXPECT_TRUE(listener.greeting.stage() == Greeting::Stage::stream && listener.speak().empty());
+  EXPECT_EQ(hex(listener.greeting.token()), token);
+}
+
 // Frames
 
 /// Plays the peer. Frames are written as on a TCP connection, and "ID" is the engine's latest id.
