@@ -12,6 +12,7 @@ template <typename Value>
 class [[nodiscard]] Result {
  public:
   Result(Value&& value) noexcept : state_(std::in_place_index<0>, std::move(value)) {}
+  explicit Result(std::in_place_t /*tag*/) noexcept : state_(std::in_place_index<0>) {}
   Result(const Error& error) noexcept : state_(std::in_place_index<1>, error) {}
 
   explicit operator bool() const noexcept { return state_.index() == 0; }

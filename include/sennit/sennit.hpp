@@ -110,8 +110,7 @@ class [[nodiscard, gnu::visibility("default")]] Request {
 
   /// Errc::timed_out leaves the request open. Once it is done, every call gives the same answer.
   Result<Status> wait(Timeout timeout = forever) noexcept {
-    if (task_ == nullptr) return Status{size_, tag_, 0, {}, {}};
-    return wait_for_task(timeout);
+    return task_ == nullptr ? own_result() : wait_for_task(timeout);
   }
   /// Whether it has ended, in success or failure. It makes no progress; Endpoint::progress() does.
   [[nodiscard]] bool done() const noexcept { return task_ == nullptr || task_done(); }
@@ -122,6 +121,12 @@ class [[nodiscard, gnu::visibility("default")]] Request {
 
  private:
   friend class native::Core;
+  Result<Status> own_result() const {
+    Result<Status> result(std::in_place);
+    result->size = size_;
+    result->tag = tag_;
+    return result;
+  }
   Result<Status> wait_for_task(Timeout timeout) noexcept;
   [[nodiscard]] bool task_done() const noexcept;
   void release() noexcept;

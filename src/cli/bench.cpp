@@ -230,7 +230,7 @@ void define_bench(Command& command) {
   command.option("--link", arguments->link, "Use only this link: shm, ofi or tcp");
   command.flag("--json", arguments->json, "Print the results as JSON");
   command.footer(
-      "Latency is half a round trip. Rate and bandwidth stream messages, 32 at a time. Read, write and "
+      "Latency is half a round trip. Rate and bandwidth stream messages, 64 at a time. Read, write and "
       "scatter\n"
       "make one transfer at a time, with ordinary memory and with memory from allocate() at the far end.\n"
       "\n"

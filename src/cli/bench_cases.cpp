@@ -32,10 +32,14 @@ struct Order {
 };
 
 /// Requests that each end keeps open in a stream.
-constexpr std::size_t window = 32;
+constexpr std::size_t window = 64;
 constexpr int batches = 9;
 
-void finish(Request request) { (void)request.wait().value(); }
+void succeed(Request& request) {
+  if (const Result<Status> result = request.wait(); !result) throw Error(result.error());
+}
+
+void finish(Request request) { succeed(request); }
 
 bool sends_messages(Test test) { return test <= Test::bandwidth; }
 
@@ -93,10 +97,10 @@ void stream(std::uint64_t count, Post&& post) {
   std::array<Request, window> open;
   for (std::uint64_t i = 0; i < count; ++i) {
     Request& request = open[i % window];
-    (void)request.wait().value();
+    succeed(request);
     request = post();
   }
-  for (Request& request : open) (void)request.wait().value();
+  for (Request& request : open) succeed(request);
 }
 
 Status ask(const Peer& server, const Order& order) {

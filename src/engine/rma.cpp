@@ -9,6 +9,7 @@ namespace {
 
 /// No other frame passes a write whose bytes follow it, so larger ones are offered and come in chunks.
 constexpr std::size_t max_unasked_write = 4 * MiB;
+constexpr std::size_t parts_started_by_post = 8;
 
 bool adds_up(std::span<const Block> blocks, std::size_t size) {
   for (const Block& block : blocks) {
@@ -57,7 +58,9 @@ Errc Engine::post_group(Role role, const Request& request, std::span<const Block
   memory::Cursor cursor(request.segments, request.size);
   Request part_request{.peer = request.peer, .options = request.options, .placement = request.placement};
   try {
-    std::vector<iovec> room(request.segments.size());
+    // Left uninitialised, since a part mostly touches only the start of it.
+    const auto storage = std::make_unique_for_overwrite<iovec[]>(request.segments.size());
+    const std::span room(storage.get(), request.segments.size());
     while (!blocks.empty()) {
       const auto share = blocks.first(std::min(blocks.size(), wire::max_blocks));
       blocks = blocks.subspan(share.size());
@@ -67,7 +70,8 @@ Errc Engine::post_group(Role role, const Request& request, std::span<const Block
       cursor.skip(part_request.size);
       Operation& part = open_access(role, part_request, share);
       part.extras->parent = &group;
-      ++group.extras->parts;
+      // The first parts keep the link busy. The rest wait for progress, so that the post returns soon.
+      if (++group.extras->parts > parts_started_by_post) wake(*part.peer);
       submit(part);
       part_request.options &= ~(option::after_all | option::after_writes | option::after_reads);
     }

@@ -43,15 +43,32 @@ void Cursor::skip(std::size_t size) {
   walk(size, [](std::byte*, std::size_t) {});
 }
 
+/// The processor cannot foresee the jump to the next segment, and would wait for memory at the start of each.
+Bytes Cursor::upcoming(std::size_t piece, std::size_t left) const {
+  constexpr std::size_t least = KiB;
+  constexpr std::size_t most = 8 * KiB;
+  if (piece < least || left == piece || offset_ + piece < segment_->iov_len) return {};
+  return {static_cast<const std::byte*>(segment_[1].iov_base), std::min(segment_[1].iov_len, most)};
+}
+
 void Cursor::gather(std::byte* to, std::size_t size) {
+  std::size_t left = left_;
   walk(size, [&](const std::byte* from, std::size_t piece) {
+    const Bytes next = upcoming(piece, left);
+    for (std::size_t at = 0; at < next.size(); at += cache_line) __builtin_prefetch(&next[at], 0, 2);
+    left -= piece;
     copy_bytes(to, from, piece);
     to += piece;
   });
 }
 
 void Cursor::scatter(const std::byte* from, std::size_t size) {
+  std::size_t left = left_;
   walk(size, [&](std::byte* to, std::size_t piece) {
+    // Whole lines are written without being read, so only the pages need finding.
+    const Bytes next = upcoming(piece, left);
+    for (std::size_t at = 0; at < next.size(); at += 4 * KiB) __builtin_prefetch(&next[at]);
+    left -= piece;
     copy_bytes(to, from, piece);
     from += piece;
   });

@@ -49,6 +49,7 @@ class Cursor {
  private:
   template <typename Visitor>
   void walk(std::size_t size, Visitor&& visit);
+  [[nodiscard]] Bytes upcoming(std::size_t piece, std::size_t left) const;
 
   const iovec* segment_ = nullptr;
   std::size_t offset_ = 0;

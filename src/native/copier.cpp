@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <csignal>
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -21,12 +22,14 @@ constexpr std::size_t least_to_share = MiB;
 constexpr std::size_t least_to_stream = 32 * MiB;
 
 #if defined(__x86_64__)
-void stream(Copy copy) {
+/// Meanwhile it fetches `ahead`, which the processor cannot foresee, to the same length.
+void stream(const Copy& copy, const std::byte* ahead) {
   if (copy.size < 8 * cache_line) return copy_bytes(copy.to, copy.from, copy.size);
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(copy.to) % cache_line;
   const std::size_t end = head + (copy.size - head) / cache_line * cache_line;
   copy_bytes(copy.to, copy.from, head);
   for (std::size_t line = head; line < end; line += cache_line) {
+    __builtin_prefetch(ahead + line, 0, 2);
     const auto* from = reinterpret_cast<const __m128i*>(copy.from + line);
     auto* to = reinterpret_cast<__m128i*>(copy.to + line);
 #pragma GCC unroll 4
@@ -34,15 +37,28 @@ void stream(Copy copy) {
   }
   copy_bytes(copy.to + end, copy.from + end, copy.size - end);
 }
+
+void stream_all(std::span<const Copy> copies) {
+  constexpr std::size_t page = 4 * KiB;
+  constexpr std::size_t small = 4 * page;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    // Finding a page takes longer than fetching a line, so that starts earlier still.
+    const Copy& later = copies[std::min(i + 3, copies.size() - 1)];
+    for (std::size_t at = 0; at < std::min(later.size, small); at += page) {
+      __builtin_prefetch(later.from + at);
+      __builtin_prefetch(later.to + at);
+    }
+    const bool jumps = copies[i].size <= small && i + 1 < copies.size();
+    stream(copies[i], jumps ? copies[i + 1].from : copies[i].from + 2 * page);
+  }
+  // Nothing else orders these stores before the one that reports them.
+  _mm_sfence();
+}
 #endif
 
 void copy_all(std::span<const Copy> copies, [[maybe_unused]] bool streams) {
 #if defined(__x86_64__)
-  if (streams) {
-    for (const Copy& copy : copies) stream(copy);
-    // Nothing else orders these stores before the one that reports them.
-    return _mm_sfence();
-  }
+  if (streams) return stream_all(copies);
 #endif
   for (const Copy& copy : copies) copy_bytes(copy.to, copy.from, copy.size);
 }

@@ -29,7 +29,7 @@ api::WorkerOptions worker_options(const Options& options, api::Assistant& assist
   return chosen;
 }
 
-Error error_of(const Task& task) {
+[[gnu::noinline]] Error error_of(const Task& task) {
   return {task.error,
           task.extras && !task.extras->reason.empty() ? task.extras->reason : describe(task.error)};
 }
@@ -45,14 +45,14 @@ Core::Core(const Options& options)
   await_query();
 }
 
-void Core::fail_as_unusable(const Core* core) {
+[[gnu::noinline, gnu::cold]] void Core::fail_as_unusable(const Core* core) {
   if (core == nullptr) fail(Errc::invalid_argument, "this object is empty, or has been moved from");
   fail(Errc::invalid_argument, "this endpoint belongs to the parent process. Open a new one after fork().");
 }
 
-void Core::fail_as_closed() { throw Error(Errc::canceled, closed_text); }
+[[gnu::noinline, gnu::cold]] void Core::fail_as_closed() { throw Error(Errc::canceled, closed_text); }
 
-void Core::fail_as_refused(Errc answer) {
+[[gnu::noinline, gnu::cold]] void Core::fail_as_refused(Errc answer) {
   if (answer != Errc::again) throw Error(answer, describe(answer));
   fail(answer, "{} requests of this kind are open, which is the limit. Wait for some of them.",
        engine::limit::operations);
@@ -97,7 +97,7 @@ void Core::look_around() {
   looked_around_ = os::now();
 }
 
-Request Core::refuse(const Error& error) noexcept {
+[[gnu::noinline, gnu::cold]] Request Core::refuse(const Error& error) noexcept {
   Request request;
   request.task_ = new (std::nothrow) Task;
   if (request.task_ == nullptr) {
@@ -177,7 +177,7 @@ bool Core::assist() {
   return worked;
 }
 
-void Core::abort(Task& task, const char* reason) {
+[[gnu::noinline]] void Core::abort(Task& task, const char* reason) {
   if (task.stage == Stage::copying) task.extras->job->stop();
   try {
     worker_->engine().abort(task.id);
@@ -206,30 +206,35 @@ void Core::release(Task& task) noexcept {
   release([&] { recycle(task); });
 }
 
-bool Core::is_done(Task& task) {
-  if (task.done.load(std::memory_order_acquire)) return true;
-  if (task.kind != Kind::notification) return false;
+[[gnu::noinline]] bool Core::take_notification(Task& task) {
   const api::Worker::Entry entry(*worker_);
   if (!task.done.load(std::memory_order_relaxed) && task.stage == Stage::seeking && seek(task))
     worker_->wake_all();
   return task.done.load(std::memory_order_relaxed);
 }
 
-Result<Status> Core::wait(Task& task, Timeout timeout) {
+[[gnu::noinline]] bool Core::wait(Task& task, Timeout timeout) {
   // An answer from this host comes within a few polls, so those go without a clock.
-  unsigned polls = timeout < 1ms ? 0 : 32;
-  for (; polls > 0 && !is_done(task); --polls) progress();
-  if (polls == 0 && !is_done(task) && !wait(timeout, [&] { return is_done(task); })) {
-    return Error(Errc::timed_out, "the request is not done yet. It stays open: wait again, or cancel it.");
+  for (unsigned polls = timeout < 1ms ? 0 : 64; polls > 0; --polls) {
+    progress();
+    if (is_done(task)) return true;
   }
-  if (task.error != Errc::ok) return error_of(task);
-  Status status{task.size, task.tag, task.value};
+  return wait(timeout, [&] { return is_done(task); });
+}
+
+/// Filled in place, since a copy would load in wide words what was just stored in narrow ones.
+Result<Status> Core::status_of(const Task& task) {
+  Result<Status> result(std::in_place);
+  Status& status = result.value();
+  status.size = task.size;
+  status.tag = task.tag;
+  status.value = task.value;
   if (task.receives()) {
     if (task.extras) status.data = task.extras->data;
     const api::Worker::Entry entry(*worker_);
-    status.source = share(*task.peer);
+    share(*task.peer, status.source);
   }
-  return status;
+  return result;
 }
 
 }  // namespace sennit::native
@@ -239,7 +244,12 @@ namespace sennit {
 Result<Status> Request::wait_for_task(Timeout timeout) noexcept {
   try {
     if (task_->core == nullptr) return native::error_of(*task_);
-    return native::Core::usable(task_->core).wait(*task_, timeout);
+    native::Core& core = native::Core::usable(task_->core);
+    if (!core.is_done(*task_) && !core.wait(*task_, timeout))
+      return Error(Errc::timed_out, "the request is not done yet. It stays open: wait again, or cancel it.");
+    if (task_->error != Errc::ok) [[unlikely]]
+      return native::error_of(*task_);
+    return core.status_of(*task_);
   } catch (...) {
     return current_error();
   }

@@ -85,7 +85,7 @@ class Core final : engine::Listener, api::Assistant {
       fail_as_unusable(core);
     return *core;
   }
-  [[nodiscard]] bool inherited() const { return worker_->inherited(); }
+  [[nodiscard]] bool inherited() const { return generation_ != os::fork_generation(); }
   [[nodiscard]] api::Worker& worker() const { return *worker_; }
   api::WaitSet& waits() { return waits_; }
 
@@ -120,13 +120,11 @@ class Core final : engine::Listener, api::Assistant {
   bool wait(Timeout timeout, const std::function<bool()>& ready);
 
   /// Under the gate.
-  Peer share(engine::Peer& peer) {
-    Peer handle;
+  void share(engine::Peer& peer, Peer& empty) {
     api::Worker::hold(peer);
     ++references_;
-    handle.core_ = this;
-    handle.peer_ = &peer;
-    return handle;
+    empty.core_ = this;
+    empty.peer_ = &peer;
   }
   static Core* of(const Peer& peer) { return peer.core_; }
   static engine::Peer& inner(const Peer& peer) { return peer.peer_->actual(); }
@@ -157,8 +155,12 @@ class Core final : engine::Listener, api::Assistant {
   }
   static Request refuse(const Error& error) noexcept;
 
-  bool is_done(Task& task);
-  Result<Status> wait(Task& task, Timeout timeout);
+  bool is_done(Task& task) {
+    return task.done.load(std::memory_order_acquire) ||
+           (task.kind == Task::Kind::notification && take_notification(task));
+  }
+  bool wait(Task& task, Timeout timeout);
+  Result<Status> status_of(const Task& task);
   void cancel(Task& task);
   void release(Task& task) noexcept;
 
@@ -232,6 +234,7 @@ class Core final : engine::Listener, api::Assistant {
   bool assist() override;
 
   bool seek(Task& task);
+  bool take_notification(Task& task);
   void send_notice(Task& task);
   void await_query();
   void answer_query();
@@ -243,6 +246,7 @@ class Core final : engine::Listener, api::Assistant {
   void on_moved(Task& task);
   void advance_copies();
 
+  const std::uint32_t generation_ = os::fork_generation();
   bool closed_ = false;
   std::size_t references_ = 1;
   Pool<Task> tasks_;

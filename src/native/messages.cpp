@@ -14,7 +14,7 @@ Peer Core::connect(const wire::Address& address, Timeout timeout) {
     // "HOST:PORT" must not be taken for the dead endpoint that listened there before.
     look_around();
     engine::Peer& held = worker_->hold(address);
-    peer = share(held);
+    share(held, peer);
     worker_->release(held);
     worker_->engine().reach(held.actual());
   }
@@ -39,7 +39,7 @@ std::vector<Peer> Core::peers() {
   look_around();
   connected.reserve(worker_->records().size());
   for (auto& [serial, record] : worker_->records()) {
-    if (record.peer.state() == PeerState::connected) connected.push_back(share(record.peer));
+    if (record.peer.state() == PeerState::connected) share(record.peer, connected.emplace_back());
   }
   return connected;
 }
@@ -222,7 +222,7 @@ bool Endpoint::arm() const noexcept {
 Peer::Peer(const Peer& other) noexcept {
   if (is_usable(other.core_)) {
     const api::Worker::Entry entry(other.core_->worker());
-    *this = other.core_->share(*other.peer_);
+    other.core_->share(*other.peer_, *this);
   } else {
     core_ = other.core_;
     peer_ = other.peer_;
