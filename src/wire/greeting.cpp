@@ -65,8 +65,8 @@ bool same_token(const StreamToken& one, const StreamToken& other) {
 }
 
 std::vector<std::byte> stream_opening(const StreamToken& token) {
-  std::vector<std::byte> bytes;
-  append(bytes, bytes_of(Opening{magic, version, stream_mode, {}, {}, token}));
+  std::vector<std::byte> bytes(sizeof(Opening));
+  store(bytes.data(), Opening{magic, version, stream_mode, {}, {}, token});
   return bytes;
 }
 
