@@ -132,7 +132,8 @@ template <typename Entry>
         // A program that lags behind its queue takes in nothing more until it has caught up.
         if (source.worker != nullptr && (completions.size() < count || count == 0)) {
           worked |= source.worker->progress_towards([&] {
-            return completions.size() > 0 || sources_.size() > 1 || waitable_.set.courtesy.crowded();
+            return completions.size() > 0 || count == 0 || sources_.size() > 1 ||
+                   waitable_.set.courtesy.crowded();
           });
         }
         if (completions.size() == 0) return false;

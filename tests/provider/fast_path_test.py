@@ -15,8 +15,8 @@ PROGRAM = Path(os.environ["SENNIT_BUILD"]) / "bin/fast_path"
 MESSAGES = 2560
 # Link, messages in flight, most instructions, most system calls.
 LIMITS = [
-    ("shm", 1, 1280, 0.01),
-    ("shm", 64, 930, 0.01),
+    ("shm", 1, 1250, 0.01),
+    ("shm", 64, 880, 0.01),
     ("tcp", 1, 1610, 2.3),
     ("tcp", 64, 950, 0.2),
 ]
