@@ -89,6 +89,8 @@ void Background::run(int greeter, int worker) {
         state_ = Served::done;
         looked_at = now;
         polls_seen = polls_.load();
+        // An expiry that came while we watched was passed over, and a standing request sets no new timer.
+        if (poll_is_wanted()) timer_.start(longest_hold);
       }
       const bool ticks = now >= tick_at;
       if (ticks) {

@@ -243,7 +243,7 @@ void Worker::linger() {
         deadline = os::now() + settings_.close_timeout;
         pause = connecting ? pause : 10us;
       }
-      least = left;
+      least = std::min(least, left);
       if (os::now() >= deadline) return;
     }
     std::this_thread::sleep_for(pause);

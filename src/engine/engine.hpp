@@ -107,6 +107,7 @@ class Engine {
   friend class Devices;
   friend class Peer;
   using Header = wire::Header;
+  static constexpr const char* closing_text = "its endpoint is closing";
 
   // operation.cpp
   Operation& open(Role role, Peer* peer);

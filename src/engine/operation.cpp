@@ -104,15 +104,18 @@ void Engine::finish(Operation& operation, Errc error, const char* reason) {
   Peer* peer = operation.peer;
   const std::size_t charge = extras.charge;
   const wire::Id remote = extras.remote;
-  // A receive that fails has still consumed its message, which is no failure of the sender's.
-  const Errc verdict = operation.role == Role::receive && error == Errc::canceled ? Errc::ok : error;
+  const Errc verdict = error;
   if (error == Errc::ok && extras.overflow > 0) error = Errc::truncated;
   if (extras.parent != nullptr) {
     finish_part(operation, error, reason);
   } else {
     report(operation, error, reason, operation.has(option::multiple));
   }
-  if (remote != wire::Id::none) send_done(*peer, remote, verdict, reason);
+  if (remote != wire::Id::none && stopped_ && verdict == Errc::canceled) {
+    send_done(*peer, remote, Errc::peer_lost, closing_text);
+  } else if (remote != wire::Id::none) {
+    send_done(*peer, remote, verdict, reason);
+  }
   recycle(operation);
   if (charge > 0) refund(*peer, charge);
 }

@@ -155,7 +155,7 @@ void Engine::on_message(Peer& peer, Header header, wire::Reader body) {
 
 void Engine::acknowledge(Arrival& arrival) {
   const wire::Id id = std::exchange(arrival.envelope.id, wire::Id::none);
-  if (id != wire::Id::none) send_done(*arrival.peer, id, Errc::ok);
+  if (id != wire::Id::none) send_done(*arrival.peer, id, stopped_ ? Errc::peer_lost : Errc::ok, closing_text);
 }
 
 Operation* Engine::match(Peer& peer, const wire::Envelope& envelope, std::size_t size) {
@@ -252,7 +252,7 @@ void Engine::deliver(Arrival& arrival, Operation& receive) {
   release(arrival);
 }
 
-/// Drops a message that is in no queue. For its sender it has been received.
+/// Drops a message that is in no queue. For its sender it has been received, unless we are closing.
 void Engine::discard(Arrival& arrival) {
   Peer& peer = *arrival.peer;
   if (peer.incoming_.arrival == &arrival) peer.incoming_.arrival = nullptr;

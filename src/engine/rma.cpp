@@ -196,7 +196,7 @@ bool Engine::admit(Operation& service, std::uint8_t rights) {
     finish(service, error, reason.c_str());
     return false;
   };
-  if (stopped_) return refuse(Errc::peer_lost, "its endpoint is closing");
+  if (stopped_) return refuse(Errc::peer_lost, closing_text);
   for (const Block& block : extras.blocks) {
     const memory::Region* region = find_region(block.key);
     if (region == nullptr) {

@@ -248,13 +248,21 @@ int Endpoint::bind_counter(Counter& counter, std::uint64_t flags) {
   return 0;
 }
 
+void Endpoint::drive_from(Counter& counter) {
+  if (domain_->threading == FI_THREAD_COMPLETION) {
+    // The program may read the counter on one thread and a queue on another.
+    const api::Worker::Visit visit(*worker_);
+    worker_->gate().share();
+  }
+  counter.wait_set().add(*worker_);
+}
+
 int Endpoint::enable() {
   if (!vector_) return -FI_ENOAV;
   if (!transmit_.queue && !receive_.queue && !counts_) return -FI_ENOCQ;
   const api::Worker::Visit visit(*worker_);
   // The program may then use the two sides from different threads.
-  if (domain_->threading == FI_THREAD_COMPLETION &&
-      (transmit_.queue.get() != receive_.queue.get() || counts_)) {
+  if (domain_->threading == FI_THREAD_COMPLETION && transmit_.queue.get() != receive_.queue.get()) {
     worker_->gate().share();
   }
   transmit_.refusal = (caps_ & (FI_SEND | FI_READ | FI_WRITE)) != 0 ? 0 : -FI_EOPNOTSUPP;

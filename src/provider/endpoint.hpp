@@ -44,7 +44,7 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
   [[nodiscard]] api::Worker& worker() const { return *worker_; }
   void forget(const memory::Region& region);
   /// Reading the counter makes progress here from now on.
-  void drive_from(Counter& counter) { counter.wait_set().add(*worker_); }
+  void drive_from(Counter& counter);
   // These two need a visit.
   void add_peer(fi_addr_t index, const wire::Address& address);
   void remove_peer(fi_addr_t index);
