@@ -95,8 +95,10 @@ void Engine::fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t f
   if (sink.buffer.size == 0) return finish(sink, Errc::ok);
   const bool device_ticket = (flags & wire::flag::device_ticket) != 0;
   if (sink.buffer.placement != nullptr) return devices_->fill(sink, ticket, device_ticket);
-  if (!ticket.empty() && !device_ticket && sink.peer->channel_->prefers_pull(sink.buffer) &&
-      sink.peer->channel_->pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
+  if (ticket.empty() || device_ticket) return fetch(sink);
+  link::Channel& channel = *sink.peer->channel_;
+  sink.extras->streamed_by_choice = !channel.prefers_pull(sink.buffer);
+  if (!sink.extras->streamed_by_choice && channel.pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
   } else {
     fetch(sink);

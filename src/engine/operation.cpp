@@ -127,6 +127,8 @@ void Engine::detach(Operation& operation) {
   Peer* peer = operation.peer;
   if (operation.plain || peer == nullptr) return;
   if (operation.stage == Stage::pulling) peer->channel_->abandon(static_cast<link::PullId>(operation.id()));
+  if (operation.extras->streamed_by_choice)
+    peer->channel_->end_stream(operation.buffer, operation.extras->cursor.left() == 0);
   withdraw(operation);
   if (peer->incoming_.operation == &operation) peer->incoming_.operation = nullptr;
 

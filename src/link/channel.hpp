@@ -82,6 +82,8 @@ class Channel {
   virtual void withdraw(ExposureId exposure);
   /// Asked once before each pull of host memory. False if the link expects streaming to be faster now.
   virtual bool prefers_pull(const memory::Buffer& /*into*/) { return true; }
+  /// The stream that prefers_pull() asked for has ended, with all its bytes or not.
+  virtual void end_stream(const memory::Buffer& /*into*/, bool /*arrived*/) {}
   /// Starts to fill `into` from the start of the peer's exposed buffer. False if it cannot. The ticket comes
   /// from the peer, so it is checked, and it is valid only during the call.
   virtual bool pull(PullId pull, Bytes ticket, const memory::Buffer& into);

@@ -102,6 +102,15 @@ bool ShmChannel::prefers_pull(const memory::Buffer& into) {
   return attach_.can_pull(into) && chooser_.begin(into.size, os::now()) == Chooser::Way::attach;
 }
 
+void ShmChannel::end_stream(const memory::Buffer& into, bool arrived) {
+  if (attach_.can_pull(into)) note_end(Chooser::Way::ring, into.size, arrived);
+}
+
+void ShmChannel::note_end(Chooser::Way way, std::size_t size, bool arrived) {
+  if (!arrived) chooser_.give_up();
+  if (chooser_.arrived(way, size)) chooser_.end(os::now());
+}
+
 bool ShmChannel::pull(link::PullId pull, Bytes ticket, const memory::Buffer& into) {
   if (hung_up_ || !attach_.pull(pull, ticket, into)) {
     chooser_.give_up();
@@ -174,7 +183,6 @@ bool ShmChannel::read_frames() {
     } else if (header.type == wire::Type::payload) {
       receiver_->on_payload({body, header.size});
       reader_.release();
-      if (chooser_.arrived(Chooser::Way::ring, header.size)) chooser_.end(os::now());
     } else if (header.type == moved && invitation_) [[unlikely]] {
       reader_.follow_to(*invitation_);
     } else {
@@ -218,8 +226,7 @@ bool ShmChannel::advance_attach() {
   const Attach::Step step = attach_.advance();
   if (step.worked) notify(true);
   if (!step.ended) return step.worked;
-  if (!step.succeeded) chooser_.give_up();
-  if (chooser_.arrived(Chooser::Way::attach, step.size)) chooser_.end(os::now());
+  note_end(Chooser::Way::attach, step.size, step.succeeded);
   receiver_->on_pulled(*step.ended, step.succeeded);
   return step.worked;
 }

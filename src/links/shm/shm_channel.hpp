@@ -31,6 +31,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   std::optional<link::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket) override;
   void withdraw(link::ExposureId exposure) override;
   bool prefers_pull(const memory::Buffer& into) override;
+  void end_stream(const memory::Buffer& into, bool arrived) override;
   bool pull(link::PullId pull, Bytes ticket, const memory::Buffer& into) override;
   void abandon(link::PullId pull) override;
   std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
@@ -66,6 +67,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool work();
   bool read_frames();
   bool advance_attach();
+  void note_end(Chooser::Way way, std::size_t size, bool arrived);
   bool accept_invitation();
   void on_ready(std::uint32_t events) override;
   void read_socket();
