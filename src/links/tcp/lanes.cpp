@@ -23,7 +23,8 @@ Lanes::Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, s
 void Lanes::dial(const SocketAddress& address) {
   for (const auto& lane : lanes_) {
     lane->socket = os::connect_tcp(address);
-    if (lane->socket) lane->watch(EPOLLOUT);
+    if (!lane->socket) return close();
+    lane->watch(EPOLLOUT);
   }
 }
 
@@ -42,6 +43,7 @@ void Lanes::close() {
   for (const auto& lane : lanes_) {
     lane->watch(0);
     lane->socket.reset();
+    lane->connected = false;
   }
 }
 
@@ -63,6 +65,7 @@ void Lanes::Lane::on_ready(std::uint32_t ready) {
   watch(0);
   const std::vector<std::byte> opening = wire::stream_opening(token);
   connected = os::send_bytes(socket.get(), opening) == std::ssize(opening);
+  if (!connected) return lanes.close();
   os::tune_tcp(socket.get(), lanes.host_.settings().peer_timeout);
 }
 

@@ -55,6 +55,7 @@ void TcpChannel::close() {
   if (lanes_ && lanes_->full()) --common_.full;
   // The lanes live as long as the channel, since this may run inside an event of theirs.
   if (lanes_) lanes_->close();
+  common_.lanes -= lanes_ ? lanes_->count() : 0;
   socket_.reset();
   common_.retirements = true;
   if (common_.last_heard == this) common_.last_heard = nullptr;

@@ -22,6 +22,7 @@ struct Common {
   std::uint64_t polls = 1;
   bool polling = false;
   bool retirements = false;
+  std::size_t lanes = 0;     ///< Further sockets that channels have, or have invited.
   unsigned full = 0;         ///< Sockets that a channel waits to write to.
   List<TcpChannel> holding;  ///< Channels with bytes to send at the next poll.
   TcpChannel* last_heard = nullptr;
@@ -80,6 +81,8 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
     TcpChannel& channel;
   };
   void judge_network(bool full);
+  [[nodiscard]] std::size_t lanes_allowed() const;
+  void make_lanes(const wire::StreamToken& token, std::size_t count);
   void invite_lanes(std::size_t most);
   void start_striping();
   void tell(wire::Header header, Bytes body);

@@ -3,6 +3,7 @@
 //   dialer                           listener
 //   lanes_wanted, if it wants -->
 //                             <--    lanes_invited, if either wants
+//   lanes_wanted, if too many -->    and a smaller invitation follows
 //   a connection for each     -->
 //                             <--    lanes_ready; from here on, either end may use them
 #include <algorithm>
@@ -40,18 +41,31 @@ void TcpChannel::judge_network(bool full) {
       os::now() - long_wait > full_since_ && os::network_limits(socket_.get()) ? long_waits_ + 1 : 0;
   if (long_waits_ < long_waits_for_lanes) return;
   if (dialled_) {
-    tell(header_of(Private::lanes_wanted, 0, common_.host.settings().tcp_streams), {});
+    tell(header_of(Private::lanes_wanted, 0, lanes_allowed()), {});
   } else {
     invite_lanes(Lanes::most);
   }
 }
 
+/// Lanes only add speed, so they leave most descriptors to connections and to the program.
+std::size_t TcpChannel::lanes_allowed() const {
+  const std::size_t budget = os::descriptor_limit() / 4;
+  return std::min<std::size_t>(common_.host.settings().tcp_streams, budget - std::min(budget, common_.lanes));
+}
+
+void TcpChannel::make_lanes(const wire::StreamToken& token, std::size_t count) {
+  lanes_ = std::make_unique<Lanes>(common_.host, lane_watcher_, token, count);
+  common_.lanes += count;
+}
+
 void TcpChannel::invite_lanes(std::size_t most) {
-  const std::size_t count = std::min<std::size_t>(most, common_.host.settings().tcp_streams);
-  if (lanes_ || count < 2) return;
+  if (lanes_ && (striping_ || most >= lanes_->count())) return;
+  if (lanes_) common_.lanes -= std::exchange(lanes_, nullptr)->count();
+  const std::size_t count = std::min(most, lanes_allowed());
+  if (count < 2) return;
   wire::StreamToken token{};
   wire::fill_random(token);
-  lanes_ = std::make_unique<Lanes>(common_.host, lane_watcher_, token, count);
+  make_lanes(token, count);
   tell(header_of(Private::lanes_invited, token.size(), count), token);
 }
 
@@ -94,9 +108,12 @@ bool TcpChannel::on_private(wire::Header header, const std::byte* body) {
       if (!dialled_ || lanes_ || header.size != sizeof(wire::StreamToken) || number < 2 ||
           number > Lanes::most)
         return false;
-      lanes_ = std::make_unique<Lanes>(common_.host, lane_watcher_, load<wire::StreamToken>(body), number);
-      const auto address = os::remote_address(socket_.get());
-      if (address && number <= common_.host.settings().tcp_streams) lanes_->dial(*address);
+      if (const std::size_t allowed = lanes_allowed(); number > allowed) {
+        tell(header_of(Private::lanes_wanted, 0, allowed), {});
+        return true;
+      }
+      make_lanes(load<wire::StreamToken>(body), number);
+      if (const auto address = os::remote_address(socket_.get())) lanes_->dial(*address);
       return true;
     }
     case Private::lanes_ready:
