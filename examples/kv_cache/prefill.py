@@ -33,7 +33,10 @@ async def serve(endpoint: sennit.Endpoint) -> None:
     print(f"listening on port {endpoint.port}", flush=True)
     running = set()
     while True:
-        got = await endpoint.recv(tag=paged.ASK)
+        try:
+            got = await endpoint.recv(tag=paged.ASK)
+        except sennit.PeerLostError:  # A sender died in the middle of its message.
+            continue
         task = asyncio.create_task(prefill(got.source, **json.loads(got.data)))
         running.add(task)
         task.add_done_callback(running.discard)

@@ -31,6 +31,10 @@ class BasicBuffer : public std::span<Byte> {
   BasicBuffer() = default;
   BasicBuffer(Pointer data, std::size_t size) : std::span<Byte>(static_cast<Byte*>(data), size) {}
 
+  /// A string literal would bring its final zero along. Pass a std::string_view.
+  template <std::size_t Size>
+  BasicBuffer(const char (&)[Size]) = delete;
+
   /// A temporary container is refused, since it would be gone before a request had used it.
   template <PlainRange Range>
   requires std::is_convertible_v<decltype(std::ranges::data(std::declval<Range&>())), Pointer> &&
@@ -95,12 +99,13 @@ struct Device {
   int index = 0;
 };
 
-/// One number, or a view of a list of them.
+/// One number, or a view of a list of them. A temporary list is refused.
 class Numbers {
  public:
   Numbers(std::uint64_t number) : one_(number) {}
   template <PlainRange Range>
-  requires std::is_same_v<std::ranges::range_value_t<Range>, std::uint64_t> Numbers(const Range& range)
+  requires std::is_same_v<std::ranges::range_value_t<Range>, std::uint64_t> && std::ranges::borrowed_range<Range>
+  Numbers(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload)
       : list_(range), is_list_(true) {}
 
   [[nodiscard]] bool is_list() const { return is_list_; }

@@ -8,7 +8,7 @@ with sennit.Endpoint() as endpoint:
 
 from ._errors import (
     ArgumentError,
-    CanceledError,
+    CancelledError,
     Error,
     OutOfRangeError,
     PeerLostError,
@@ -23,7 +23,7 @@ from ._records import Path, Statistics
 
 __all__ = [
     "ArgumentError",
-    "CanceledError",
+    "CancelledError",
     "Endpoint",
     "Error",
     "OutOfRangeError",

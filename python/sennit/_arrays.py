@@ -3,6 +3,7 @@
 It imports NumPy and PyTorch only for a caller who asks for their types.
 """
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -41,9 +42,15 @@ def describe(array: Any) -> object:
     if _is_tensor(array):
         if array.is_neg() or array.is_conj():
             raise ArgumentError("this tensor is a lazy view. Call resolve_conj() and resolve_neg() first.")
-        array = array.detach()
-    elif hasattr(array, "__cuda_array_interface__"):
+        # PyTorch exports only tensors of the current device.
+        with sys.modules["torch"].cuda.device(array.device) if array.is_cuda else contextlib.nullcontext():
+            return _export(array.detach())
+    if hasattr(array, "__cuda_array_interface__"):
         return _describe_interface(array.__cuda_array_interface__)
+    return _export(array)
+
+
+def _export(array: Any) -> object:
     if not hasattr(array, "__dlpack__"):
         remedy = " Encode it first." if isinstance(array, str) else ""
         raise TypeError(

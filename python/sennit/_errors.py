@@ -25,8 +25,8 @@ class TimedOutError(Error, TimeoutError):
     code = "timed_out"
 
 
-class CanceledError(Error):
-    """The request was canceled, or its endpoint was closed."""
+class CancelledError(Error):
+    """The request was cancelled, or its endpoint was closed."""
 
     code = "canceled"
 
@@ -61,7 +61,7 @@ _KINDS: list[tuple[str, type[Error]]] = [
     ("again", Error),
     ("invalid_argument", ArgumentError),
     ("truncated", TruncatedError),
-    ("canceled", CanceledError),
+    ("canceled", CancelledError),
     ("no_message", Error),
     ("unreachable", UnreachableError),
     ("peer_lost", PeerLostError),

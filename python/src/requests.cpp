@@ -97,9 +97,8 @@ PyRequest::PyRequest(Owner owner, Flight flight, Role role)
 
 PyRequest::~PyRequest() {
   if (!owner_.object().is_valid()) return;
-  // Nobody could learn that such a receive has ended, and it would take a message meant for a later one.
-  if (role_ == Role::receives) cancel();
-  if (!ended()) owner_->adopt(std::move(flight_));
+  // A receive ends with its request: it would take a later one's message, or write to a buffer in new use.
+  if (role_ == Role::acts && !ended()) owner_->adopt(std::move(flight_));
 }
 
 bool PyRequest::done() {

@@ -171,7 +171,8 @@ bool Core::assist() {
   if (query_ended_) answer_query();
   if (!copying_.empty()) advance_copies();
   while (Task* task = moved_.pop_front()) send_notice(*task);
-  if (std::exchange(arrivals_seen_, worker_->engine().arrivals()) != arrivals_seen_)
+  const std::uint64_t arrivals = worker_->engine().arrivals();
+  if (std::exchange(arrivals_seen_, arrivals) != arrivals)
     seeking_.for_each([&](Task& task) { worked |= seek(task); });
   wanted = query_ended_ || !copying_.empty() || !moved_.empty() || !seeking_.empty();
   return worked;
@@ -199,18 +200,13 @@ void Core::cancel(Task& task) {
 }
 
 void Core::release(Task& task) noexcept {
+  if (task.kind == Kind::notification && task.core != nullptr && !inherited() && pass_on(task)) [[unlikely]]
+    return release([] {});
   if (!task.done.load(std::memory_order_acquire) && !inherited()) [[unlikely]] {
     const api::Worker::Post post(*worker_);
     if (!task.done.load(std::memory_order_relaxed)) abort(task, nullptr);
   }
   release([&] { recycle(task); });
-}
-
-[[gnu::noinline]] bool Core::take_notification(Task& task) {
-  const api::Worker::Entry entry(*worker_);
-  if (!task.done.load(std::memory_order_relaxed) && task.stage == Stage::seeking && seek(task))
-    worker_->wake_all();
-  return task.done.load(std::memory_order_relaxed);
 }
 
 [[gnu::noinline]] bool Core::wait(Task& task, Timeout timeout) {
@@ -223,7 +219,7 @@ void Core::release(Task& task) noexcept {
 }
 
 /// Filled in place, since a copy would load in wide words what was just stored in narrow ones.
-Result<Status> Core::status_of(const Task& task) {
+Result<Status> Core::status_of(Task& task) {
   Result<Status> result(std::in_place);
   Status& status = result.value();
   status.size = task.size;
@@ -233,6 +229,7 @@ Result<Status> Core::status_of(const Task& task) {
     if (task.extras) status.data = task.extras->data;
     const api::Worker::Entry entry(*worker_);
     share(*task.peer, status.source);
+    task.shown = true;
   }
   return result;
 }

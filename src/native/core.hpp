@@ -44,6 +44,7 @@ struct Task : ListHook<> {
   std::atomic<bool> done{false};
   Kind kind = Kind::send;
   Stage stage = Stage::posted;
+  bool shown = false;  ///< A wait has returned its notification.
   Errc error = Errc::ok;
   std::uint32_t slot = 0;
   engine::OperationId id = engine::OperationId::none;
@@ -160,7 +161,7 @@ class Core final : engine::Listener, api::Assistant {
            (task.kind == Task::Kind::notification && take_notification(task));
   }
   bool wait(Task& task, Timeout timeout);
-  Result<Status> status_of(const Task& task);
+  Result<Status> status_of(Task& task);
   void cancel(Task& task);
   void release(Task& task) noexcept;
 
@@ -235,6 +236,7 @@ class Core final : engine::Listener, api::Assistant {
 
   bool seek(Task& task);
   bool take_notification(Task& task);
+  bool pass_on(Task& task) noexcept;
   void send_notice(Task& task);
   void await_query();
   void answer_query();
@@ -253,6 +255,7 @@ class Core final : engine::Listener, api::Assistant {
   List<Task> seeking_;
   List<Task> copying_;
   List<Task> moved_;
+  std::vector<Task*> passed_on_;  ///< They have taken a notification, and their requests are gone.
   std::uint64_t arrivals_seen_ = 0;
   engine::Completion peeked_;
   os::Time looked_around_;

@@ -81,7 +81,8 @@ void Core::receive_whole(Task& task, engine::Peer* peer, Match match) {
   task.more().match = match;
   task.stage = Task::Stage::seeking;
   hold(task, peer);
-  // A notification is left where it is until someone looks, so a wait that is given up loses none.
+  task.shown = false;
+  // A notification is left where it is until someone looks.
   if (task.kind == Task::Kind::notification) return;
   seeking_.push_back(task);
   wanted = true;
@@ -101,6 +102,7 @@ bool Core::seek(Task& task) {
                                    .space = space}));
     if (peeked_.error != Errc::ok) return peeked_.error != Errc::no_message;
     task.extras->data = std::make_shared_for_overwrite<std::byte[]>(peeked_.size);
+    hold(task, peeked_.peer);
     task.unlink();
     task.stage = Task::Stage::posted;
     receive(task, task.peer, {task.extras->data.get(), peeked_.size}, match, space);
@@ -109,6 +111,37 @@ bool Core::seek(Task& task) {
     finish(task, error.code(), error.what());
   }
   return true;
+}
+
+/// Keeps a notification that no wait has returned for the next request, so that giving up loses none.
+[[gnu::noinline]] bool Core::pass_on(Task& task) noexcept try {
+  const api::Worker::Post post(*worker_);
+  const bool failed = task.done.load(std::memory_order_relaxed) && task.error != Errc::ok;
+  if (closed_ || failed || task.shown || !task.extras || !task.extras->data) return false;
+  passed_on_.push_back(&task);
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
+
+[[gnu::noinline]] bool Core::take_notification(Task& task) {
+  const api::Worker::Entry entry(*worker_);
+  if (task.done.load(std::memory_order_relaxed) || task.stage != Task::Stage::seeking)
+    return task.done.load(std::memory_order_relaxed);
+  const auto found = std::ranges::find_if(passed_on_, [&](Task* left) {
+    return task.peer == nullptr || &task.peer->actual() == &left->peer->actual();
+  });
+  if (found == passed_on_.end()) {
+    if (seek(task)) worker_->wake_all();
+  } else if (Task& left = **found; left.done.load(std::memory_order_relaxed)) {
+    passed_on_.erase(found);
+    std::swap(task.peer, left.peer);
+    std::swap(task.extras, left.extras);
+    task.size = left.size;
+    finish(task, left.error);
+    recycle(left);
+  }
+  return task.done.load(std::memory_order_relaxed);
 }
 
 void Core::notify(Task& task, engine::Peer& peer, ConstBuffer notice) {

@@ -21,7 +21,7 @@ bool Core::begin_transfer(Task& task, const RemoteState& remote, std::size_t siz
 
 void Core::submit(Task& task, const Target& target, Direction direction, memory::Segments segments,
                   std::span<const engine::Block> blocks) {
-  // With no bytes to move, the peer still says whether it and its region are there.
+  // With no bytes to move, the peer still says whether it is there.
   const engine::Block nothing{target.key, 0, 0};
   if (blocks.empty()) blocks = {&nothing, 1};
   const engine::Request request{

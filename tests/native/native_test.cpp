@@ -52,7 +52,7 @@ struct Case {
 class Pair : public testing::TestWithParam<Case> {
  protected:
   static Endpoint open(bool thread_safe = false) {
-    return Endpoint::open({.settings = {{"links", GetParam().link}}, .thread_safe = thread_safe}).value();
+    return Endpoint::open({.settings = {{"links", GetParam().link}, {"rail", "tcp"}}, .thread_safe = thread_safe}).value();
   }
   static bool maps() { return GetParam().allocated && GetParam().link == std::string_view("shm"); }
 
@@ -81,6 +81,10 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
   return info.param.link + std::string(info.param.allocated ? "_allocated" : "");
 }
 INSTANTIATE_TEST_SUITE_P(Links, Messages, testing::Values(Case{"shm"}, Case{"tcp"}), name_of);
+#ifdef SENNIT_HAS_OFI
+INSTANTIATE_TEST_SUITE_P(Nic, Messages, testing::Values(Case{"ofi"}), name_of);
+INSTANTIATE_TEST_SUITE_P(Nic, Regions, testing::Values(Case{"ofi"}), name_of);
+#endif
 INSTANTIATE_TEST_SUITE_P(Links, Regions,
                          testing::Values(Case{"shm"}, Case{"shm", true}, Case{"tcp"}, Case{"tcp", true}),
                          name_of);
@@ -312,6 +316,29 @@ TEST_P(Regions, ApplyAtomicsFromEveryPath) {
   }
   EXPECT_EQ(finish(remote.fetch_add(8, 0)).value, 600);
 }
+
+TEST_P(Messages, ANotificationOutlivesEveryWaitThatIsGivenUp) {
+  const Data large = pattern(3 * MiB, 1);
+  const Request first = peer.notify(large);
+  const Request second = peer.notify(text("second"));
+  // Each of these requests is dropped unanswered: before, during or after the notification's arrival.
+  for (bool arrived = false; !arrived; far.progress()) arrived = far.notification().done();
+  EXPECT_TRUE(same(finish(far.notification()).bytes(), large));
+  EXPECT_EQ(finish(far.peers().at(0).notification()).text(), "second");
+  EXPECT_EQ(far.notification().wait(0s).code(), Errc::timed_out);
+}
+
+TEST_P(Messages, ThatAClosingPeerNeverTookFail) {
+  const Data large = pattern(3 * MiB, 1);
+  Request sent = peer.send(large, 1);
+  finish(peer.send(text("after"), 2));
+  finish(far.recv_message({2}));
+  far.close();
+  EXPECT_EQ(outcome(std::move(sent)), Errc::peer_lost);
+}
+
+static_assert(!std::is_constructible_v<ConstBuffer, decltype("literal")>);
+static_assert(!std::is_constructible_v<Numbers, List> && std::is_constructible_v<Numbers, const List&>);
 
 TEST_P(Regions, FailOnceClosedAndSendNoNotification) {
   Region region = share(2 * MiB);

@@ -81,6 +81,7 @@ def test_a_read_only_buffer_is_only_read(peer, far, buffer):
         (torch.zeros(2, 3).T, ValueError, "contiguous"),
         (torch.zeros(1).expand(5), ValueError, "contiguous"),
         (np.array([None]), ValueError, "Python objects"),
+        (np.zeros(1, [("when", "datetime64[s]"), ("what", object)]), ValueError, "Python objects"),
         ("text", TypeError, "Encode"),
         ([1, 2], TypeError, "not a buffer"),
     ],
@@ -102,6 +103,19 @@ def test_a_dropped_send_keeps_its_buffer_until_it_ends(link, peer, far):
     far.peers[0].send(b"").wait(PATIENCE)
     peer.recv().wait(PATIENCE)
     assert alive() is None
+
+
+def test_a_dropped_receive_lets_go_of_its_buffer_in_mid_transfer(link, peer, far):
+    sent = peer.send(np.ones(1 << 25), tag=1)
+    peer.send(b"", tag=2).wait(PATIENCE)
+    far.recv(tag=2).wait(PATIENCE)
+    room = np.zeros(1 << 25)
+    alive = weakref.ref(room)
+    far.recv(room, tag=1)
+    del room
+    assert alive() is None
+    with pytest.raises(sennit.CancelledError):
+        sent.wait(PATIENCE)
 
 
 def test_a_region_keeps_its_buffer_until_it_is_closed(peer, far):

@@ -100,7 +100,7 @@ def test_connections_that_fail(near, far):
         near.connect("nowhere")
     with pytest.raises(ValueError, match="FI_SENNIT_LINKS"):
         sennit.Endpoint(link="tcp")
-    with pytest.raises(sennit.CanceledError, match="closed"):
+    with pytest.raises(sennit.CancelledError, match="closed"):
         far.recv()
 
 
@@ -119,7 +119,7 @@ def test_timeouts_cancels_and_truncation(peer, far):
         far.recv(bytearray(8)).wait(timeout=0.01)
     canceled, kept = far.recv(), far.recv(bytearray(2))
     canceled.cancel()
-    with pytest.raises(sennit.CanceledError):
+    with pytest.raises(sennit.CancelledError):
         canceled.wait(PATIENCE)
     assert not kept.done()
     peer.send(b"long")
@@ -157,7 +157,7 @@ def test_ctrl_c_ends_a_wait(start, call):
 def test_closing_ends_another_thread_s_wait(near):
     request = near.recv()
     threading.Timer(0.05, near.close).start()
-    with pytest.raises(sennit.CanceledError):
+    with pytest.raises(sennit.CancelledError):
         request.wait(PATIENCE)
 
 
@@ -226,7 +226,7 @@ def test_asyncio(link, peer, near, far):
 
         asyncio.get_running_loop().call_later(0.01, far.close)
         outcomes = await asyncio.gather(far.recv(), peer.recv(), return_exceptions=True)
-        assert list(map(type, outcomes)) == [sennit.CanceledError, sennit.PeerLostError]
+        assert list(map(type, outcomes)) == [sennit.CancelledError, sennit.PeerLostError]
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
 
