@@ -196,6 +196,7 @@ int run_bench(const BenchArguments& arguments) {
                        {"memory", chosen.allocated ? "allocate" : "ordinary"},
                        {"operations", measured.operations},
                        {"microseconds", measured.seconds * 1e6},
+                       {"mean_microseconds", measured.mean_seconds * 1e6},
                        {"per_second", 1 / measured.seconds},
                        {"gigabytes_per_second", gigabytes}});
     if (!arguments.json)

@@ -19,6 +19,7 @@ struct Case {
 
 struct Measurement {
   double seconds;  ///< For one operation, in the median batch. For latency, half a round trip.
+  double mean_seconds;
   std::uint64_t operations;
 };
 

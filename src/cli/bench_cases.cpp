@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <numeric>
 #include <random>
 
 #include "base/bytes.hpp"
@@ -205,7 +206,8 @@ Measurement measure(const Peer& server, const Case& chosen, Timeout duration, bo
   while (times.size() < 3 || Clock::now() < end) times.push_back(client.batch(count));
   client.check();
   std::ranges::sort(times);
-  return {times[times.size() / 2], count * times.size()};
+  const double mean = std::reduce(times.begin(), times.end()) / static_cast<double>(times.size());
+  return {times[times.size() / 2], mean, count * times.size()};
 }
 
 void dismiss(const Peer& server) { ask(server, {}); }
