@@ -52,11 +52,14 @@ void Devices::follow(Operation& sink, Bytes ticket) {
   wire::Reader reader(ticket);
   const std::uint64_t recalls = reader.take<wire::Recalls>().count;
   if (pull.position() == 0) passage.recalls = recalls;
+  // A source in this process that is taken back after this look waits for the copies that we start.
+  auto lock = memory::lock_pulls();
   if (passage.recalls != recalls_of(peer)) {
     memory::Importer::discard(reader.rest(), collector(peer));
     return restart(sink);
   }
   const Need need = pull.follow(reader.rest(), collector(peer));
+  lock.unlock();
   const bool local = pull.source() == memory::this_process();
   if (!std::exchange(neighbours_[&peer].process, pull.source()) && local)
     say(peer, wire::DeviceFrame::same_process);

@@ -81,7 +81,7 @@ void Devices::settle(Operation& operation, Errc error) {
   std::optional<Path> path = passage.path;
   if (passage.ticketed && error != Errc::ok) {
     peer->channel_->recalls(link::Channel::End::ours)->fetch_add(1);
-    importer_.settle();  // The sink may be this endpoint.
+    memory::settle_local_pulls();
   } else if (passage.ticketed) {
     path = neighbours_[peer].same_process ? Path::copy : Path::ipc;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "memory/placement.hpp"
@@ -21,6 +22,12 @@ std::optional<Dmabuf> export_dmabuf(const Placement& placement, const void* addr
 /// Call before registering with a NIC, by dmabuf or by address: the program's blocking copies into the
 /// allocation then really end before they return. False if a NIC must not be given this memory.
 bool prepare_for_nic(const Placement& placement) noexcept;
+
+/// Makes a call with the allocation's context current. Some providers ask the driver when they register.
+void in_context(const Placement& placement, const std::function<void()>& call);
+
+/// Throws if a plain allocation has been freed, even if another has taken its address.
+void require_unfreed(const Placement& placement);
 
 /// Call after a NIC has written to the allocation and before reporting that: makes the GPU see the bytes.
 bool flush_nic_writes(const Placement& placement) noexcept;

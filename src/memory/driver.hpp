@@ -45,7 +45,12 @@ class Driver {
   virtual Dmabuf export_dmabuf(const Placement& placement, const std::byte* address, std::size_t size) = 0;
   virtual PciAddress pci_address(const Placement& placement) = 0;
   virtual void prepare_for_nic(const Placement& placement) = 0;
+  virtual void in_context(const Placement& /*placement*/, const std::function<void()>& call) { call(); }
   virtual void flush_nic_writes(const Placement& placement) = 0;
+
+ protected:
+  /// locate() for an address about which the vendor gave an error. It is host memory if it can be read.
+  bool place_unanswered(const void* address, Kind kind, Placement& placement) noexcept;
 };
 
 [[noreturn]] inline void fail_as_freed() {

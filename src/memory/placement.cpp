@@ -1,9 +1,13 @@
 #include "memory/placement.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <mutex>
 
 #include "memory/driver.hpp"
+#include "os/process.hpp"
 
 namespace sennit::memory {
 namespace {
@@ -97,7 +101,20 @@ Placement place_region(void* address, std::size_t size, Kind claimed) {
   return placement;
 }
 
+bool Driver::place_unanswered(const void* address, Kind kind, Placement& placement) noexcept {
+  std::byte first{};
+  const iovec probed{const_cast<void*>(address), 1};
+  if (os::read_process(getpid(), {&first, 1}, &probed) != -EFAULT) return false;
+  placement = {.kind = kind, .origin = Origin::mistaken, .driver = this, .base = static_cast<std::byte*>(probed.iov_base)};
+  return true;
+}
+
 Error mistake(const Placement& placement) {
+  if (placement.driver != nullptr) {
+    return make_error(Errc::device,
+                      "the {} driver failed when asked about the buffer at {}, which is not host memory. `dmesg` shows GPU faults.",
+                      name(placement.kind), static_cast<const void*>(placement.base));
+  }
   Placement actual;
   locate(placement.base, actual);
   return make_error(
@@ -127,6 +144,12 @@ bool prepare_for_nic(const Placement& placement) noexcept try {
 } catch (const std::exception&) {
   return false;
 }
+
+void in_context(const Placement& placement, const std::function<void()>& call) {
+  placement.driver->in_context(placement, call);
+}
+
+void require_unfreed(const Placement& placement) { placement.driver->extent_at(placement, placement.base); }
 
 bool flush_nic_writes(const Placement& placement) noexcept try {
   placement.driver->flush_nic_writes(placement);

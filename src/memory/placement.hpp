@@ -29,7 +29,7 @@ enum class Origin : std::uint8_t {
   managed,
   pool,      ///< cuMemAllocAsync.
   foreign,   ///< Mapped from another process or another API.
-  mistaken,  ///< Registered as this kind, which it is not. It has no driver, and whatever uses it fails.
+  mistaken,  ///< Whatever uses it fails. With no driver it was registered as the wrong kind; with one, that failed.
 };
 
 /// One allocation. It is a plain value that owns nothing.
@@ -82,7 +82,7 @@ bool locate(Segments segments, Placement& placement) noexcept;
 /// What a region keeps. `claimed` is the kind that the program named, if any. Throws if that kind is not
 /// available, or if the range leaves its allocation.
 Placement place_region(void* address, std::size_t size, Kind claimed = Kind::host);
-/// The error for using a region whose origin is `mistaken`.
+/// The error for using memory whose origin is `mistaken`.
 Error mistake(const Placement& placement);
 
 }  // namespace sennit::memory

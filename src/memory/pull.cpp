@@ -9,6 +9,10 @@ namespace {
 
 // Each running copy holds an event or a signal of the driver's.
 constexpr std::size_t most_copies = 1024;
+constexpr unsigned uses_between_retries = 256;
+
+std::recursive_mutex pulls_mutex;
+List<Pull> all_pulls;
 
 [[noreturn]] void malformed() { fail(Errc::protocol, "the peer sent a malformed ticket for GPU memory"); }
 
@@ -33,15 +37,20 @@ os::Descriptor collect_for(const Grant& grant, const Collect& collect) {
 
 }  // namespace
 
+std::unique_lock<std::recursive_mutex> lock_pulls() { return std::unique_lock(pulls_mutex); }
+
+void settle_local_pulls() noexcept {
+  const auto lock = lock_pulls();
+  all_pulls.for_each([](Pull& pull) {
+    if (pull.source() == this_process()) pull.wait();
+  });
+}
+
 Importer::~Importer() {
   while (!by_age_.empty()) drop(by_age_.begin());
 }
 
 void Importer::forget(ProcessToken process) noexcept { drop_stale(process, {0, UINT64_MAX}); }
-
-void Importer::settle() noexcept {
-  pulls_.for_each([](Pull& pull) { pull.wait(); });
-}
 
 void Importer::discard(Bytes ticket, const Collect& collect) {
   for (std::size_t at = sizeof(TicketHeader); at + sizeof(Grant) <= ticket.size();) {
@@ -55,27 +64,32 @@ const Placement* Importer::map(ProcessToken process, const Grant& grant, int des
                                const Placement& reader) {
   const Key key{process, grant.extent.address, reader.context};
   auto found = by_key_.find(key);
-  if (found == by_key_.end() || found->second->extent != grant.extent) {
-    if (grant.method != Grant::Method::handle && descriptor < 0) return nullptr;
+  const bool known = found != by_key_.end() && found->second->extent == grant.extent;
+  const bool asks = !known || (found->second->refusal && found->second->uses_to_retry == 0);
+  if (asks && grant.method != Grant::Method::handle && descriptor < 0) return nullptr;
+  if (!known) {
     drop_stale(process, grant.extent);
     if (by_age_.size() >= limit_) drop(by_age_.begin());
     std::list<Mapping> fresh{{key, grant.extent, {}, {}}};
     found = by_key_.emplace(key, fresh.begin()).first;
     by_age_.splice(by_age_.end(), fresh);
+  }
+  by_age_.splice(by_age_.end(), by_age_, found->second);
+  Mapping& mapping = *found->second;
+  if (asks) {
+    mapping.refusal.reset();
     try {
-      found->second->placement = descriptor < 0
-                                     ? reader.driver->map_handle(reader, grant.extent, grant.handle)
-                                     : reader.driver->map_descriptor(reader, grant.extent, descriptor);
+      mapping.placement = descriptor < 0 ? reader.driver->map_handle(reader, grant.extent, grant.handle)
+                                         : reader.driver->map_descriptor(reader, grant.extent, descriptor);
     } catch (const std::exception&) {
-      note(found->second->refusal);
+      // The drivers' codes do not tell a refusal that lasts from one that passes.
+      note(mapping.refusal);
+      mapping.uses_to_retry = mapping.refusals++ == 0 ? 1 : uses_between_retries;
     }
   }
-  const Position mapping = found->second;
-  by_age_.splice(by_age_.end(), by_age_, mapping);
-  if (!mapping->refusal) return &mapping->placement;
-  const Error refusal = *mapping->refusal;
-  if (refusal.code() == Errc::exhausted) drop(mapping);
-  throw Error(refusal);
+  if (!mapping.refusal) return &mapping.placement;
+  --mapping.uses_to_retry;
+  throw Error(*mapping.refusal);
 }
 
 // Two allocations of one process never overlap, so whatever overlaps this one has been freed.
@@ -92,7 +106,10 @@ void Importer::drop_stale(ProcessToken process, const Extent& extent) noexcept {
 void Importer::drop(Position mapping) noexcept {
   if (!mapping->refusal) {
     // Unmapping is rare and slow in any case, so nobody counts which copies read which mapping.
-    settle();
+    const auto lock = lock_pulls();
+    all_pulls.for_each([this](Pull& pull) {
+      if (&pull.importer_ == this) pull.wait();
+    });
     mapping->placement.driver->unmap(mapping->placement);
   }
   by_key_.erase(mapping->key);
@@ -101,15 +118,28 @@ void Importer::drop(Position mapping) noexcept {
 
 Pull::Pull(Queues& queues, Importer& importer, const Buffer& into)
     : queues_(queues), importer_(importer), pieces_(into) {
-  importer.pulls_.push_back(*this);
+  const auto lock = lock_pulls();
+  all_pulls.push_back(*this);
 }
 
 Pull::~Pull() {
+  const auto lock = lock_pulls();
   wait();
   unlink();
 }
 
+bool Pull::idle() noexcept {
+  const auto lock = lock_pulls();
+  return copies_.finished(failure_);
+}
+
+void Pull::wait() noexcept {
+  const auto lock = lock_pulls();
+  copies_.wait(failure_);
+}
+
 Pull::Need Pull::follow(Bytes ticket, const Collect& collect) noexcept try {
+  const auto lock = lock_pulls();
   const auto header = take<TicketHeader>(ticket);
   if (header.version != ticket_version) throw Error(Errc::version, describe(Errc::version));
   source_ = header.process;

@@ -4,6 +4,7 @@
 
 #include <list>
 #include <map>
+#include <mutex>
 #include <string>
 #include <tuple>
 
@@ -17,6 +18,11 @@ class Pull;
 /// Takes the descriptor that the source lent under a number. Negative if there is none.
 using Collect = std::function<int(std::uint32_t loan)>;
 
+/// Guards the pulls of the whole process, so that one endpoint can wait for those of another.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_pulls();
+/// Returns once no copy reads a source in this process. No mapping keeps such memory alive.
+void settle_local_pulls() noexcept;
+
 /// An endpoint's mappings of other processes' device memory. The one used longest ago makes room.
 class Importer {
  public:
@@ -27,8 +33,6 @@ class Importer {
 
   /// Unmaps a process's memory, which its GPU cannot reuse until then.
   void forget(ProcessToken process) noexcept;
-  /// Returns once no copy reads any source.
-  void settle() noexcept;
   /// Closes the descriptors that came with a ticket that nobody is going to use.
   static void discard(Bytes ticket, const Collect& collect);
 
@@ -40,7 +44,9 @@ class Importer {
     Key key;
     Extent extent;
     Placement placement;
-    Failure refusal;  ///< Kept, since asking the driver again would be slow and get the same answer.
+    Failure refusal;  ///< Kept for a while, since asking the driver is slow and mostly gets the same answer.
+    unsigned refusals = 0;
+    unsigned uses_to_retry = 0;
   };
   using Position = std::list<Mapping>::iterator;
 
@@ -52,7 +58,6 @@ class Importer {
   std::size_t limit_;
   std::list<Mapping> by_age_;
   std::map<Key, Position> by_key_;
-  List<Pull> pulls_;
 };
 
 /// Fills a buffer from the places that tickets name. Once it is destroyed, nothing touches either buffer.
@@ -70,8 +75,8 @@ class Pull : public ListHook<> {
 
   /// Starts the copies that a ticket allows. The ticket comes from the peer, so it is checked.
   Need follow(Bytes ticket, const Collect& collect) noexcept;
-  bool idle() noexcept { return copies_.finished(failure_); }
-  void wait() noexcept { copies_.wait(failure_); }
+  bool idle() noexcept;
+  void wait() noexcept;
 
   [[nodiscard]] std::size_t position() const { return pieces_.position(); }
   [[nodiscard]] ProcessToken source() const { return source_; }
@@ -80,6 +85,7 @@ class Pull : public ListHook<> {
   [[nodiscard]] const Failure& failure() const { return failure_; }
 
  private:
+  friend class Importer;
   Need copy(const Grant& grant, int descriptor, Span span);
   Need stage(Detour detour) {
     detour_ = detour;

@@ -35,7 +35,7 @@ TEST_P(Transfer, KeepsKindAndBytesWithPeerAccessAbsent) {
     on_route(route, {vendor}, [&](Rank& rank) {
       exchange_all_sizes(rank, vendor, rank.first ? 0 : 1, true, Path::staged);
       EXPECT_EQ(rank->statistics().detour, Detour::not_reachable);
-      EXPECT_LE(get(vendor, map_call().c_str()), 1);
+      EXPECT_LE(get(vendor, map_call().c_str()), 2) << "a refusal is asked about once more, and then kept";
     });
   }
 }

@@ -107,6 +107,45 @@ TEST_P(Trouble, ADriverErrorEndsOneOperationAndNamesTheCause) {
   }
 }
 
+TEST_P(Trouble, AFailedQueryIsAnErrorOnlyForMemoryThatIsNotTheHosts) {
+  NEEDS_THE_DOUBLE();
+  const char* query = vendor == Kind::cuda ? "fail_cuPointerGetAttributes" : "fail_hsa_amd_pointer_info";
+  on_route(across_processes, {vendor}, [&](Rank& rank) {
+    const Memory device(vendor, MiB);
+    const Memory host(Kind::host, MiB);
+    set(vendor, query, 1);
+    const Outcome outcome = rank->wait(rank->send({device.data(), MiB}));
+    EXPECT_EQ(outcome.error, Errc::device);
+    EXPECT_TRUE(mentions(outcome.reason, "driver failed when asked"));
+    set(vendor, query, 1);
+    pass(rank, host, 1);
+  });
+}
+
+TEST_P(Trouble, ASourceInThisProcessIsNotReadOnceItIsTakenBack) {
+  NEEDS_THE_DOUBLE();
+  on_route(within_a_process, {vendor}, [&](Rank& rank) {
+    const Memory mine(vendor, MiB);
+    pass(rank, mine, 1);
+    const Ticket ticket = rank.first ? rank->send({mine.data(), MiB}) : rank->receive({mine.data(), MiB});
+    if (rank.first) {
+      const engine::OperationId id = rank->last_id;
+      rank.partner.hear();
+      rank->with_engine([&](auto& engine) { engine.abort(id); });
+      EXPECT_EQ(get(vendor, "running_copies"), 0);
+      rank.partner.say();
+    } else {
+      for (int polls = 0; polls < 100'000 && get(vendor, "running_copies") == 0; ++polls) rank->progress();
+      // Inside the gate, so that this end does nothing about its copy.
+      rank->with_engine([&](auto&) {
+        rank.partner.say();
+        rank.partner.hear();
+      });
+    }
+    rank->wait(ticket);
+  });
+}
+
 TEST_P(Trouble, AFullDeviceIsNamedAndCanBeRetried) {
   NEEDS_THE_DOUBLE();
   on_route(across_processes, {vendor}, [&](Rank& rank) {

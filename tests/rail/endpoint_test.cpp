@@ -181,6 +181,33 @@ TEST(GpuEndpoints, MoveDeviceMemoryWhetherOrNotTheNicReachesIt) {
   }
 }
 
+TEST(GpuEndpoints, NeverUseTheRegistrationOfFreedMemory) {
+  const Options options{.links = "ofi", .caps = FI_TAGGED | FI_RMA | FI_HMEM};
+  for (const gpu::Kind vendor : gpu::vendors()) gpu::start(vendor);
+  for (const gpu::Kind vendor : gpu::vendors()) {
+    STRICT(gpu = strict::Gpu::reached);
+    Host here("strict-efa", options);
+    Host there("strict-efa", options);
+    const fi_addr_t peer = here->insert(*there.node);
+    std::optional<gpu::Memory> theirs(std::in_place, vendor, mebibyte);
+    const std::byte* address = theirs->data();
+    fid_mr* made = nullptr;
+    check(fi_mr_reg(there->domain.get(), address, mebibyte, remote_access, 0, 1, 0, &made, nullptr), "fi_mr_reg");
+    const Owned<fid_mr> region(made);
+    for (const bool freed : {false, true}) {
+      if (freed) theirs.emplace(vendor, mebibyte);
+      ASSERT_EQ(theirs->data(), address);
+      theirs->fill(freed ? 2 : 1, mebibyte);
+      STRICT(nics[0].bytes_read = 0);
+      std::string room(mebibyte, '.');
+      here->read(peer, room, 0, 1);
+      here->complete();
+      EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(room)), gpu::pattern(freed ? 2 : 1, mebibyte)));
+      EXPECT_EQ(snapshot().nics[0].bytes_read >= mebibyte, !freed);
+    }
+  }
+}
+
 TEST(MixedHosts, EachPairTakesTheBestLinkThatBothHave) {
   const Options apart{.links = "ofi,tcp"};
   Host first("strict-cxi", apart);

@@ -13,7 +13,7 @@
 namespace sennit::links::ofi {
 namespace {
 
-/// efa comes before efa-direct, and so hides it, because only efa keeps a cache of registrations.
+/// efa comes before efa-direct, and so hides it, because efa offers reads on every kind of instance.
 constexpr std::array rdma_providers{"efa", "cxi", "verbs"};
 constexpr std::string_view own_provider = "sennit";
 

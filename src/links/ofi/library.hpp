@@ -61,6 +61,7 @@ Owned<Object> open_object(std::string_view call, Open&& open) {
 
 namespace newer {
 
+constexpr int cuda_api_permitted = 10;
 constexpr int shared_memory_permitted = 11;
 constexpr int max_message_size = 12;
 constexpr int max_rma_size = 14;

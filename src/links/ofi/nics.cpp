@@ -39,6 +39,8 @@ std::shared_ptr<Region> Registry::acquire(MutableBytes memory, Access access,
   if (placement == nullptr || placement->origin != memory::Origin::plain) {
     return rail_.enrol(memory, access, placement);
   }
+  // The placement may be that of a region that has outlived its memory.
+  memory::require_unfreed(*placement);
   std::erase_if(kept_, [](const Kept& kept) { return kept.region && !kept.region->usable(); });
   auto found = std::ranges::find_if(kept_, [&](const Kept& kept) {
     return kept.placement.allocation == placement->allocation && kept.placement.base == placement->base &&

@@ -132,6 +132,8 @@ void Rail::configure(fid_ep* endpoint) {
   const bool permitted = false;
   fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, newer::shared_memory_permitted, &permitted, sizeof permitted);
   if (!limits_.device) return;
+  // Sennit prepares device memory itself. A provider's own attempt fails on CUDA's virtual memory.
+  fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, newer::cuda_api_permitted, &permitted, sizeof permitted);
   // A provider's own bounce copies run on the GPU's default stream, where they can deadlock with a kernel.
   const int direct = FI_HMEM_P2P_REQUIRED;
   if (fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &direct, sizeof direct) ==
@@ -188,7 +190,13 @@ Owned<fid_mr> Rail::register_memory(MutableBytes memory, Access access, const me
 }
 
 std::unique_ptr<Region> Rail::enrol(MutableBytes memory, Access access, const memory::Placement* placement) {
-  Owned<fid_mr> registration = register_memory(memory, access, placement);
+  Owned<fid_mr> registration;
+  const auto make = [&] { registration = register_memory(memory, access, placement); };
+  if (placement == nullptr) {
+    make();
+  } else {
+    memory::in_context(*placement, make);
+  }
   Switchboard::Binding binding;
   if (has(FI_MR_ENDPOINT)) {
     binding = switchboard_->binding(access);

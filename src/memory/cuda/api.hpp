@@ -26,6 +26,7 @@ struct Api {
   SENNIT_REQUIRED(cuCtxEnablePeerAccess);
   SENNIT_REQUIRED(cuThreadExchangeStreamCaptureMode);
 
+  SENNIT_REQUIRED(cuPointerGetAttribute);
   SENNIT_REQUIRED(cuPointerGetAttributes);
   SENNIT_REQUIRED(cuPointerSetAttribute);
   SENNIT_REQUIRED(cuMemGetAddressRange);

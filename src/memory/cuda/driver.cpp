@@ -87,7 +87,10 @@ class CudaDriver final : public Driver {
   bool locate(const void* address, Placement& placement) noexcept override {
     unsigned type = 0;
     unsigned managed = 0;
-    query(address, {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED}, &type, &managed);
+    const CUresult result =
+        query(address, {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED}, &type, &managed);
+    if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_INITIALIZED && result != CUDA_ERROR_NO_DEVICE)
+      return place_unanswered(address, Kind::cuda, placement);
     if (type != CU_MEMORYTYPE_DEVICE && managed == 0) return false;
     placement = {.kind = Kind::cuda, .driver = this};
     try {
@@ -165,7 +168,7 @@ class CudaDriver final : public Driver {
     api_.check(api_.cuMemGetAddressRange(&base, &size, number(address)), "find a mapping of CUDA memory");
     // Other memory can be mapped to a reserved address at any time. Older drivers know only the first id.
     std::uint64_t block = 0;
-    query(address, {CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID}, &block);
+    api_.cuPointerGetAttribute(&block, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, number(address));
     return {base, size, buffer ^ std::rotl(block, 32)};
   }
 
@@ -270,9 +273,15 @@ class CudaDriver final : public Driver {
     if (placement.origin != Origin::virtual_memory) {
       result = api_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, number(placement.base));
     } else if (api_.cuCtxSetFlags != nullptr && api_.cuCtxGetFlags(&flags) == CUDA_SUCCESS) {
-      result = api_.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
+      // Setting them takes the context's write lock, for which a kernel launch may be waiting on us.
+      result = (flags & CU_CTX_SYNC_MEMOPS) != 0 ? CUDA_SUCCESS : api_.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
     }
     api_.check(result, "make copies into CUDA memory synchronous");
+  }
+
+  void in_context(const Placement& placement, const std::function<void()>& call) override {
+    const InContext scope(api_, placement.context);
+    call();
   }
 
   void flush_nic_writes(const Placement& placement) override {

@@ -72,8 +72,10 @@ class RocmDriver final : public Driver {
 
   bool locate(const void* address, Placement& placement) noexcept override {
     hsa_amd_pointer_info_t info{.size = sizeof info};
-    if (api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) != HSA_STATUS_SUCCESS ||
-        info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED ||
+    const hsa_status_t status = api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr);
+    if (status != HSA_STATUS_SUCCESS)
+      return status != HSA_STATUS_ERROR_NOT_INITIALIZED && place_unanswered(address, Kind::rocm, placement);
+    if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED ||
         type_of(info.agentOwner) != HSA_DEVICE_TYPE_GPU) {
       return false;
     }

@@ -267,6 +267,11 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdeviceptr address) {
+  ENTER(CUDA_ERROR_UNKNOWN);
+  return describe(attribute, data, address);
+}
+
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** data,
                                 CUdeviceptr address) {
   ENTER(CUDA_ERROR_UNKNOWN);

@@ -306,7 +306,7 @@ hsa_status_t hsa_amd_ipc_memory_attach(const hsa_amd_ipc_memory_t* handle, size_
   const std::shared_ptr<Physical> physical = name.process == getpid() ? nullptr : Physical::from_name(name);
   if (!physical || physical->size != size || count != 1) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   const int device = device_of(agents[0].handle);
-  if (!board().peers(device, physical->device)) return HSA_STATUS_ERROR;
+  if (!board().peers(device, physical->device)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
   const Range& range = board().add({board().reserve(size), size, physical, Use::imported, nullptr, {device}});
   *address = reinterpret_cast<void*>(range.base);
   return HSA_STATUS_SUCCESS;

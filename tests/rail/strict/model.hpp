@@ -134,6 +134,8 @@ World& world();
 /// Notes a broken rule, and returns the error to answer with.
 int violation(const std::string& rule, int error = FI_EINVAL);
 
+/// Whether this thread has one. cxi asks the driver about each region, which needs it.
+bool has_cuda_context();
 /// Where a NIC finds device memory; null for host memory.
 std::byte* device_alias(const void* address, std::size_t size, fi_hmem_iface* vendor = nullptr);
 

@@ -163,6 +163,8 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
   if (device && ((domain.caps & FI_HMEM) == 0 || world().gpu == Gpu::bounced)) {
     return violation("device memory is registered on a NIC that does not reach it");
   }
+  if (window.memory == FI_HMEM_CUDA && !has_cuda_context())
+    return violation("CUDA memory is registered with no current context", FI_EIO);
   if (device && world().gpu == Gpu::refused) return -FI_EFAULT;
   if (!device && world().refuses_host_buffers && (attributes->access & FI_SEND) == 0) return -FI_ENOMEM;
 

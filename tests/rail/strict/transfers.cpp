@@ -254,6 +254,13 @@ std::byte* device_alias(const void* address, std::size_t size, fi_hmem_iface* ve
   return nullptr;
 }
 
+bool has_cuda_context() {
+  static const auto current = reinterpret_cast<int (*)(void**)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuCtxGetCurrent"));
+  void* context = nullptr;
+  return current(&context) == 0 && context != nullptr;
+}
+
 void run_wire(bool everything) {
   for (const auto& [number, endpoint] : world().endpoints) {
     std::set<std::uint64_t> waiting;  // Peers for which an earlier packet is still under way.
