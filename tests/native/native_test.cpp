@@ -357,6 +357,7 @@ TEST_P(Regions, FailOnceClosedAndSendNoNotification) {
 TEST_P(Regions, LeaveTheBufferAloneOnceARequestIsDropped) {
   const Region region = share(16 * MiB);
   fill(region.bytes(), 1);
+  settled(region);
   const Remote remote = peer.attach(region.handle()).value();
   Data local(16 * MiB);
   (void)remote.read(local);
