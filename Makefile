@@ -78,8 +78,8 @@ bench-native: packages-bench configure-python ## Measure the native API beside N
 		PYTHONPATH=$(BUILD)/python tools/testhost $(VENV)/bin/python bench/native/scatter $$link $$direction; \
 	done; done
 
-lint: packages-lint configure-python ## Check the layout and lint all code; LINT=format runs one check
-	VENV=$(VENV) tools/lint $(BUILD) $(LINT)
+lint: packages-lint configure-python ## Check the layout and lint all code; CHECK=format runs one check
+	VENV=$(VENV) tools/lint $(BUILD) $(CHECK)
 
 install: all ## Install into PREFIX
 	cmake --install $(BUILD) --prefix $(PREFIX)
