@@ -99,13 +99,12 @@ struct Device {
   int index = 0;
 };
 
-/// One number, or a view of a list of them. A temporary list is refused.
+/// One number, or a view of a list of them. Like a std::span, it must not outlive the list.
 class Numbers {
  public:
   Numbers(std::uint64_t number) : one_(number) {}
   template <PlainRange Range>
-  requires std::is_same_v<std::ranges::range_value_t<Range>, std::uint64_t> && std::ranges::borrowed_range<Range>
-  Numbers(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload)
+  requires std::is_same_v<std::ranges::range_value_t<Range>, std::uint64_t> Numbers(const Range& range)
       : list_(range), is_list_(true) {}
 
   [[nodiscard]] bool is_list() const { return is_list_; }

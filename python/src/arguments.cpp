@@ -46,8 +46,9 @@ bool take_exported(nb::handle object, View& view) {
       PyErr_Clear();
       continue;
     }
-    const bool by_type = view.exported.format == nullptr &&
-                         nb::getattr(nb::getattr(object, "dtype", nb::none()), "hasobject", nb::none()).is(Py_True);
+    const bool by_type =
+        view.exported.format == nullptr &&
+        nb::getattr(nb::getattr(object, "dtype", nb::none()), "hasobject", nb::none()).is(Py_True);
     if (by_type || holds_objects(view.exported.format))
       reject(
           "this array holds references to Python objects, which mean nothing to a peer. Serialise it first.");

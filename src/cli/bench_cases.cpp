@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <numeric>
 #include <random>
 
 #include "base/bytes.hpp"

@@ -98,7 +98,8 @@ void Engine::fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t f
   if (ticket.empty() || device_ticket) return fetch(sink);
   link::Channel& channel = *sink.peer->channel_;
   sink.extras->streamed_by_choice = !channel.prefers_pull(sink.buffer);
-  if (!sink.extras->streamed_by_choice && channel.pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
+  if (!sink.extras->streamed_by_choice &&
+      channel.pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
   } else {
     fetch(sink);

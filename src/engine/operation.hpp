@@ -68,7 +68,7 @@ struct Progress {
   Datatype datatype{};
   bool retracted = false;
   bool streamed_by_choice = false;  ///< The link could have pulled it, and wants to hear of its end.
-  bool atomic = false;  ///< A service that is an atomic.
+  bool atomic = false;              ///< A service that is an atomic.
 };
 
 struct Extras : Progress {

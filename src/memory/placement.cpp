@@ -105,14 +105,18 @@ bool Driver::place_unanswered(const void* address, Kind kind, Placement& placeme
   std::byte first{};
   const iovec probed{const_cast<void*>(address), 1};
   if (os::read_process(getpid(), {&first, 1}, &probed) != -EFAULT) return false;
-  placement = {.kind = kind, .origin = Origin::mistaken, .driver = this, .base = static_cast<std::byte*>(probed.iov_base)};
+  placement = {.kind = kind,
+               .origin = Origin::mistaken,
+               .driver = this,
+               .base = static_cast<std::byte*>(probed.iov_base)};
   return true;
 }
 
 Error mistake(const Placement& placement) {
   if (placement.driver != nullptr) {
     return make_error(Errc::device,
-                      "the {} driver failed when asked about the buffer at {}, which is not host memory. `dmesg` shows GPU faults.",
+                      "the {} driver failed when asked about the buffer at {}, which is not host memory. "
+                      "`dmesg` shows GPU faults.",
                       name(placement.kind), static_cast<const void*>(placement.base));
   }
   Placement actual;

@@ -29,7 +29,8 @@ enum class Origin : std::uint8_t {
   managed,
   pool,      ///< cuMemAllocAsync.
   foreign,   ///< Mapped from another process or another API.
-  mistaken,  ///< Whatever uses it fails. With no driver it was registered as the wrong kind; with one, that failed.
+  mistaken,  ///< Whatever uses it fails. With no driver it was registered as the wrong kind; with one, that
+             ///< failed.
 };
 
 /// One allocation. It is a plain value that owns nothing.

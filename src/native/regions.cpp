@@ -124,7 +124,8 @@ Target Core::attach(const Peer& peer, const Handle& handle, Timeout timeout) {
                                    .space = Space::service}));
     receive(task, &inner(peer), {&answer, sizeof answer}, {query.answer_tag}, Space::service);
   });
-  const Result<Status> status = request.wait(timeout == forever ? worker_->settings().connect_timeout : timeout);
+  const Result<Status> status =
+      request.wait(timeout == forever ? worker_->settings().connect_timeout : timeout);
   if (status.code() == Errc::timed_out)
     fail(Errc::timed_out, "the peer has not answered for its region. Check that it runs, or wait longer.");
   if (status.value().size != sizeof answer)

@@ -19,7 +19,9 @@ class Doctor(unittest.TestCase):
 
     def call(self, *line, **variables):
         environment = {"PATH": os.environ["PATH"], "HOME": str(self.home)} | variables
-        return subprocess.run(line, env=environment, cwd=self.home, capture_output=True, text=True, timeout=120)
+        return subprocess.run(
+            line, env=environment, cwd=self.home, capture_output=True, text=True, timeout=120
+        )
 
     def checks(self, *line, **variables):
         result = self.call(*(line or (SENNIT, "doctor", "--json")), **variables)

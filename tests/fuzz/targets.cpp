@@ -212,6 +212,8 @@ void tcp(Input input) {
 
 using Target = void (*)(Input);
 
+Target target_in_use = nullptr;
+
 Target chosen_target() {
   constexpr std::pair<std::string_view, Target> targets[] = {
       {"frames", frames},   {"tcp", tcp},           {"ring", ring},     {"greeting", greeting},
@@ -229,10 +231,15 @@ Target chosen_target() {
 }  // namespace
 }  // namespace sennit::fuzz
 
+// An exit from here, unlike one during an input, leaves no file of a crash.
+extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
+  sennit::fuzz::target_in_use = sennit::fuzz::chosen_target();
+  return 0;
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  static const sennit::fuzz::Target target = sennit::fuzz::chosen_target();
   try {
-    target(sennit::fuzz::Input(std::as_bytes(std::span(data, size))));
+    sennit::fuzz::target_in_use(sennit::fuzz::Input(std::as_bytes(std::span(data, size))));
   } catch (const sennit::Error& error) {
     sennit::fuzz::require(*error.what() != 0, "an error has no text");
   }

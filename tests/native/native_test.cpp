@@ -52,7 +52,9 @@ struct Case {
 class Pair : public testing::TestWithParam<Case> {
  protected:
   static Endpoint open(bool thread_safe = false) {
-    return Endpoint::open({.settings = {{"links", GetParam().link}, {"rail", "tcp"}}, .thread_safe = thread_safe}).value();
+    return Endpoint::open(
+               {.settings = {{"links", GetParam().link}, {"rail", "tcp"}}, .thread_safe = thread_safe})
+        .value();
   }
   static bool maps() { return GetParam().allocated && GetParam().link == std::string_view("shm"); }
 
@@ -338,7 +340,6 @@ TEST_P(Messages, ThatAClosingPeerNeverTookFail) {
 }
 
 static_assert(!std::is_constructible_v<ConstBuffer, decltype("literal")>);
-static_assert(!std::is_constructible_v<Numbers, List> && std::is_constructible_v<Numbers, const List&>);
 
 TEST_P(Regions, FailOnceClosedAndSendNoNotification) {
   Region region = share(2 * MiB);

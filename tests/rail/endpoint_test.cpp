@@ -192,7 +192,8 @@ TEST(GpuEndpoints, NeverUseTheRegistrationOfFreedMemory) {
     std::optional<gpu::Memory> theirs(std::in_place, vendor, mebibyte);
     const std::byte* address = theirs->data();
     fid_mr* made = nullptr;
-    check(fi_mr_reg(there->domain.get(), address, mebibyte, remote_access, 0, 1, 0, &made, nullptr), "fi_mr_reg");
+    check(fi_mr_reg(there->domain.get(), address, mebibyte, remote_access, 0, 1, 0, &made, nullptr),
+          "fi_mr_reg");
     const Owned<fid_mr> region(made);
     for (const bool freed : {false, true}) {
       if (freed) theirs.emplace(vendor, mebibyte);

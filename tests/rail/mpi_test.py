@@ -18,7 +18,16 @@ class Job:
     """Runs the tour with one rank for each (host, variables)."""
 
     def __init__(self, *ranks):
-        line = [f"{BUILD}/bin/sennit", "run", MPIRUN, "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+        line = [
+            f"{BUILD}/bin/sennit",
+            "run",
+            MPIRUN,
+            "--bind-to",
+            "none",
+            "--mca",
+            "mpi_yield_when_idle",
+            "1",
+        ]
         for host, variables in ranks:
             line += ["-n", "1", "-host", f"{host}:2", "env", *variables, f"{BUILD}/bin/mpi_tour", "20", ":"]
         environment = os.environ | {"FI_SENNIT_STATS": "1"}

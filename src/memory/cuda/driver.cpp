@@ -274,7 +274,8 @@ class CudaDriver final : public Driver {
       result = api_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, number(placement.base));
     } else if (api_.cuCtxSetFlags != nullptr && api_.cuCtxGetFlags(&flags) == CUDA_SUCCESS) {
       // Setting them takes the context's write lock, for which a kernel launch may be waiting on us.
-      result = (flags & CU_CTX_SYNC_MEMOPS) != 0 ? CUDA_SUCCESS : api_.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
+      result =
+          (flags & CU_CTX_SYNC_MEMOPS) != 0 ? CUDA_SUCCESS : api_.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
     }
     api_.check(result, "make copies into CUDA memory synchronous");
   }
