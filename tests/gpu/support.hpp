@@ -25,10 +25,10 @@ int start(Kind vendor);
 /// Switches and counters of a vendor's double. With a real driver they read 0 and setting them does nothing.
 ///
 ///   peer_access, dmabuf     switches, both 1 at first
-///   fail_FUNCTION = N       the Nth call from now fails; FUNCTION is the symbol, or "landing" for a copy's
-///   end FUNCTION                how often it has been called classifications         how often a pointer's
-///   kind has been asked staged_copies, device_copies, running_copies, most_running_copies, mappings,
-///   most_mappings, pinned_bytes
+///   fail_FUNCTION = N       the Nth call from now fails, or with -1 every call
+///   FUNCTION                how often it has been called; the symbol, or "landing" for a copy's end
+///   classifications         how often a pointer's kind has been asked
+///   staged_copies, device_copies, running_copies, most_running_copies, mappings, most_mappings, pinned_bytes
 ///
 /// Each double exports them as gpu_double_get and gpu_double_set, and exports gpu_double_dma for a NIC's
 /// double.

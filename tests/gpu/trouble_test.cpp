@@ -113,12 +113,13 @@ TEST_P(Trouble, AFailedQueryIsAnErrorOnlyForMemoryThatIsNotTheHosts) {
   on_route(across_processes, {vendor}, [&](Rank& rank) {
     const Memory device(vendor, MiB);
     const Memory host(Kind::host, MiB);
-    set(vendor, query, 1);
+    set(vendor, query, -1);
     const Outcome outcome = rank->wait(rank->send({device.data(), MiB}));
     EXPECT_EQ(outcome.error, Errc::device);
     EXPECT_TRUE(mentions(outcome.reason, "driver failed when asked"));
-    set(vendor, query, 1);
     pass(rank, host, 1);
+    set(vendor, query, 0);
+    pass(rank, device, 1);
   });
 }
 

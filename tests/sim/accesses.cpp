@@ -202,7 +202,7 @@ void Node::on_accessed(Task& task, const engine::Completion& completion) {
     const bool closing = chain.node->life != Life::running;
     check(error != Errc::ok &&
               (error == task.contact->actual->loss || (error == Errc::bad_key && chain.closed) ||
-               (error == Errc::canceled && (task.aborted || task.cancel_asked || closing)) ||
+               (error == Errc::canceled && (task.aborted || task.cancel_asked)) ||
                (error == Errc::peer_lost && closing)),
           "an access did not end as the reference says");
     if (error == Errc::bad_key && task.started) world.note("a region closed under an access");

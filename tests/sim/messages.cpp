@@ -334,11 +334,13 @@ void Node::on_sent(Task& task, const engine::Completion& completion) {
     check(task.taken || !answered || (task.source != nullptr && task.missing == 0),
           "a send ended before its delivery");
   } else if (completion.error == Errc::canceled) {
-    check(task.aborted || (task.cancel_asked && (!task.started || task.retracted)),
+    check(task.aborted || task.dropped || (task.cancel_asked && (!task.started || task.retracted)),
           "a send was canceled although its message may be received");
     if (task.retracted) world.note("an offer retracted");
   } else {
-    check(completion.error == contact.loss && completion.reason != nullptr, "a send failed for no reason");
+    const bool refused = completion.error == Errc::peer_lost && contact.remote.life != Life::running;
+    check((completion.error == contact.loss || refused) && completion.reason != nullptr,
+          "a send failed for no reason");
   }
 }
 
@@ -366,10 +368,13 @@ void Node::on_received(Task& task, const engine::Completion& completion) {
     } else {
       const bool given_up = message.offered && message.aborted;
       const bool cut = (message.offered || message.missing > 0) && message.source->end->severed();
+      const bool closing =
+          completion.error == Errc::peer_lost && message.source->remote.life != Life::running;
       check(completion.error == Errc::canceled
                 ? task.aborted || given_up
-                : completion.error == message.source->loss && (cut || given_up),
+                : (completion.error == message.source->loss && (cut || given_up)) || (closing && given_up),
             "a message was lost");
+      part->message->dropped = task.aborted;
       world.note(task.aborted ? "a receive aborted in transfer" : "a sender lost in transfer");
     }
     task.parts.erase(part);

@@ -49,6 +49,7 @@ struct Task {
   bool offered = false;
   bool taken = false;
   bool retracted = false;
+  bool dropped = false;  ///< The receive that had taken it was aborted.
 
   // A receive or a peek.
   std::vector<Part> parts;

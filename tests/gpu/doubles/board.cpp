@@ -166,7 +166,8 @@ void Board::move(Address to, Address from, std::size_t size) {
 bool Board::fails(const std::string& call) {
   ++numbers[call];
   const auto countdown = numbers.find("fail_" + call);
-  return countdown != numbers.end() && countdown->second > 0 && --countdown->second == 0;
+  if (countdown == numbers.end()) return false;
+  return countdown->second < 0 || (countdown->second > 0 && --countdown->second == 0);
 }
 
 void Board::require_unused(Address base, std::size_t size, const char* rule) const {
