@@ -241,7 +241,8 @@ def test_the_stubs_name_what_the_module_has():
         assert {name for name in declared ^ actual if not name.startswith("__")} == set(), node.name
 
 
-def test_the_quickstart():
+def test_the_quickstart_which_the_readme_shows():
+    assert (EXAMPLES / "quickstart.py").read_text() in (EXAMPLES.parent / "README.md").read_text()
     result = subprocess.run(
         [sys.executable, EXAMPLES / "quickstart.py"], capture_output=True, timeout=PATIENCE
     )
