@@ -109,7 +109,7 @@ class [[nodiscard, gnu::visibility("default")]] Request {
   }
 
   /// Errc::timed_out leaves the request open. Once it is done, every call gives the same answer.
-  Result<Status> wait(Timeout timeout = forever) noexcept {
+  Result<Status> wait(Timeout timeout = forever) noexcept {  // NOLINT(bugprone-exception-escape)
     return task_ == nullptr ? own_result() : wait_for_task(timeout);
   }
   /// Whether it has ended, in success or failure. It makes no progress; Endpoint::progress() does.
@@ -121,7 +121,8 @@ class [[nodiscard, gnu::visibility("default")]] Request {
 
  private:
   friend class native::Core;
-  Result<Status> own_result() const {
+  [[nodiscard]] Result<Status> own_result()
+      const noexcept {  // NOLINT(bugprone-exception-escape): it has a value.
     Result<Status> result(std::in_place);
     result->size = size_;
     result->tag = tag_;

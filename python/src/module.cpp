@@ -191,7 +191,7 @@ void define_region(nb::module_& module) {
           },
           "dtype"_a = nb::none(), "shape"_a = -1)
       .def("__dlpack__",
-           [](nb::pointer_and_handle<PyRegion> self, nb::kwargs options) {
+           [](nb::pointer_and_handle<PyRegion> self, const nb::kwargs& options) {
              // Sennit leaves no work on any stream, so the consumer has nothing to wait for.
              if (options.contains("stream")) nb::del(options["stream"]);
              return array_of(self).attr("__dlpack__")(**options);

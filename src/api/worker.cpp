@@ -192,7 +192,7 @@ Worker::Served Worker::serve(const os::Signal& signal, bool watch, bool spin) {
   return watch ? Served::busy : Served::done;
 }
 
-void Worker::close() noexcept {
+void Worker::close() noexcept try {
   if (std::exchange(closed_, true)) return;
   try {
     linger();
@@ -211,6 +211,8 @@ void Worker::close() noexcept {
   active_count_ = 0;
   for (auto* link : {&tcp_, &ofi_, &shm_, &self_}) link->reset();
   for (const std::string& line : statistics_) print_line(line);
+} catch (const std::exception&) {
+  // Only memory can have run out. The destructor closes what is left.
 }
 
 void Worker::linger() {

@@ -217,7 +217,8 @@ void Devices::count(Peer& peer, Path path, Detour detour, std::size_t size) {
 
 void Devices::finish(Operation& operation, const memory::Failure& failure) {
   if (!failure) return engine_.finish(operation, Errc::ok);
-  const Error error = *failure;  // The failure may belong to the passage, which ends first.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the passage that owns it ends first.
+  const Error error = *failure;
   engine_.finish(operation, error.code(), error.what());
 }
 

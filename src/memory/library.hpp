@@ -31,8 +31,10 @@ void stay_loaded();
 // The argument is expanded first, so a name that the vendor's header maps to a newer one (cuMemAlloc to
 // cuMemAlloc_v2) finds the symbol whose signature we compiled against.
 #define SENNIT_SYMBOL_TEXT(symbol) #symbol
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a member's name.
 #define SENNIT_REQUIRED(symbol) \
   decltype(&::symbol) symbol =  \
       reinterpret_cast<decltype(&::symbol)>(library.require(SENNIT_SYMBOL_TEXT(symbol)))
 #define SENNIT_OPTIONAL(symbol) \
   decltype(&::symbol) symbol = reinterpret_cast<decltype(&::symbol)>(library.find(SENNIT_SYMBOL_TEXT(symbol)))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -106,7 +106,7 @@ struct Rank {
   bool no_default_route;
   bool no_neighbours;
 
-  auto operator<=>(const Rank&) const = default;
+  auto operator<=>(const Rank&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 }  // namespace

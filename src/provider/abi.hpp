@@ -12,6 +12,7 @@
 #include <rdma/fi_tagged.h>
 
 #include <atomic>
+#include <memory>
 #include <string_view>
 
 #include "base/error.hpp"
@@ -157,7 +158,7 @@ class Use {
 template <typename Made, typename Handle, typename... Arguments>
 int open_object(Handle** handle, Arguments&&... arguments) noexcept {
   return boundary([&] {
-    *handle = new Made(std::forward<Arguments>(arguments)...);
+    *handle = std::make_unique<Made>(std::forward<Arguments>(arguments)...).release();
     return 0;
   });
 }

@@ -9,7 +9,7 @@ namespace sennit::provider {
 /// A table of addresses. Each bound endpoint mirrors it with a table of its peers.
 class AddressVector final : public Object<AddressVector, fid_av> {
  public:
-  AddressVector(Domain& domain, fi_av_attr& attributes, void* context);
+  AddressVector(Domain& parent, fi_av_attr& attributes, void* context);
 
   void attach(Endpoint& endpoint);
   void detach(Endpoint& endpoint);

@@ -18,7 +18,7 @@ class Fabric final : public Object<Fabric, fid_fabric> {
 
 class Domain final : public Object<Domain, fid_domain> {
  public:
-  Domain(Fabric& fabric, const fi_info& info, void* context);
+  Domain(Fabric& parent, const fi_info& info, void* context);
 
   int bind(::fid* other, std::uint64_t flags);
 

@@ -198,7 +198,7 @@ std::optional<wire::Address> resolve(const char* node, const char* service, std:
   std::vector<Ip> ips;
   if (node != nullptr) {
     ips = os::resolve(node);
-    std::ranges::stable_partition(ips, &Ip::is_v4);
+    std::stable_partition(ips.begin(), ips.end(), std::mem_fn(&Ip::is_v4));
   } else if ((flags & FI_SOURCE) != 0) {
     ips = {Ip::parse("0.0.0.0").value(), Ip{}};
   } else {

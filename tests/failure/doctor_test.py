@@ -118,7 +118,8 @@ class Doctor(unittest.TestCase):
         self.expect(peer, "failed", "another key")
 
     def test_a_second_host_behind_a_firewall(self):
-        wall = 'nft "add table inet wall; add chain inet wall in { type filter hook input priority 0; policy drop; }"'
+        chain = "add chain inet wall in { type filter hook input priority 0; policy drop; }"
+        wall = f'nft "add table inet wall; {chain}"'
         peer = self.across(wall, FI_SENNIT_CONNECT_TIMEOUT="2s")
         self.expect(peer, "failed", "10.77.0.2:", "timed out", "FI_SENNIT_INTERFACES")
 

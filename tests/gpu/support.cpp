@@ -180,7 +180,7 @@ Memory::Memory(Kind kind, std::size_t size, int device, Flavour flavour)
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a test cannot go on after a failed free.
-Memory::~Memory() {
+Memory::~Memory() {  // NOLINT(bugprone-exception-escape): a failed free should end the test.
   if (kind_ == Kind::host) delete[] data_;
 #ifdef SENNIT_HAVE_CUDA
   if (kind_ == Kind::cuda) free_cuda(data_, size_, device_, flavour_);

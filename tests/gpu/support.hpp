@@ -44,7 +44,7 @@ class Memory {
   Memory(Kind kind, std::size_t size, int device = 0, Flavour flavour = Flavour::plain);
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
-  ~Memory();
+  ~Memory();  // NOLINT(bugprone-exception-escape)
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::size_t size() const { return size_; }

@@ -17,7 +17,7 @@ constexpr bool is_complex = requires(Number number) {
 };
 template <typename Number>
 constexpr bool has_bits = requires(Number number) {
-  number& number;
+  ~number;
 };
 
 /// What fi_atomic(3) says that the target becomes; nothing if the type has no such operation.

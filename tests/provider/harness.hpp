@@ -95,7 +95,7 @@ struct With {
 /// sides. detach() takes a node out of that set, to be left idle or given to another thread.
 class Node {
  public:
-  explicit Node(const Options& options = {});
+  explicit Node(const Options& wanted = {});
   ~Node();
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;

@@ -57,7 +57,8 @@ class OverANic(unittest.TestCase):
         self.assertIn("nonesuch", job.warnings[0])
 
     def test_a_nic_that_cannot_reach_its_peer_gives_each_rank_one_warning_and_tcp(self):
-        rules = "table inet nic { chain out { type filter hook output priority 0; tcp dport 21000-21099 drop; }; }\n"
+        chain = "chain out { type filter hook output priority 0; tcp dport 21000-21099 drop; }"
+        rules = f"table inet nic {{ {chain}; }}\n"
         for host in ("hosta", "hostb"):
             subprocess.run(["on", host, "nft -f -"], input=rules, text=True, check=True)
             self.addCleanup(subprocess.run, ["on", host, "nft", "delete table inet nic"], check=True)

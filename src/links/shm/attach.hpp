@@ -26,7 +26,7 @@ class Attach {
   // As in link::Channel.
   std::optional<link::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket);
   void withdraw(link::ExposureId exposure);
-  bool pull(link::PullId id, Bytes ticket, const memory::Buffer& into);
+  bool pull(link::PullId id, Bytes bytes, const memory::Buffer& into);
   void abandon(link::PullId id);
 
   [[nodiscard]] bool can_pull(const memory::Buffer& into) const {

@@ -54,8 +54,8 @@ class ShmLink final : public Link, ShmChannel::Owner {
         [[unlikely]]
       worked = do_chores();
     // By index: a receiver that sends may heat another channel.
-    for (std::size_t i = 0; i < hot_.size(); ++i)
-      worked |= hot_[i]->poll();  // NOLINT(modernize-loop-convert)
+    // NOLINTNEXTLINE(modernize-loop-convert)
+    for (std::size_t i = 0; i < hot_.size(); ++i) worked |= hot_[i]->poll();
     return worked;
   }
 

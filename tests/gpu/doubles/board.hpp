@@ -100,7 +100,7 @@ class Board {
   /// Null if the device is full.
   Range* allocate(int device, std::size_t size, Use use, void* context);
   void remove(Range& range);
-  void unpin(const Pinned& pinned);
+  void unpin(const Pinned& memory);
 
   /// Whether every byte is in memory that the device reaches.
   bool reaches(int device, Address address, std::size_t size);
