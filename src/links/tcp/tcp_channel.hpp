@@ -120,8 +120,11 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   bool awaiting_lane_ = false;
   std::size_t lane_ = 0;
   std::size_t lane_left_ = 0;  ///< The next bytes, which are on that lane.
-  unsigned long_waits_ = 0;
+  bool wanted_lanes_ = false;
+  unsigned waits_ = 0;  ///< In a row, for which the network was to blame.
+  std::chrono::nanoseconds waited_{};
   os::Time full_since_;
+  os::Time room_since_;
 
   bool unanswered_ = false;
   std::uint32_t segments_received_ = 0;

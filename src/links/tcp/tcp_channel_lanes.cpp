@@ -19,9 +19,11 @@ using namespace std::chrono_literals;
 
 enum class Private : std::uint8_t { lanes_wanted = 128, lanes_invited, lanes_ready, on_lane };
 
-/// The socket was full this long, with the network as the limit, this many times in a row.
-constexpr auto long_wait = 500us;
-constexpr unsigned long_waits_for_lanes = 3;
+/// The network was the limit this many times in a row, and for this long in all.
+constexpr unsigned waits_for_lanes = 4;
+constexpr auto time_for_lanes = 20ms;
+/// If a socket took longer than this to fill, the program had nothing to send meanwhile.
+constexpr auto longest_filling = 2ms;
 
 wire::Header header_of(Private type, std::size_t size, std::size_t number) {
   return {static_cast<std::uint32_t>(size), static_cast<wire::Type>(type), static_cast<std::uint8_t>(number)};
@@ -29,17 +31,24 @@ wire::Header header_of(Private type, std::size_t size, std::size_t number) {
 
 }  // namespace
 
-/// Lanes help only if the network is what keeps the socket full, and not the peer's processor.
+/// Lanes help only if the network is what keeps the socket full, and neither end's processor: the peer's
+/// window stays open, and waiting for room takes far longer than filling it did.
 void TcpChannel::judge_network(bool full) {
-  if (local_ || lanes_ || long_waits_ >= long_waits_for_lanes || common_.host.settings().tcp_streams == 1)
-    return;
+  if (local_ || lanes_ || wanted_lanes_ || common_.host.settings().tcp_streams == 1) return;
+  const os::Time now = os::now();
   if (full) {
-    full_since_ = os::network_limits(socket_.get()) ? os::now() : os::never;
+    full_since_ = os::network_limits(socket_.get()) ? now : os::never;
     return;
   }
-  long_waits_ =
-      os::now() - long_wait > full_since_ && os::network_limits(socket_.get()) ? long_waits_ + 1 : 0;
-  if (long_waits_ < long_waits_for_lanes) return;
+  const bool limited = full_since_ < now &&
+                       (now - full_since_) / 2 >
+                           std::min<std::chrono::nanoseconds>(full_since_ - room_since_, longest_filling) &&
+                       os::network_limits(socket_.get());
+  room_since_ = now;
+  waits_ = limited ? waits_ + 1 : 0;
+  waited_ = limited ? waited_ + (now - full_since_) : 0ns;
+  wanted_lanes_ = waits_ >= waits_for_lanes && waited_ >= time_for_lanes;
+  if (!wanted_lanes_) return;
   if (dialled_) {
     tell(header_of(Private::lanes_wanted, 0, lanes_allowed()), {});
   } else {
