@@ -137,7 +137,9 @@ class Engine {
 
   // output.cpp: the order in which frames leave
   enum class Started { yes, no_room, held };
-  Errc submit(Operation& operation);
+  /// A long list is left to progress, so that its post returns soon.
+  enum class Start { in_post, in_progress };
+  Errc submit(Operation& operation, Start start = Start::in_post);
   void wake(Peer& peer);
   bool pump_waiting();
   bool pump(Peer& peer);

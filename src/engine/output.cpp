@@ -22,7 +22,7 @@ void Peer::Outgoing::copy_rest() {
   cursor = {{&orphan_segment, 1}, left};
 }
 
-Errc Engine::submit(Operation& operation) {
+Errc Engine::submit(Operation& operation, Start start) {
   Peer& peer = *operation.peer;
   if (peer.state_ == Peer::State::ended) {
     finish(operation, peer.failure_->code(), peer.failure_->what());
@@ -35,11 +35,12 @@ Errc Engine::submit(Operation& operation) {
     const bool first = peer.clear_ != nullptr;
     wake(peer);
     // A program that keeps posting must not leave the link idle, but a look at a full link is not free.
-    if (first || (peer.linked() && ++peer.unpumped_ % posts_per_pump == 0)) pump(peer);
+    if (start == Start::in_post && (first || (peer.linked() && ++peer.unpumped_ % posts_per_pump == 0)))
+      pump(peer);
   } catch (...) {
     end(peer, current_error());
   }
-  if (injections_ > 0 && !waiting_.empty()) environment_.poll_soon();
+  if ((injections_ > 0 || start == Start::in_progress) && !waiting_.empty()) environment_.poll_soon();
   return Errc::ok;
 }
 

@@ -9,7 +9,6 @@ namespace {
 
 /// No other frame passes a write whose bytes follow it, so larger ones are offered and come in chunks.
 constexpr std::size_t max_unasked_write = 4 * MiB;
-constexpr std::size_t parts_started_by_post = 8;
 
 bool adds_up(std::span<const Block> blocks, std::size_t size) {
   for (const Block& block : blocks) {
@@ -70,9 +69,8 @@ Errc Engine::post_group(Role role, const Request& request, std::span<const Block
       cursor.skip(part_request.size);
       Operation& part = open_access(role, part_request, share);
       part.extras->parent = &group;
-      // The first parts keep the link busy. The rest wait for progress, so that the post returns soon.
-      if (++group.extras->parts > parts_started_by_post) wake(*part.peer);
-      submit(part);
+      ++group.extras->parts;
+      submit(part, Start::in_progress);
       part_request.options &= ~(option::after_all | option::after_writes | option::after_reads);
     }
   } catch (const std::bad_alloc&) {

@@ -45,7 +45,7 @@ void Cursor::skip(std::size_t size) {
 
 /// The processor cannot foresee the jump to the next segment, and would wait for memory at the start of each.
 Bytes Cursor::upcoming(std::size_t piece, std::size_t left) const {
-  constexpr std::size_t least = KiB;
+  constexpr std::size_t least = 2 * KiB;
   constexpr std::size_t most = 8 * KiB;
   if (piece < least || left == piece || offset_ + piece < segment_->iov_len) return {};
   return {static_cast<const std::byte*>(segment_[1].iov_base), std::min(segment_[1].iov_len, most)};
@@ -55,9 +55,15 @@ void Cursor::gather(std::byte* to, std::size_t size) {
   std::size_t left = left_;
   walk(size, [&](const std::byte* from, std::size_t piece) {
     const Bytes next = upcoming(piece, left);
-    for (std::size_t at = 0; at < next.size(); at += cache_line) __builtin_prefetch(&next[at], 0, 2);
+    // Fetching and copying take turns, since a long run of fetches would stall the copy behind it.
+    constexpr std::size_t turn = 2 * KiB;
+    std::size_t done = 0;
+    for (; done + turn <= std::min(piece, next.size()); done += turn) {
+      for (std::size_t at = done; at < done + turn; at += cache_line) __builtin_prefetch(&next[at], 0, 2);
+      copy_bytes(to + done, from + done, turn);
+    }
+    copy_bytes(to + done, from + done, piece - done);
     left -= piece;
-    copy_bytes(to, from, piece);
     to += piece;
   });
 }
