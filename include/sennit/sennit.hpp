@@ -61,7 +61,7 @@ class SENNIT_EXPORT Peer {
   Request notify(ConstBuffer notice) const noexcept;
 
   /// Asks the peer for the region that a Region::handle() of its names, and maps it if it can.
-  /// It waits for the timeout or the setting connect_timeout, whichever is shorter.
+  /// With no timeout, it waits for the setting connect_timeout.
   Result<Remote> attach(ConstBuffer handle, Timeout timeout = forever) const noexcept;
 
   [[nodiscard]] bool alive() const noexcept;
