@@ -163,8 +163,11 @@ bool Devices::open_outflow(Operation& source) {
 /// Lets go of the announced bytes, first copying those that the link has not taken yet.
 void Devices::keep_promise(Passage& passage) {
   if (passage.promised.iov_len == 0) return;
-  Peer::Outgoing& outgoing = passage.operation->peer->outgoing_;
-  if (outgoing.operation == passage.operation) outgoing.copy_rest();
+  Peer& peer = *passage.operation->peer;
+  if (peer.outgoing_.operation == passage.operation) {
+    peer.channel_->reclaim_payload();
+    peer.outgoing_.copy_rest();
+  }
   passage.out->consume(std::exchange(passage.promised, {}).iov_len);
 }
 

@@ -133,6 +133,7 @@ void Engine::detach(Operation& operation) {
   if (peer->incoming_.operation == &operation) peer->incoming_.operation = nullptr;
 
   Peer::Outgoing& outgoing = peer->outgoing_;
+  if (outgoing.operation == &operation) peer->channel_->reclaim_payload();
   if (outgoing.operation == &operation && peer->state_ != Peer::State::ended) {
     // The peer has been promised these bytes.
     try {

@@ -68,9 +68,11 @@ class Channel {
   /// later frames. A link that holds bytes back sends them at its next poll, and calls Host::poll_soon.
   virtual void commit(wire::Header header, bool more) = 0;
 
-  /// Sends a prefix of these host bytes as payload and returns its size; it keeps no pointer to them. After a
-  /// short count, later calls offer the rest. The default copies them into frames.
+  /// Sends a prefix of these host bytes as payload and returns its size. After a short count, later calls
+  /// offer the rest, which the link may read meanwhile. The default copies them into frames.
   virtual std::size_t write_payload(memory::Segments segments, bool more);
+  /// The rest of the payload is about to change or to move. The link no longer reads it where it was.
+  virtual void reclaim_payload() {}
 
   // Direct transfers are optional. The source exposes a buffer and sends the ticket in a frame; the sink
   // pulls.

@@ -214,6 +214,16 @@ bool Attach::copy(Direction direction, Grant& grant, std::uint64_t name, iovec l
                                          : os::write_process(rights_.process, local, &copier.remote);
   }
   copier.grant.store(0, std::memory_order_release);
+  return succeeded(direction, count, local.iov_len);
+}
+
+bool Attach::read_now(const iovec& local, std::uint64_t remote) {
+  const iovec range{reinterpret_cast<void*>(remote), local.iov_len};  // NOLINT(performance-no-int-to-ptr)
+  return rights_.ours &&
+         succeeded(Direction::read, os::read_process(rights_.process, local, &range), local.iov_len);
+}
+
+bool Attach::succeeded(Direction direction, ssize_t count, std::size_t wanted) {
   if (count == -EPERM || count == -ENOSYS || count == -EACCES) {
     rights_.ours = false;
     warn_once("attach",
@@ -221,8 +231,7 @@ bool Attach::copy(Direction direction, Grant& grant, std::uint64_t name, iovec l
                           "host take two copies. FI_SENNIT_ATTACH=off silences this.",
                           std::generic_category().message(static_cast<int>(-count))));
   }
-  return count == static_cast<ssize_t>(local.iov_len) &&
-         (direction == Direction::write || !os::hung_up(socket_));
+  return count == static_cast<ssize_t>(wanted) && (direction == Direction::write || !os::hung_up(socket_));
 }
 
 void Attach::revoke(Grant& grant, std::uint64_t name) {

@@ -29,6 +29,10 @@ class Attach {
   bool pull(link::PullId id, Bytes bytes, const memory::Buffer& into);
   void abandon(link::PullId id);
 
+  /// One read of the peer's memory, with no grant. True if all of it came.
+  bool read_now(const iovec& local, std::uint64_t remote);
+
+  [[nodiscard]] const Rights& rights() const { return rights_; }
   [[nodiscard]] bool can_pull(const memory::Buffer& into) const {
     return rights_.ours && into.placement == nullptr && into.segments.size() == 1 && into.size > 0;
   }
@@ -71,6 +75,7 @@ class Attach {
   [[nodiscard]] std::optional<std::uint32_t> grant_to_help() const;
   void write_chunk(std::uint32_t index);
   bool copy(Direction direction, Grant& grant, std::uint64_t name, iovec local, std::uint64_t remote);
+  bool succeeded(Direction direction, ssize_t count, std::size_t wanted);
   void revoke(Grant& grant, std::uint64_t name);
 
   Control& inbound_;

@@ -56,12 +56,15 @@ struct Control {
   alignas(apart) std::atomic<std::uint64_t> slots_read;
   std::atomic<std::uint64_t> bytes_read;
   alignas(apart) std::atomic<Attention> attention;
-  std::atomic<std::uint32_t> expectant;   ///< The reader sleeps until there is room or a chunk is done.
-  std::atomic<std::uint64_t> invitation;  ///< A larger Geometry that the writer may move to, or 0.
+  std::atomic<std::uint32_t> expectant;     ///< The reader sleeps until there is room or a chunk is done.
+  std::atomic<std::uint64_t> invitation;    ///< A larger Geometry that the writer may move to, or 0.
+  std::atomic<std::uint32_t> loans_wanted;  ///< A bit for each class of sizes; see loan.hpp.
   // Written by the writer.
   Copier copier;
   std::array<Grant, grant_count> grants;
   std::atomic<std::uint64_t> recalls;  ///< See link::Channel::recalls.
+  // Written by both.
+  alignas(apart) std::atomic<std::uint64_t> loan;
 };
 
 struct Geometry {
@@ -82,6 +85,8 @@ struct Geometry {
 
 /// The last frame before a writer moves to the geometry that it was invited to. It has no body.
 constexpr wire::Type moved = wire::Type::first_private;
+/// Stands for payload that the reader may copy from the writer's buffer. Its body is a Loan.
+constexpr wire::Type lent{static_cast<std::uint8_t>(moved) + 1};
 
 /// One for each endpoint, shared with all its peers: it tells which cold rings have news.
 struct Doorbell {

@@ -62,6 +62,16 @@ void ShmChannel::commit(wire::Header header, bool /*more*/) {
 
 std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) {
   const std::size_t total = memory::total_size(segments);
+  if (lender_.is_open()) {
+    const Lender::Outcome outcome = lender_.check(os::now());
+    if (outcome == Lender::Outcome::waiting) return 0;
+    mid_payload_ = outcome == Lender::Outcome::returned;
+    if (!mid_payload_) return total;
+  }
+  // The first piece of what could have been lent names its class, so that the reader can time both ways.
+  unsigned size_class =
+      mid_payload_ || segments.size() > 1 || !attach_.rights().theirs ? 0 : loan_class(total);
+  if (size_class != 0 && lender_.wanted(size_class)) return lend(segments[0]);
   const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
   memory::Cursor cursor(segments, total);
   while (cursor.left() > 0) {
@@ -69,9 +79,45 @@ std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) 
     std::byte* body = reserve(piece);
     if (body == nullptr) break;
     cursor.gather(body, piece);
-    commit({static_cast<std::uint32_t>(piece), wire::Type::payload}, true);
+    commit({static_cast<std::uint32_t>(piece), wire::Type::payload,
+            static_cast<std::uint8_t>(std::exchange(size_class, 0))},
+           true);
   }
+  mid_payload_ = cursor.left() > 0 && (mid_payload_ || cursor.left() < total);
   return total - cursor.left();
+}
+
+std::size_t ShmChannel::lend(const iovec& bytes) {
+  if (std::byte* body = reserve(sizeof(Loan))) {
+    store(body, lender_.open(bytes, os::now()));
+    commit({sizeof(Loan), lent}, false);
+    unsettle();
+  }
+  return 0;
+}
+
+void ShmChannel::reclaim_payload() {
+  lender_.end();
+  mid_payload_ = true;
+}
+
+[[gnu::noinline]] void ShmChannel::on_lent(wire::Header header, const std::byte* body) {
+  const Loan loan = header.size == sizeof(Loan) ? load<Loan>(body) : Loan{};
+  const unsigned size_class = loan_class(loan.size);
+  if (size_class == 0) return end({Errc::protocol, "it lent bytes in a way that breaks the wire format"});
+  const os::Time now = os::now();
+  std::array<iovec, 1> room{};
+  const bool taken = take_loan(reader_.control(), attach_, loan, receiver_->landing(room, loan.size));
+  taken ? loan_chooser_.note(size_class, true, now) : loan_chooser_.note_failure(size_class, now);
+  publish_loans_wanted();
+  if (taken) receiver_->on_landed(loan.size);
+}
+
+void ShmChannel::publish_loans_wanted() {
+  // The writer reads this line for every frame, so it is stored to only for a change.
+  auto& wanted = reader_.control().loans_wanted;
+  if (wanted.load(std::memory_order_relaxed) != loan_chooser_.wanted())
+    wanted.store(loan_chooser_.wanted(), std::memory_order_relaxed);
 }
 
 void ShmChannel::ring_if_cold(bool only_expectant) {
@@ -144,6 +190,7 @@ int ShmChannel::collect_descriptor(std::uint32_t number) {
 void ShmChannel::close() {
   if (retired()) return;
   receiver_ = nullptr;
+  lender_.end();
   poller_.remove(socket_.get(), this);
   owner_.on_retired();
 }
@@ -168,7 +215,7 @@ bool ShmChannel::work() {
     worked = true;
   }
   if (attach_.active()) worked |= advance_attach();
-  unsettled_ = hung_up_ || refused_ || attach_.active();
+  unsettled_ = hung_up_ || refused_ || attach_.active() || lender_.is_open();
   return worked;
 }
 
@@ -181,8 +228,14 @@ bool ShmChannel::read_frames() {
       end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
                      reader_.geometry().max_body()));
     } else if (header.type == wire::Type::payload) {
+      if (header.flags != 0 && header.flags <= loan_classes && attach_.rights().ours) {
+        loan_chooser_.note(header.flags, false, os::now());
+        publish_loans_wanted();
+      }
       receiver_->on_payload({body, header.size});
       reader_.release();
+    } else if (header.type == lent) [[unlikely]] {
+      on_lent(header, body);
     } else if (header.type == moved && invitation_) [[unlikely]] {
       reader_.follow_to(*invitation_);
     } else {
@@ -240,7 +293,7 @@ bool ShmChannel::look_away() {
 
 bool ShmChannel::has_work() {
   wire::Header header{};
-  return !retired() && (reader_.peek(header) || hung_up_ || attach_.has_work() ||
+  return !retired() && (reader_.peek(header) || hung_up_ || attach_.has_work() || lender_.is_open() ||
                         (refused_ && writer_.reserve(*refused_) != nullptr));
 }
 

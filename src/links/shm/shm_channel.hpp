@@ -4,6 +4,7 @@
 
 #include "links/shm/chooser.hpp"
 #include "links/shm/handshake.hpp"
+#include "links/shm/loan_chooser.hpp"
 #include "links/shm/ring.hpp"
 
 namespace sennit::links::shm {
@@ -28,6 +29,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   std::byte* reserve(std::size_t size) override;
   void commit(wire::Header header, bool more) override;
   std::size_t write_payload(memory::Segments segments, bool more) override;
+  void reclaim_payload() override;
   std::optional<link::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket) override;
   void withdraw(link::ExposureId exposure) override;
   bool prefers_pull(const memory::Buffer& into) override;
@@ -66,6 +68,9 @@ class ShmChannel final : public link::Channel, os::Watcher {
  private:
   bool work();
   bool read_frames();
+  std::size_t lend(const iovec& bytes);
+  void on_lent(wire::Header header, const std::byte* body);
+  void publish_loans_wanted();
   bool advance_attach();
   void note_end(Chooser::Way way, std::size_t size, bool arrived);
   bool accept_invitation();
@@ -89,6 +94,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool hung_up_ = false;
   bool polling_ = false;  ///< Our attention is Attention::polling.
   bool used_ = false;
+  bool mid_payload_ = false;            ///< The rest of this payload takes the ring.
   std::uint32_t burst_ = 0;             ///< Frames written since the last one was read.
   std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
   std::optional<std::size_t> refused_;  ///< The size for which the ring had no room.
@@ -99,6 +105,8 @@ class ShmChannel final : public link::Channel, os::Watcher {
   Attach attach_;
   std::optional<Geometry> invitation_;
   Chooser chooser_;
+  Lender lender_{writer_.control()};
+  LoanChooser loan_chooser_;
   std::uint32_t lent_ = 0;
   std::uint32_t first_borrowed_ = 0;  ///< The number of borrowed_[0].
   std::vector<os::Descriptor> borrowed_;
