@@ -6,8 +6,10 @@ namespace sennit::links::shm {
 namespace {
 
 /// Trials take one part in this many of the time, or after a change of pace one in the smaller number.
-constexpr int trial_rarity = 96;
+constexpr int trial_rarity = 256;
 constexpr int trial_rarity_after_change = 8;
+/// The peer's own trial changes the pace too, but not for this long.
+constexpr unsigned periods_for_change = 3;
 constexpr std::chrono::microseconds least_trial_cost{20};
 
 /// A program that is slower than this spends its time elsewhere, and gains most from a send that ends at
@@ -46,10 +48,13 @@ void LoanChooser::judge(unsigned size_class, Period period, os::Time now) {
     known.chosen = lends ? lent : by_ring;
     known.cost = std::max<Period>(std::chrono::abs(lent - by_ring) * (samples_.size() + 1), least_trial_cost);
     known.tried_at = now;
+    known.differing = 0;
   } else if (period > slowest_period(size_class)) {
     wanted_ &= ~bit;
   } else {
-    const bool changed = 2 * period > 3 * known.chosen || 2 * known.chosen > 3 * period;
+    const bool differs = period > 2 * known.chosen || known.chosen > 2 * period;
+    known.differing = differs ? known.differing + 1 : 0;
+    const bool changed = known.differing >= periods_for_change;
     known.usual = period;
     known.trying = now >= known.tried_at + known.cost * (changed ? trial_rarity_after_change : trial_rarity);
     if (known.trying) wanted_ ^= bit;

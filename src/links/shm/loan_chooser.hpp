@@ -22,9 +22,10 @@ class LoanChooser {
 
   struct Class {
     bool trying = false;
-    Period usual{};   ///< The latest, outside a trial.
-    Period chosen{};  ///< At the end of the last trial.
-    Period cost{};    ///< Of that trial.
+    unsigned differing = 0;  ///< Periods in a row that were far from `chosen`.
+    Period usual{};          ///< The latest, outside a trial.
+    Period chosen{};         ///< At the end of the last trial.
+    Period cost{};           ///< Of that trial.
     os::Time tried_at;
   };
 

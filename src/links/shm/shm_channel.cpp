@@ -72,7 +72,10 @@ std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) 
   unsigned size_class =
       mid_payload_ || segments.size() > 1 || !attach_.rights().theirs ? 0 : loan_class(total);
   if (size_class != 0 && lender_.wanted(size_class)) return lend(segments[0]);
-  const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
+  // Both ends should be copying for most of a lone short message too.
+  const bool halves = burst_ <= 2 && total > payload_piece / 2 && total <= payload_piece;
+  const std::size_t largest =
+      std::min(halves ? payload_piece / 2 : payload_piece, writer_.geometry().max_body());
   memory::Cursor cursor(segments, total);
   while (cursor.left() > 0) {
     const std::size_t piece = std::min(cursor.left(), largest);

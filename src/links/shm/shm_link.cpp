@@ -14,9 +14,10 @@ constexpr std::uint32_t polls_per_sweep = 16384;
 /// How many of the later peers can earn a ring like those of the first.
 constexpr unsigned most_invitations = 16;
 
-/// The first peers get rings that hold a long burst; a thousand peers still fit in under 64 MiB.
+/// The first peers get rings larger than a core's cache, since a line that the reader still holds is slow to
+/// write again. A thousand peers still fit in about 64 MiB.
 Geometry geometry_for(std::uint32_t peers) {
-  if (peers < 4) return {1024, MiB};
+  if (peers < 4) return {1024, 2 * MiB};
   if (peers < 8) return {1024, 512 * KiB};
   if (peers < 32) return {512, 256 * KiB};
   if (peers < 64) return {256, 128 * KiB};
