@@ -80,6 +80,34 @@ TEST_P(LinkContract, CarriesFramesOfEverySize) {
   }
 }
 
+// A quick run of one size is what makes shared memory try reading the sender's buffer in place.
+TEST_P(LinkContract, ReadsNoPayloadThatHasBeenTakenOrReclaimed) {
+  constexpr std::size_t size = 24 * KiB;
+  far_->landing_zone.resize(size);
+  const std::string bytes = noise(2 * size, 1);
+  std::mt19937 random(3);
+  for (std::size_t round = 0; round < 600; ++round) {
+    const std::string_view message = std::string_view(bytes).substr(round, size);
+    std::array<std::string, 2> copies{std::string(message), std::string(message)};
+    std::size_t in_use = 0;
+    std::size_t sent = 0;
+    far_->payload.clear();
+    until(
+        [&] {
+          const iovec rest{&copies[in_use][sent], size - sent};
+          sent += sent < size ? near_->channel->write_payload({&rest, 1}, false) : 0;
+          if (sent < size && in_use == 0 && random() % 16 == 0) {
+            near_->channel->reclaim_payload();
+            in_use = 1;
+          }
+          if (sent == size || in_use == 1) copies[0].assign(size, '!');
+          return sent == size && far_->payload.size() == size;
+        },
+        "a payload");
+    ASSERT_TRUE(far_->payload == message) << "in round " << round;
+  }
+}
+
 TEST_P(LinkContract, KeepsTheOrderOfFramesAndPayloadBothWays) {
   struct Direction {
     End* from;
