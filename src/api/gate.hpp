@@ -25,11 +25,11 @@ class Gate : public ListHook<> {
   }
 
   void leave() {
-    const bool locked = locked_;
+    if (!locked_) [[likely]]
+      return inside_.store(false, std::memory_order_release);
     locked_ = false;
     inside_.store(false, std::memory_order_release);
-    if (locked) [[unlikely]]
-      mutex_.unlock();
+    mutex_.unlock();
   }
 
   class Visit {

@@ -77,7 +77,7 @@ void Core::close() noexcept {
   worker_->close();
 }
 
-bool Core::wait(Timeout timeout, const std::function<bool()>& ready) {
+[[gnu::noinline]] bool Core::wait(Timeout timeout, const std::function<bool()>& ready) {
   os::Time now = os::now();
   const os::Time deadline = timeout >= os::never - now ? os::never : now + timeout;
   while (!waits_.wait(interrupted_ ? std::min(deadline, now + interruption_period) : deadline, ready)) {
@@ -209,11 +209,14 @@ void Core::release(Task& task) noexcept {
   release([&] { recycle(task); });
 }
 
-[[gnu::noinline]] bool Core::wait(Task& task, Timeout timeout) {
+[[gnu::noinline, gnu::flatten]] bool Core::wait(Task& task, Timeout timeout) {
   // An answer from this host comes within a few polls, so those go without a clock.
-  for (unsigned polls = timeout < 1ms ? 0 : 64; polls > 0; --polls) {
-    progress();
-    if (is_done(task)) return true;
+  if (timeout >= 1ms && task.kind != Kind::notification) {
+    const api::Worker::Entry entry(*worker_);
+    for (unsigned polls = 0; polls < 128 && !closed_ && !worker_->gate().wanted(); ++polls) {
+      worker_->progress();
+      if (task.done.load(std::memory_order_relaxed)) return true;
+    }
   }
   return wait(timeout, [&] { return is_done(task); });
 }
@@ -238,7 +241,7 @@ Result<Status> Core::status_of(Task& task) {
 
 namespace sennit {
 
-Result<Status> Request::wait_for_task(Timeout timeout) noexcept {
+[[gnu::flatten]] Result<Status> Request::wait_for_task(Timeout timeout) noexcept {
   try {
     if (task_->core == nullptr) return native::error_of(*task_);
     native::Core& core = native::Core::usable(task_->core);
@@ -267,7 +270,7 @@ void Request::cancel() noexcept {
   }
 }
 
-void Request::release() noexcept {
+[[gnu::flatten]] void Request::release() noexcept {
   if (task_->core != nullptr) [[likely]] {
     task_->core->release(*task_);
   } else if (task_ != &native::exhausted()) {

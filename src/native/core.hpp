@@ -109,7 +109,8 @@ class Core final : engine::Listener, api::Assistant {
       last_words();
       last = --references_ == 0;
     }
-    if (last) delete this;
+    if (last) [[unlikely]]
+      destroy();
   }
 
   void close() noexcept;
@@ -196,6 +197,7 @@ class Core final : engine::Listener, api::Assistant {
   enum Cookie : std::uint64_t { for_task, for_peek, for_query, for_nobody };
 
   ~Core() = default;
+  [[gnu::noinline]] void destroy() { delete this; }
   [[noreturn]] static void fail_as_unusable(const Core* core);
   [[noreturn]] static void fail_as_closed();
   static void accept(Errc answer) {

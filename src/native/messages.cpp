@@ -173,7 +173,7 @@ namespace {
 
 bool is_usable(const Core* core) { return core != nullptr && !core->inherited(); }
 
-Request post_receive(Core* owner, engine::Peer* peer, Buffer into, Match match) {
+[[gnu::flatten]] Request post_receive(Core* owner, engine::Peer* peer, Buffer into, Match match) {
   return Core::post(owner, Kind::receive,
                     [&](Core& core, Task& task) { core.receive(task, peer, into, match, Space::tagged); });
 }
@@ -262,7 +262,7 @@ Peer::Peer(const Peer& other) noexcept {
   }
 }
 
-void Peer::release() noexcept {
+[[gnu::flatten]] void Peer::release() noexcept {
   core_->release([&] { core_->worker().release(*peer_); });
 }
 
@@ -272,7 +272,7 @@ std::uint64_t Peer::id() const noexcept {
   return api::Record::of(Core::inner(*this)).serial;
 }
 
-Request Peer::send(ConstBuffer message, std::uint64_t tag) const noexcept {
+[[gnu::flatten]] Request Peer::send(ConstBuffer message, std::uint64_t tag) const noexcept {
   return Core::post(core_, Kind::send, [&](Core& core, Task& task) {
     core.send(task, Core::inner(*this), message, tag, Space::tagged);
   });
