@@ -7,14 +7,18 @@ namespace sennit::api {
 using namespace std::chrono_literals;
 
 [[gnu::noinline]] void Courtesy::yield() {
+  const unsigned patience = patience_.load(std::memory_order_relaxed);
+  const unsigned yields = yields_.load(std::memory_order_relaxed) + 1;
+  yields_.store(yields, std::memory_order_relaxed);
+  idle_.store(0, std::memory_order_relaxed);
+  // Right after a switch even the clock is slow to read, so a crowded core asks only now and then.
+  if (patience == 1 && yields % 16 != 0) return std::this_thread::yield();
   const os::Time before = os::now();
   std::this_thread::yield();
   // A yield that nobody takes up returns at once.
   const bool crowded = os::now() - before > 2us;
-  const unsigned patience = patience_.load(std::memory_order_relaxed);
   patience_.store(crowded ? std::max(1U, patience / 8) : std::min(2 * patience, most_patience),
                   std::memory_order_relaxed);
-  idle_.store(0, std::memory_order_relaxed);
 }
 
 void WaitSet::add(Worker& worker) {

@@ -26,6 +26,7 @@ class Courtesy {
 
   // Threads that share these may lose each other's updates, which is harmless.
   std::atomic<unsigned> idle_{0};
+  std::atomic<unsigned> yields_{0};
   std::atomic<unsigned> patience_{most_patience};
 };
 
