@@ -222,7 +222,7 @@ class SENNIT_EXPORT Endpoint {
   Request recv(Buffer into, Match match = any_tag) const noexcept;
   /// Receives a message of any size into Status::data.
   Request recv_message(Match match = any_tag) const noexcept;
-  /// Receives a notification into Status::data. It is taken only by this request's done() or wait().
+  /// Receives a notification into Status::data. Unless wait() returns it, a later request gets it.
   Request notification() const noexcept;
 
   /// The memory must outlive the region. Peers can write to it unless it is read-only.

@@ -29,6 +29,7 @@ struct Task : ListHook<> {
   struct Extras {
     std::string reason;
     Match match;
+    std::uint64_t serial = 0;  ///< The order in which `data` was found.
     std::shared_ptr<std::byte[]> data;
     std::optional<std::vector<std::byte>> notice;
     std::shared_ptr<Job> job;
@@ -259,6 +260,7 @@ class Core final : engine::Listener, api::Assistant {
   List<Task> moved_;
   std::vector<Task*> passed_on_;  ///< They have taken a notification, and their requests are gone.
   std::uint64_t arrivals_seen_ = 0;
+  std::uint64_t messages_sought_ = 0;
   engine::Completion peeked_;
   os::Time looked_around_;
 

@@ -102,6 +102,7 @@ bool Core::seek(Task& task) {
                                    .space = space}));
     if (peeked_.error != Errc::ok) return peeked_.error != Errc::no_message;
     task.extras->data = std::make_shared_for_overwrite<std::byte[]>(peeked_.size);
+    task.extras->serial = ++messages_sought_;
     hold(task, peeked_.peer);
     task.unlink();
     task.stage = Task::Stage::posted;
@@ -118,7 +119,8 @@ bool Core::seek(Task& task) {
   const api::Worker::Post post(*worker_);
   const bool failed = task.done.load(std::memory_order_relaxed) && task.error != Errc::ok;
   if (closed_ || failed || task.shown || !task.extras || !task.extras->data) return false;
-  passed_on_.push_back(&task);
+  const auto order = [](const Task* kept) { return kept->extras->serial; };
+  passed_on_.insert(std::ranges::upper_bound(passed_on_, order(&task), {}, order), &task);
   return true;
 } catch (const std::exception&) {
   return false;

@@ -325,6 +325,13 @@ TEST_P(Messages, ANotificationOutlivesEveryWaitThatIsGivenUp) {
   const Request second = peer.notify(text("second"));
   // Each of these requests is dropped unanswered: before, during or after the notification's arrival.
   for (bool arrived = false; !arrived; far.progress()) arrived = far.notification().done();
+  {
+    // These take one each, and are dropped in the other order.
+    const std::array both{far.notification(), far.notification()};
+    for (const Request& request : both) {
+      while (!request.done()) far.progress();
+    }
+  }
   EXPECT_TRUE(same(finish(far.notification()).bytes(), large));
   EXPECT_EQ(finish(far.peers().at(0).notification()).text(), "second");
   EXPECT_EQ(far.notification().wait(0s).code(), Errc::timed_out);

@@ -83,6 +83,7 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   void judge_network(bool full);
   [[nodiscard]] std::size_t lanes_allowed() const;
   void make_lanes(const wire::StreamToken& token, std::size_t count);
+  void drop_lanes();
   void invite_lanes(std::size_t most);
   void start_striping();
   void tell(wire::Header header, Bytes body);
@@ -119,7 +120,8 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   bool striping_ = false;
   bool awaiting_lane_ = false;
   std::size_t lane_ = 0;
-  std::size_t lane_left_ = 0;  ///< The next bytes, which are on that lane.
+  std::size_t lane_left_ = 0;              ///< The next bytes, which are on that lane.
+  std::size_t invited_ = Lanes::most + 1;  ///< The number in the last invitation.
   bool wanted_lanes_ = false;
   unsigned waits_ = 0;  ///< In a row, for which the network was to blame.
   std::chrono::nanoseconds waited_{};

@@ -67,10 +67,15 @@ void TcpChannel::make_lanes(const wire::StreamToken& token, std::size_t count) {
   common_.lanes += count;
 }
 
-void TcpChannel::invite_lanes(std::size_t most) {
-  if (lanes_ && (striping_ || most >= lanes_->count())) return;
+void TcpChannel::drop_lanes() {
   if (lanes_) common_.lanes -= std::exchange(lanes_, nullptr)->count();
+}
+
+void TcpChannel::invite_lanes(std::size_t most) {
+  if (striping_ || most >= invited_) return;
+  drop_lanes();
   const std::size_t count = std::min(most, lanes_allowed());
+  invited_ = count;
   if (count < 2) return;
   wire::StreamToken token{};
   wire::fill_random(token);
@@ -114,9 +119,11 @@ bool TcpChannel::on_private(wire::Header header, const std::byte* body) {
       if (!dialled_ && !local_) invite_lanes(number);
       return !dialled_;
     case Private::lanes_invited: {
-      if (!dialled_ || lanes_ || header.size != sizeof(wire::StreamToken) || number < 2 ||
-          number > Lanes::most)
+      // Each further invitation is smaller, and replaces the last.
+      if (!dialled_ || striping_ || header.size != sizeof(wire::StreamToken) || number < 2 ||
+          number >= std::exchange(invited_, number))
         return false;
+      drop_lanes();
       if (const std::size_t allowed = lanes_allowed(); number > allowed) {
         tell(header_of(Private::lanes_wanted, 0, allowed), {});
         return true;
