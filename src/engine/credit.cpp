@@ -10,6 +10,7 @@ namespace {
 constexpr std::size_t first_window_pool = 64 * MiB;
 constexpr std::size_t growth_pool = 96 * MiB;
 constexpr std::size_t least_window = 32 * KiB;
+constexpr std::size_t ample_window = MiB;
 constexpr std::size_t most_window = 64 * MiB;
 
 }  // namespace
@@ -35,6 +36,23 @@ void Engine::reclaim_window(Peer& peer) {
   peer.window_ -= freed;
 }
 
+void Engine::widen(Peer& peer, std::size_t pool) {
+  const std::size_t growth =
+      std::min({peer.window_, most_window - peer.window_, pool - std::min(pool, grown_windows_)});
+  grown_windows_ += growth;
+  peer.grown_ += growth;
+  peer.window_ += growth;
+  peer.returnable_ += growth;
+}
+
+/// A small window that never runs out still costs a busy peer a frame of credit for every few messages.
+[[gnu::noinline]] void Engine::give_back(Peer& peer) {
+  const std::size_t charged = peer.statistics_.messages_received * wire::message_overhead;
+  if (peer.window_ < ample_window && charged / 64 >= peer.window_ && peer.state_ == Peer::State::connected)
+    widen(peer, growth_pool);
+  grant(peer, 0);
+}
+
 [[gnu::noinline]] void Engine::grant(Peer& peer, std::uint8_t flags) {
   if (peer.state_ == Peer::State::ended) return reclaim_window(peer);
   const std::uint64_t amount = std::exchange(peer.returnable_, 0);
@@ -58,12 +76,7 @@ void Engine::on_credit(Peer& peer, Header header, wire::Reader body) {
     // A window never shrinks, so a crowd that sends a burst and falls silent must not get the whole pool.
     const std::size_t pool =
         peer.statistics_.bytes_received / 16 >= peer.window_ ? growth_pool : growth_pool / 2;
-    const std::size_t growth =
-        std::min({peer.window_, most_window - peer.window_, pool - std::min(pool, grown_windows_)});
-    grown_windows_ += growth;
-    peer.grown_ += growth;
-    peer.window_ += growth;
-    peer.returnable_ += growth;
+    widen(peer, pool);
     return grant(peer, wire::flag::credit_answer);
   }
   if (amount > most_window - peer.credit_) fail(Errc::protocol, "it granted more credit than there can be");

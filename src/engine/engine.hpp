@@ -167,8 +167,10 @@ class Engine {
   void refund(Peer& peer, std::size_t charge) {
     peer.returnable_ += charge;
     if (peer.returnable_ >= peer.window_ / 4) [[unlikely]]
-      grant(peer, 0);
+      give_back(peer);
   }
+  void give_back(Peer& peer);
+  void widen(Peer& peer, std::size_t pool);
   void grant(Peer& peer, std::uint8_t flags);
 
   // devices.cpp
