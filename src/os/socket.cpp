@@ -85,19 +85,6 @@ tcp_info state_of(int socket) {
   return state;
 }
 
-/// BBR spaces segments out with a timer and slows down to probe, which within a cluster only delays bursts.
-/// On longer paths, and for every other algorithm, the host's choice stands.
-void avoid_pacing_nearby(int socket) {
-  constexpr std::uint32_t nearby_us = 1000;
-  std::array<char, 17> name{};
-  socklen_t size = name.size() - 1;
-  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
-  if (!std::string_view(name.data()).starts_with("bbr") || state_of(socket).tcpi_min_rtt > nearby_us) return;
-  // Every process may choose Reno, and CUBIC's early end of slow start measured slower on such paths.
-  constexpr std::string_view other = "reno";
-  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size());
-}
-
 }  // namespace
 
 std::optional<SocketAddress> from_sockaddr(const void* address, std::size_t size) {
@@ -210,11 +197,26 @@ void tune_tcp(int socket, std::chrono::milliseconds timeout) {
   const int seconds = static_cast<int>(timeout.count() / 1000);
   const int interval = std::max(1, seconds / 6);
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  avoid_pacing_nearby(socket);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::max(1, seconds / interval - 2));
+}
+
+std::string suspend_pacing(int socket) {
+  constexpr std::uint32_t nearby_us = 1000;
+  std::array<char, 17> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  if (!std::string_view(name.data()).starts_with("bbr") || state_of(socket).tcpi_min_rtt > nearby_us)
+    return {};
+  // Every process may choose Reno, and CUBIC's early end of slow start measured slower on such paths.
+  set_congestion_control(socket, "reno");
+  return name.data();
+}
+
+void set_congestion_control(int socket, std::string_view name) {
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), static_cast<socklen_t>(name.size()));
 }
 
 std::uint32_t segments_received(int socket) { return state_of(socket).tcpi_segs_in; }

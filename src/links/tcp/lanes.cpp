@@ -11,6 +11,11 @@ namespace {
 /// The receiver reads one lane at a time, so the others' turns must fit in their receive buffers.
 constexpr std::size_t turn_size = 128 * KiB;
 
+void tune(int socket, const Host& host) {
+  os::tune_tcp(socket, host.settings().peer_timeout);
+  os::suspend_pacing(socket);
+}
+
 }  // namespace
 
 Lanes::Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count)
@@ -33,7 +38,7 @@ bool Lanes::accept(const wire::StreamToken& token, os::Descriptor& socket) {
     if (lane->connected || !wire::same_token(lane->token, token)) continue;
     lane->socket = std::move(socket);
     lane->connected = true;
-    os::tune_tcp(lane->socket.get(), host_.settings().peer_timeout);
+    tune(lane->socket.get(), host_);
     return true;
   }
   return false;
@@ -66,7 +71,7 @@ void Lanes::Lane::on_ready(std::uint32_t ready) {
   const std::vector<std::byte> opening = wire::stream_opening(token);
   connected = os::send_bytes(socket.get(), opening) == std::ssize(opening);
   if (!connected) return lanes.close();
-  os::tune_tcp(socket.get(), lanes.host_.settings().peer_timeout);
+  tune(socket.get(), lanes.host_);
 }
 
 Lanes::Sent Lanes::send(memory::Cursor& cursor) {
