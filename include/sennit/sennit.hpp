@@ -121,8 +121,8 @@ class [[nodiscard, gnu::visibility("default")]] Request {
 
  private:
   friend class native::Core;
-  [[nodiscard]] Result<Status> own_result()
-      const noexcept {  // NOLINT(bugprone-exception-escape): it has a value.
+  // NOLINTNEXTLINE(bugprone-exception-escape): the result has a value.
+  [[nodiscard]] Result<Status> own_result() const noexcept {
     Result<Status> result(std::in_place);
     result->size = size_;
     result->tag = tag_;
