@@ -203,13 +203,12 @@ void Worker::close() noexcept try {
   connector_.reset();
   const Visit visit(*this);
   const Error reason(Errc::canceled, "this endpoint was closed");
-  for (auto& [serial, record] : directory_.all()) {
-    engine_.end(record.peer, reason);
-    note_statistics(record);
-  }
+  for (auto& [serial, record] : directory_.all()) engine_.end(record.peer, reason);
   // Peers learn of the end when the sockets close, and a face may keep a closed worker for long.
+  inbox_.clear();
   active_count_ = 0;
   for (auto* link : {&tcp_, &ofi_, &shm_, &self_}) link->reset();
+  for (const auto& [serial, record] : directory_.all()) note_statistics(record);
   for (const std::string& line : statistics_) print_line(line);
 } catch (const std::exception&) {
   // Only memory can have run out. The destructor closes what is left.

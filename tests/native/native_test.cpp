@@ -168,6 +168,20 @@ TEST_P(Messages, FailWhenThePeerCloses) {
   EXPECT_TRUE(far.recv(room).refused());
 }
 
+// The greeting ends on the endpoint's own thread, which races with the close.
+TEST_P(Messages, FailWhenThePeerClosesAsItIsReached) {
+  std::array<char, 4> room{};
+  std::vector<Endpoint> closed;
+  std::vector<Request> waiting;
+  for (int round = 0; round < 40; ++round) {
+    Endpoint& brief = closed.emplace_back(open());
+    waiting.push_back(near.connect(brief.address()).value().recv(room));
+    brief.close();
+  }
+  // Well before any limit on the time that a link may take to come up.
+  for (Request& request : waiting) ASSERT_EQ(request.wait(8s).code(), Errc::peer_lost);
+}
+
 TEST_P(Messages, WakeAnEventLoop) {
   std::array<char, 4> room{};
   const Request request = far.recv(room);
