@@ -71,7 +71,16 @@ bool Worker::read_events() {
   auto events = std::exchange(inbox_, {});
   lock.unlock();
   background_.joining -= static_cast<unsigned>(events.size());
-  for (links::ConnectorEvent& event : events) std::visit([this](auto& kind) { on_event(kind); }, event);
+  // Each event is some peer's only word, so one that fails must not lose the others.
+  std::exception_ptr failure;
+  for (links::ConnectorEvent& event : events) {
+    try {
+      std::visit([this](auto& kind) { on_event(kind); }, event);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
   return !events.empty();
 }
 

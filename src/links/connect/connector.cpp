@@ -226,7 +226,12 @@ os::Time Connector::run(os::Time now) {
 
 /// Tries the peer's Unix sockets one by one, and then races its IP addresses. False if the dial has ended.
 bool Connector::step(Dial& dial, os::Time now) {
-  if (dial.identity && (*dial.identity == own_.identity || connected_.contains(*dial.identity))) return false;
+  if (dial.identity == own_.identity) return false;
+  if (dial.identity && connected_.contains(*dial.identity)) {
+    // This only counts if the worker has ended that connection, and word of it is still on its way here.
+    report_(DialFailed{dial.id, {Errc::peer_lost, "its connection ended just as it was reached"}});
+    return false;
+  }
   if (now >= dial.deadline) {
     // A Unix socket closes with its process, so one that holds our connection has a peer that is only
     // stopped.
@@ -407,6 +412,7 @@ bool Connector::identify(Attempt& attempt) {
   }
   dial.next_ip = 0;
   dial.again = false;
+  dial.next_step = {};
   return false;
 }
 

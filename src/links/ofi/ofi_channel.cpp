@@ -140,6 +140,9 @@ void OfiChannel::refuse(std::string_view reason) {
 /// Each end writes two records and reads two, so a declined socket is left clean.
 bool OfiChannel::agree() {
   read_socket();
+  // Nothing is read after the peer's verdict, so its end has to be asked for.
+  if (watched_ && peer_decided_ && !decided_ && os::hung_up(connection_.socket.get()))
+    lose_socket(Errc::peer_lost, "the peer closed its connection or died");
   if (flow_ && peer_greeted_ && refusal_.empty()) flow_->service();
   if (!decided_) {
     if (flow_ && flow_->route().state == Route::State::broken) refuse(flow_->route().failure);
