@@ -60,6 +60,8 @@ Core::Core(const Options& options)
 
 void Core::close() noexcept {
   if (inherited()) return;
+  // A second caller may free buffers as soon as it returns, so it waits for the first.
+  const std::lock_guard lock(closing_);
   {
     const api::Worker::Post post(*worker_);
     if (std::exchange(closed_, true)) return;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include "api/waiting.hpp"
 #include "memory/device_memory.hpp"
@@ -252,6 +253,7 @@ class Core final : engine::Listener, api::Assistant {
   void advance_copies();
 
   const std::uint32_t generation_ = os::fork_generation();
+  std::mutex closing_;
   bool closed_ = false;
   std::size_t references_ = 1;
   Pool<Task> tasks_;

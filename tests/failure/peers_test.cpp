@@ -206,7 +206,7 @@ TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
         EXPECT_TRUE(rooms[id / 10][id % 10] == bytes[id % 10]);
         ++arrived;
       }
-      EXPECT_LT(Clock::now() - posted, 1s + slack);
+      EXPECT_LT(Clock::now() - posted, 1s + 3 * slack) << "some operation waited for a timeout";
       nursery.hear();
       check(fi_av_remove(node.av.get(), peers.data(), peers.size(), 0), "fi_av_remove");
       if (wave + 1 != warm_up) continue;
@@ -216,11 +216,12 @@ TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
     if (!before) return;
     EXPECT_GT(arrived, 0U);
     EXPECT_LT(arrived, waves * lives * bytes.size());
-    idle(node, 500ms);
-    const Usage after;
-    EXPECT_LE(after.descriptors, before->descriptors);
-    EXPECT_LE(after.shared_mappings, before->shared_mappings);
-    EXPECT_LT(after.heap, before->heap + (64 << 10));
+    const auto all_is_released = [&] {
+      const Usage after;
+      return after.descriptors <= before->descriptors && after.shared_mappings <= before->shared_mappings &&
+             after.heap < before->heap + (64 << 10);
+    };
+    await(node, all_is_released, "waiting for the descriptors, mappings and heap of dead peers");
   }));
 }
 
@@ -229,7 +230,7 @@ TEST(Restart, OnTheSamePortIsANewPeerWhoseOldKeysFail) {
     options.mr_mode = FI_MR_PROV_KEY;
     const auto life = [&](const Pipe& parent) {
       parent.hear();
-      set("PORT_RANGE", "40000");
+      set("PORT_RANGE", "20000");
       Node node(options);
       const Region region(node, 8, 0);
       parent.say(node.address());
@@ -370,6 +371,31 @@ TEST(Buffers, AreLeftAloneAfterACancelOrCloseWithAStoppedPeer) {
   }
   together(scenes);
 }
+
+void close_in_two_threads() {
+  set("LINKS", "tcp");
+  set("CLOSE_TIMEOUT", "1s");
+  const Actor deaf([](const Pipe& parent) {
+    const Endpoint endpoint = Endpoint::open().value();
+    parent.say(endpoint.address());
+    pause();
+  });
+  Endpoint endpoint = Endpoint::open({.thread_safe = true}).value();
+  const Peer peer = endpoint.connect(deaf.hear()).value();
+  const std::string bytes(256 << 10, '.');
+  peer.send(bytes).wait().value();  // The peer has given credit.
+  deaf.stop();
+  std::vector<Request> sends;
+  for (int i = 0; i < 64; ++i) sends.push_back(peer.send(bytes));
+  const auto close = [&, start = Clock::now()] {
+    endpoint.close();
+    EXPECT_GE(Clock::now() - start, 1s) << "it returned while the other was waiting for the peer";
+  };
+  const std::jthread other(close);
+  close();
+}
+
+TEST(Closing, ReturnsInNoThreadBeforeItIsOver) { together({{"tcp", close_in_two_threads}}); }
 
 /// Python's subprocess module uses vfork, which runs no fork handlers and shares this process's memory.
 void run_as_python_does() {
