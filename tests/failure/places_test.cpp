@@ -262,11 +262,11 @@ TEST(Networks, NeedNoSetting) {
       two_hosts("the same bridges before and after the real interface",
                 [](const Host& a, const Host& b) {
                   // Nothing gives these away as bridges, and the dialer itself answers on each.
-                  set("PORT_RANGE", "40000");
+                  set("PORT_RANGE", "20000");
                   for (const Host* host : {&a, &b}) add_dead_ends(*host, "eth", 17, 2, "172.{}.0.1/16");
                   a.cable("net", "10.0.0.1/24", b, "10.0.0.2/24");
                   for (const Host* host : {&a, &b}) add_dead_ends(*host, "eth", 19, 2, "172.{}.0.1/16");
-                  dial_across(a, b, "10.0.0.2:40000");
+                  dial_across(a, b, "10.0.0.2:20000");
                 }),
       two_hosts("the best candidate swallows packets",
                 [](const Host& a, const Host& b) {
@@ -285,7 +285,7 @@ void name_each_address_tried(const Host& a, const Host& b) {
   a.cable("hole", "10.1.0.1/24", b, "10.1.0.2/24");
   a.cable("twin", "10.2.0.1/24", b, "10.2.0.2/24");
   b.cut("hole");
-  set("PORT_RANGE", "40000");
+  set("PORT_RANGE", "20000");
   set("CONNECT_TIMEOUT", "2s");
   const Actor other([&](const Pipe& parent) {
     b.enter();
@@ -297,9 +297,9 @@ void name_each_address_tried(const Host& a, const Host& b) {
   node.send(node.insert(other.hear()), {}, {.id = 1});
   const Completion completion = await(node, 1);
   EXPECT_EQ(completion.err, FI_EHOSTUNREACH);
-  for (const char* part : {"cannot reach peer 0", "10.1.0.2:40000 (timed out after 2 s)",
-                           "10.2.0.1:40000 (another endpoint answered)",
-                           "10.3.0.2:40000 (network is unreachable)", "FI_SENNIT_INTERFACES"}) {
+  for (const char* part : {"cannot reach peer 0", "10.1.0.2:20000 (timed out after 2 s)",
+                           "10.2.0.1:20000 (another endpoint answered)",
+                           "10.3.0.2:20000 (network is unreachable)", "FI_SENNIT_INTERFACES"}) {
     EXPECT_HAS(completion.text, part);
   }
 }
@@ -329,11 +329,11 @@ void choose_interfaces(const Host& a, const Host& /*b*/) {
 }
 
 void use_up_the_ports() {
-  set("PORT_RANGE", "40000-40001");
+  set("PORT_RANGE", "20000-20001");
   const Node first(defaults());
   const Node second(defaults());
-  EXPECT_EQ(address_of(first).port, 40000);
-  EXPECT_EQ(address_of(second).port, 40001);
+  EXPECT_EQ(address_of(first).port, 20000);
+  EXPECT_EQ(address_of(second).port, 20001);
   EXPECT_THROW(Node{defaults()}, std::runtime_error);
   EXPECT_HAS(printed(), "widen FI_SENNIT_PORT_RANGE");
 }

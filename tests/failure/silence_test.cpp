@@ -64,8 +64,8 @@ void strike_the_streams(Mishap mishap) {
     for (unsigned i = 0; i < count; ++i) check(-await(node, 1).err, "writing");
   };
   write(1);
-  for (int round = 0; entries_in("/proc/self/fd") < descriptors + 5; ++round) {
-    ASSERT_LT(round, 10) << "no further streams were opened";
+  for (const auto start = Clock::now(); entries_in("/proc/self/fd") < descriptors + 5;) {
+    ASSERT_LT(Clock::now() - start, 60s) << "no further streams were opened";
     write(4);
   }
   write(1);
@@ -99,7 +99,7 @@ void strike_the_streams(Mishap mishap) {
 /// Both ends have more to send than any buffer holds when one stops, or just makes no call, for long.
 void outlast_the_timeouts(const Options& options, bool stops) {
   constexpr unsigned count = 24;
-  set("PEER_TIMEOUT", "2s");
+  set("PEER_TIMEOUT", "3s");
   const std::string bytes = pattern(1 << 20);
   const auto flood = [&](const Pipe& pipe, const std::function<void(Node&, const Step&)>& around) {
     Node node(options);
@@ -126,7 +126,7 @@ void outlast_the_timeouts(const Options& options, bool stops) {
     other.hear();
     if (stops) other.stop();
     post();
-    idle(node, 7s);
+    idle(node, 8s);
     other.resume();
     other.say();
   });

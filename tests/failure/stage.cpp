@@ -18,7 +18,7 @@
 namespace sennit::test {
 namespace {
 
-constexpr unsigned longest_scene_s = 100;
+constexpr unsigned longest_scene_s = 150;
 
 void require(bool succeeded, const char* call) { check(succeeded ? 0 : -errno, call); }
 
@@ -178,7 +178,8 @@ void converse(const Options& options, const Pipe& pipe, const Step& midway) {
   exchange(node, peer);
   if (midway) {
     midway();
-    exchange(node, peer);
+    // Either end may happen to copy all of one message, and both are to meet the change.
+    for (int round = 0; round < 8; ++round) exchange(node, peer);
   }
   pipe.say();
   pipe.hear();

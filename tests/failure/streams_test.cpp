@@ -45,8 +45,8 @@ void stripe_messages(unsigned dialer_allows, unsigned listener_allows) {
       EXPECT_TRUE(rooms[i] == message(i));
     }
   };
-  for (int rounds = 0; entries_in("/proc/self/fd") < wanted; ++rounds) {
-    ASSERT_LT(rounds, 20) << "no further streams were opened";
+  for (const auto start = Clock::now(); entries_in("/proc/self/fd") < wanted;) {
+    ASSERT_LT(Clock::now() - start, 60s) << "no further streams were opened";
     round("m");
   }
   round("m");

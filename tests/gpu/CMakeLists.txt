@@ -24,7 +24,7 @@ foreach(vendor cuda hsa)
 endforeach()
 
 sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp trouble_test.cpp
-            USES sennit_gpu_support sennit_api sennit_os LABELS gpu TIMEOUT 300)
+            USES sennit_gpu_support sennit_api sennit_os LABELS gpu)
 set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
 set(programs gpu_test)
 

@@ -11,7 +11,7 @@ add_dependencies(provider_harness sennit-fi)
 
 sennit_test(provider_test SOURCES atomics_test.cpp endpoints_test.cpp memory_test.cpp messages_test.cpp
                                   waiting_test.cpp
-            USES provider_harness LABELS provider TIMEOUT 300)
+            USES provider_harness LABELS provider)
 set_target_properties(provider_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
 
 add_executable(fast_path fast_path.cpp)

@@ -258,7 +258,7 @@ TEST_P(Addressing, AClientFindsAServerByNodeAndService) {
   for (const std::uint32_t format : {FI_FORMAT_UNSPEC, FI_SOCKADDR_IN}) {
     options.addr_format = format;
     options.node = "127.0.0.1";
-    options.service = "47110";
+    options.service = "27110";
     options.info_flags = FI_SOURCE;
     Node server(options);
     EXPECT_THROW(Node{options}, std::runtime_error) << "the port is taken";
@@ -271,7 +271,7 @@ TEST_P(Addressing, AClientFindsAServerByNodeAndService) {
     EXPECT_EQ(greet(server, server.insert(client), client, to_server).source, to_server);
 
     fi_addr_t by_name = FI_ADDR_NOTAVAIL;
-    ASSERT_EQ(fi_av_insertsvc(client.av.get(), "127.0.0.1", "47110", &by_name, 0, nullptr), 1);
+    ASSERT_EQ(fi_av_insertsvc(client.av.get(), "127.0.0.1", "27110", &by_name, 0, nullptr), 1);
     greet(client, by_name, server);
   }
   struct stat status {};

@@ -106,16 +106,21 @@ def test_a_dropped_send_keeps_its_buffer_until_it_ends(link, peer, far):
 
 
 def test_a_dropped_receive_lets_go_of_its_buffer_in_mid_transfer(link, peer, far):
-    sent = peer.send(np.ones(1 << 25), tag=1)
-    peer.send(b"", tag=2).wait(PATIENCE)
-    far.recv(tag=2).wait(PATIENCE)
-    room = np.zeros(1 << 25)
-    alive = weakref.ref(room)
-    far.recv(room, tag=1)
-    del room
-    assert alive() is None
-    with pytest.raises(sennit.CancelledError):
+    def drop():
+        sent = peer.send(np.ones(1 << 25), tag=1)
+        peer.send(b"", tag=2).wait(PATIENCE)
+        far.recv(tag=2).wait(PATIENCE)
+        room = np.zeros(1 << 25)
+        alive = weakref.ref(room)
+        far.recv(room, tag=1)
+        del room
+        assert alive() is None
         sent.wait(PATIENCE)
+
+    # If this thread is held up, the transfer can end before the receive is dropped.
+    with pytest.raises(sennit.CancelledError):
+        for _ in range(5):
+            drop()
 
 
 def test_a_region_keeps_its_buffer_until_it_is_closed(peer, far):

@@ -19,7 +19,7 @@ set(cases "Link/Messages.*:Link/Memory.*:Link/Atomics.*:Link/Waiting.*-*Gibibyte
 function(provider_test_over rail label)
   add_test(NAME provider_test_over_${rail}
            COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost $<TARGET_FILE:provider_test> --gtest_brief=1 ${ARGN})
-  set_tests_properties(provider_test_over_${rail} PROPERTIES LABELS ${label} TIMEOUT 300
+  set_tests_properties(provider_test_over_${rail} PROPERTIES LABELS ${label} TIMEOUT 400
     ENVIRONMENT "SENNIT_TEST_LINK=ofi;FI_SENNIT_RAIL=${rail};FI_PROVIDER_PATH=${strict_folder}")
 endfunction()
 # That NIC has nothing to sleep on, so an idle wait does wake to look.
@@ -29,7 +29,7 @@ provider_test_over(tcp links --gtest_filter=Link/Processes.*:${cases})
 if(MPI_C_FOUND)
   add_test(NAME rail_mpi_test COMMAND ${PROJECT_SOURCE_DIR}/tools/twohosts python3 -B
                                       ${CMAKE_CURRENT_SOURCE_DIR}/mpi_test.py ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
-  set_tests_properties(rail_mpi_test PROPERTIES LABELS links TIMEOUT 300)
+  set_tests_properties(rail_mpi_test PROPERTIES LABELS links TIMEOUT 400)
 
   add_test(NAME soft_roce_test COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce
                                        ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})

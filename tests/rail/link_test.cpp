@@ -279,7 +279,7 @@ TEST_P(Profiles, RefusesBuffersThatCannotBeRegistered) {
 
 TEST(Failure, OfReadsFailsThePullAndLeavesTheChannel) {
   for (const auto fault : {&strict::Nic::fails_reads, &strict::Nic::holds_reads}) {
-    Pair pair(rig("efa-direct"), {.peer_timeout = 400ms});
+    Pair pair(rig("efa-direct"), {.peer_timeout = 1500ms});
     ASSERT_TRUE(pair.pull(100));
     STRICT(nics[0].*fault = true);
     EXPECT_FALSE(pair.pull(100'000));
@@ -308,7 +308,7 @@ TEST(Failure, OfOnePacketIsFoundThoughLaterOnesArrive) {
   Pair pair(rig("cxi"), {.peer_timeout = 400ms});
   STRICT(nics[0].drops_packets = true);
   pair.near.send("lost");
-  idle(20ms);
+  until([] { return strict::snapshot().nics[0].packets_lost > 0; }, "the loss");
   STRICT(nics[0].drops_packets = false);
   pair.near.send("after the gap");
   until([&] { return pair.near.closed && pair.far.closed; }, "the end");

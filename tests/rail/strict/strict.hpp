@@ -39,6 +39,7 @@ struct Nic {
   bool fails_reads = false;
   bool queue_is_broken = false;  ///< fi_cq_read fails.
 
+  std::size_t packets_lost = 0;
   std::size_t bytes_sent = 0;
   std::size_t bytes_read = 0;
 };

@@ -123,6 +123,7 @@ bool deliver(Endpoint& from, Endpoint& to, const Work& work) {
   if (work.size > from.domain->profile->send_limit) {
     complete(from, work, 0, -violation("a send is over the limit", FI_EMSGSIZE));
   } else if (nic.fails_sends || nic.drops_packets) {
+    ++nic.packets_lost;
     complete(from, work, 0, nic.fails_sends ? FI_EHOSTUNREACH : 0);
   } else if (to.receives.empty()) {
     ++world().unexpected;
