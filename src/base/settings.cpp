@@ -181,6 +181,8 @@ constexpr std::array table{
     on_off<&Settings::attach>("attach", "Use cross-memory attach for large transfers on one host."),
     count<&Settings::tcp_streams, 1, 8>("tcp_streams", "a number from 1 to 8",
                                         "The most TCP connections that carry bulk data to one peer."),
+    on_off<&Settings::tcp_pacing>("tcp_pacing",
+                                  "Where the system uses BBR, keep it for round trips under 1 ms too."),
     word<&Settings::rail>("rail", "verbs, efa, efa-direct, cxi or another libfabric provider",
                           "The provider under the ofi link. Unset: the first that has an RDMA NIC."),
     on_off<&Settings::strict>("strict", "Fail a GPU transfer that would fall back to staging."),

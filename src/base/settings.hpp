@@ -30,6 +30,7 @@ struct Settings {
   std::chrono::milliseconds close_timeout{5'000};
   bool attach = true;
   std::uint64_t tcp_streams = 4;
+  bool tcp_pacing = false;
   std::string rail;
   bool strict = false;
   std::uint64_t staging_size = std::uint64_t{64} << 20;

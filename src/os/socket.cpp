@@ -21,6 +21,7 @@ namespace {
 
 constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr std::size_t max_descriptors = 4;
+constexpr std::uint32_t nearby_us = 1000;
 
 struct alignas(cmsghdr) Control {
   std::array<std::byte, CMSG_SPACE(max_descriptors * sizeof(int))> bytes{};
@@ -28,6 +29,27 @@ struct alignas(cmsghdr) Control {
 
 Descriptor open_socket(int family) {
   return Descriptor::try_open([&] { return socket(family, SOCK_STREAM | socket_flags, 0); });
+}
+
+std::string congestion_control_of(int socket) {
+  std::array<char, 17> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  return name.data();
+}
+
+void set_congestion_control(int socket, std::string_view name) {
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), static_cast<socklen_t>(name.size()));
+}
+
+bool paces(std::string_view congestion_control) { return congestion_control.starts_with("bbr"); }
+
+/// A socket that has once been connected under BBR is paced for good, so it must be replaced this early.
+/// Every process may choose Reno, and accepted sockets inherit it.
+Descriptor open_tcp_socket(int family) {
+  Descriptor socket = open_socket(family);
+  if (socket && paces(congestion_control_of(socket.get()))) set_congestion_control(socket.get(), "reno");
+  return socket;
 }
 
 void set_option(int socket, int level, int name, int value) {
@@ -45,8 +67,7 @@ Descriptor listen_on(Descriptor socket, const sockaddr* address, socklen_t size)
   return socket;
 }
 
-Descriptor connect_to(const sockaddr* address, socklen_t size) {
-  Descriptor socket = open_socket(address->sa_family);
+Descriptor connect_to(Descriptor socket, const sockaddr* address, socklen_t size) {
   if (socket && connect(socket.get(), address, size) != 0 && errno != EINPROGRESS) socket.reset();
   return socket;
 }
@@ -143,7 +164,7 @@ std::uint16_t resolve_port(const std::string& service) {
 Descriptor listen_tcp(const SocketAddress& address) {
   sockaddr_storage storage{};
   const socklen_t size = to_sockaddr(address, storage);
-  Descriptor socket = open_socket(storage.ss_family);
+  Descriptor socket = open_tcp_socket(storage.ss_family);
   if (!socket && errno == EAFNOSUPPORT && address.ip == Ip{}) {
     return listen_tcp({Ip::from(bytes_of(INADDR_ANY)), address.port});
   }
@@ -162,13 +183,13 @@ Descriptor listen_unix(const std::string& name) {
 Descriptor connect_tcp(const SocketAddress& address) {
   sockaddr_storage storage{};
   const socklen_t size = to_sockaddr(address, storage);
-  return connect_to(generic(storage), size);
+  return connect_to(open_tcp_socket(storage.ss_family), generic(storage), size);
 }
 
 Descriptor connect_unix(const std::string& name) {
   sockaddr_un address{};
   const socklen_t size = to_unix(name, address);
-  return size == 0 ? Descriptor() : connect_to(generic(address), size);
+  return size == 0 ? Descriptor() : connect_to(open_socket(AF_UNIX), generic(address), size);
 }
 
 Descriptor accept_from(int listener) {
@@ -203,20 +224,11 @@ void tune_tcp(int socket, std::chrono::milliseconds timeout) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::max(1, seconds / interval - 2));
 }
 
-std::string suspend_pacing(int socket) {
-  constexpr std::uint32_t nearby_us = 1000;
-  std::array<char, 17> name{};
-  socklen_t size = name.size() - 1;
-  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
-  if (!std::string_view(name.data()).starts_with("bbr") || state_of(socket).tcpi_min_rtt > nearby_us)
-    return {};
-  // Every process may choose Reno, and CUBIC's early end of slow start measured slower on such paths.
-  set_congestion_control(socket, "reno");
-  return name.data();
-}
+bool is_nearby(int socket) { return state_of(socket).tcpi_min_rtt <= nearby_us; }
 
-void set_congestion_control(int socket, std::string_view name) {
-  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), static_cast<socklen_t>(name.size()));
+void restore_pacing(int socket) {
+  const std::string usual = congestion_control_of(open_socket(AF_INET).get());
+  if (paces(usual)) set_congestion_control(socket, usual);
 }
 
 std::uint32_t segments_received(int socket) { return state_of(socket).tcpi_segs_in; }
@@ -234,7 +246,9 @@ std::size_t unacknowledged(int socket) {
 bool network_limits(int socket) {
   constexpr std::uint32_t queueing_us = 300;
   const tcp_info state = state_of(socket);
-  return state.tcpi_snd_wnd >= 48 * KiB &&
+  // A peer that is slow to read is slow to acknowledge too, but nearby it leaves nothing waiting to be sent.
+  const bool held_back = state.tcpi_notsent_bytes > 0 || state.tcpi_min_rtt > nearby_us;
+  return state.tcpi_snd_wnd >= 48 * KiB && held_back &&
          (state.tcpi_rtt >= queueing_us || state.tcpi_ca_state != TCP_CA_Open);
 }
 

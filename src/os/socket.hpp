@@ -45,10 +45,11 @@ bool is_own_user(int socket);
 
 /// Sends small writes at once, and has the kernel probe an idle peer so that a cut is noticed in `timeout`.
 void tune_tcp(int socket, std::chrono::milliseconds timeout);
-/// BBR spaces segments out with a timer, which within a cluster only delays a burst. On such a path this
-/// replaces it and returns its name. On longer paths, and for every other algorithm, it returns nothing.
-std::string suspend_pacing(int socket);
-void set_congestion_control(int socket, std::string_view name);
+/// Whether the shortest round trip so far is that of a cluster.
+bool is_nearby(int socket);
+/// BBR spaces segments out with a timer, which within a cluster only delays them, so where it is the system's
+/// choice our TCP sockets start with Reno. This gives a connected socket BBR back.
+void restore_pacing(int socket);
 /// How many TCP segments have arrived, acknowledgements and probes included.
 std::uint32_t segments_received(int socket);
 /// How long ago the last data or acknowledgement came. The answers to our probes count.

@@ -1,5 +1,12 @@
-// Bulk data on several TCP streams, over a network that caps each flow.
+// How TCP connections are set up: their pacing, and further streams where a network caps each flow.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <fstream>
+#include <set>
+
 #include "failure/stage.hpp"
+#include "os/socket.hpp"
 
 namespace sennit::test {
 namespace {
@@ -58,6 +65,40 @@ TEST(Streams, CarryMessagesWholeAndAreAsManyAsBothEndsAllow) {
   together({{"equal", [] { stripe_messages(4, 4); }},
             {"the dialer allows fewer", [] { stripe_messages(2, 4); }},
             {"the listener allows fewer", [] { stripe_messages(8, 3); }}});
+}
+
+/// That of each of this process's TCP connections.
+std::set<std::string> congestion_controls() {
+  std::set<std::string> names;
+  for (int socket = 0; socket < 256; ++socket) {
+    std::array<char, 17> name{};
+    socklen_t size = name.size() - 1;
+    if (os::remote_address(socket) &&
+        getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size) == 0)
+      names.insert(name.data());
+  }
+  return names;
+}
+
+/// `usual` is the system's choice. One end dials and the other listens.
+void expect_congestion_control(const std::string& usual, const char* pacing, const std::string& wanted) {
+  shell(fmt::format("echo {} >/proc/sys/net/ipv4/tcp_congestion_control", usual));
+  set("TCP_PACING", pacing);
+  const auto role = [&](const Pipe& pipe) {
+    converse(use_link("tcp"), pipe, [&] { EXPECT_TRUE(congestion_controls().contains(wanted)); });
+  };
+  Actor other(role);
+  role(other);
+  EXPECT_TRUE(other.succeeded());
+}
+
+TEST(Pacing, IsOffNearbyUnlessItIsAskedFor) {
+  std::string allowed;
+  std::getline(std::ifstream("/proc/sys/net/ipv4/tcp_allowed_congestion_control"), allowed);
+  if (allowed.find("bbr") == std::string::npos) GTEST_SKIP() << "this kernel does not offer BBR";
+  together({{"by default", [] { expect_congestion_control("bbr", "off", "reno"); }},
+            {"asked for", [] { expect_congestion_control("bbr", "on", "bbr"); }},
+            {"not the system's choice", [] { expect_congestion_control("reno", "on", "reno"); }}});
 }
 
 }  // namespace

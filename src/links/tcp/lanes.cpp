@@ -13,10 +13,14 @@ constexpr std::size_t turn_size = 128 * KiB;
 
 void tune(int socket, const Host& host) {
   os::tune_tcp(socket, host.settings().peer_timeout);
-  os::suspend_pacing(socket);
+  choose_pacing(socket, host.settings());
 }
 
 }  // namespace
+
+void choose_pacing(int socket, const Settings& settings) {
+  if (settings.tcp_pacing || !os::is_nearby(socket)) os::restore_pacing(socket);
+}
 
 Lanes::Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count)
     : host_(host), watcher_(watcher) {

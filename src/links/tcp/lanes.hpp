@@ -9,6 +9,9 @@
 
 namespace sennit::links::tcp {
 
+/// For each connected TCP socket that is to carry data.
+void choose_pacing(int socket, const Settings& settings);
+
 class Lanes {
  public:
   static constexpr std::size_t most = 8;

@@ -39,6 +39,7 @@ TcpChannel::TcpChannel(Common& common, Connection connection)
   std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
   if (!connection.remarks.empty()) reason += "; " + connection.remarks;
   traits_ = {.link = "tcp", .reason = std::move(reason), .max_body = max_body, .eager_limit = MiB};
+  if (!local_) choose_pacing(socket_.get(), common_.host.settings());
   common_.host.poller().add(socket_.get(), events_, this);
 }
 
@@ -120,8 +121,6 @@ bool TcpChannel::gathering(bool more) const {
 
 void TcpChannel::hold() {
   if (linked()) return;
-  if (sent_in_poll_ == common_.polls && std::exchange(bursts_, Bursts::lately) == Bursts::none && !local_)
-    paced_by_ = os::suspend_pacing(socket_.get());
   common_.holding.push_back(*this);
   asked_ = !common_.polling;
   if (asked_) common_.host.poll_soon();
@@ -243,15 +242,6 @@ std::size_t TcpChannel::undelivered() {
 
 std::size_t TcpChannel::unacknowledged() const {
   return os::unacknowledged(socket_.get()) + (striping_ ? lanes_->unacknowledged() : 0);
-}
-
-// Unlike BBR, its replacement starts slowly again after each pause.
-bool TcpChannel::check_bursts() {
-  if (bursts_ == Bursts::none || retired()) return false;
-  bursts_ = bursts_ == Bursts::lately ? Bursts::earlier : Bursts::none;
-  if (bursts_ == Bursts::none && !paced_by_.empty())
-    os::set_congestion_control(socket_.get(), std::exchange(paced_by_, {}));
-  return !paced_by_.empty();
 }
 
 // The kernel's own probes stop while it has bytes to send, and its limit on those would also end a peer

@@ -55,8 +55,6 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
 
   /// Ends the channel if sent bytes have long had no answer. True while some are unanswered.
   bool check_network(std::chrono::milliseconds elapsed);
-  /// Gives the socket its own congestion control back if no burst came since the last call. True until then.
-  bool check_bursts();
   [[nodiscard]] bool retired() const { return receiver_ == nullptr; }
 
  private:
@@ -129,10 +127,6 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   std::chrono::nanoseconds waited_{};
   os::Time full_since_;
   os::Time room_since_;
-
-  enum class Bursts : std::uint8_t { none, earlier, lately };
-  Bursts bursts_ = Bursts::none;
-  std::string paced_by_;  ///< The congestion control that was replaced for them.
 
   bool unanswered_ = false;
   std::uint32_t segments_received_ = 0;

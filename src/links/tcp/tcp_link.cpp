@@ -67,10 +67,9 @@ class TcpLink final : public Link {
 
   bool tick(os::Time now) override {
     const auto elapsed = std::chrono::duration_cast<std::chrono::milliseconds>(now - last_check_);
-    bool waiting = false;
-    for (const auto& channel : channels_) waiting |= channel->check_bursts();
     if (elapsed < 200ms) return !channels_.empty();
     last_check_ = now;
+    bool waiting = false;
     // Time in which this process was stopped or asleep is not the peer's silence.
     for (const auto& channel : channels_) waiting |= channel->check_network(std::min(elapsed, 400ms));
     return waiting;
