@@ -12,6 +12,17 @@ std::size_t total_size(Segments segments) {
   return total;
 }
 
+void warm_for_kernel([[maybe_unused]] Segments segments) {
+#ifdef __x86_64__
+  if (!__builtin_cpu_is("amd")) return;
+  for (const iovec& segment : segments) {
+    // Loads, since the processor drops prefetches when it is busy.
+    const auto* bytes = static_cast<const volatile char*>(segment.iov_base);
+    for (std::size_t at = 0; at < segment.iov_len; at += cache_line) static_cast<void>(bytes[at]);
+  }
+#endif
+}
+
 template <typename Visitor>
 void Cursor::walk(std::size_t size, Visitor&& visit) {
   left_ -= size;

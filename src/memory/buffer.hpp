@@ -16,6 +16,10 @@ using Segments = std::span<const iovec>;
 
 std::size_t total_size(Segments segments);
 
+/// Reads host memory into the cache, on processors where that and the kernel's copy take less time than the
+/// copy alone.
+void warm_for_kernel(Segments segments);
+
 /// A view of the memory of one operation. The segments stay valid until that operation ends.
 struct Buffer {
   Segments segments;

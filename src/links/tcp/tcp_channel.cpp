@@ -17,8 +17,8 @@ constexpr std::size_t flush_size = 60 * KiB;
 constexpr std::size_t direct_size = 32 * KiB;
 /// From this size, it is also cheaper to receive by a call of its own.
 constexpr std::size_t landing_size = 128 * KiB;
-/// Up to this size, the short segment at the end of each payload is a cost worth joining to the next.
-constexpr std::size_t largest_corked = 256 * KiB;
+/// In a burst, one call takes this much payload, which stays in the cache from its warming to its copy.
+constexpr std::size_t burst_piece = 256 * KiB;
 constexpr std::size_t max_payload = 4 * MiB;
 constexpr std::size_t bulk_read_ahead = 256;
 constexpr std::size_t max_segments = 256;
@@ -158,19 +158,22 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
     append_untold();
   // A lone message of middling size would only be delayed by its markers.
   if (striping_ && owed_ == 0 &&
-      (total > largest_corked || (total >= direct_size && sent_in_poll_ == common_.polls)))
+      (total > burst_piece || (total >= direct_size && sent_in_poll_ == common_.polls)))
     return stripe(segments, total);
 
   std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-  const memory::Segments payload =
-      memory::Cursor(segments, total).peek(std::span(parts).subspan(1), owed_ > 0 ? owed_ : max_payload);
   if (owed_ == 0) {
     std::byte* frame = room(header_size);
-    owed_ = memory::total_size(payload);
+    owed_ = std::min(total, max_payload);
     store(frame, payload_header(owed_));
     end_ += header_size;
   }
-  const bool cork = !local_ && gathering(more) && total <= largest_corked;
+  // In a burst the short segment at the end of each call is worth joining to the next.
+  const bool cork = !local_ && gathering(more);
+  const memory::Segments payload =
+      memory::Cursor(segments, total)
+          .peek(std::span(parts).subspan(1), cork ? std::min(owed_, burst_piece) : owed_);
+  if (cork) memory::warm_for_kernel(payload);
   const std::size_t held = end_ - begin_;
   parts[0] = {held > 0 ? output_->data() + begin_ : nullptr, held};
   const std::size_t sent = send(std::span(parts).first(payload.size() + 1), cork);
