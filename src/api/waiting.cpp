@@ -48,9 +48,6 @@ bool WaitSet::progress() {
 }
 
 bool WaitSet::wait(os::Time deadline, const std::function<bool()>& ready, bool interruptible) {
-  // A sleep and a wake-up together cost about this much, so spinning longer could not save more than it
-  // costs.
-  constexpr auto spin = 20us;
   os::Time last_work = {};
   for (unsigned polls = 0;; ++polls) {
     const bool worked = progress();
@@ -60,8 +57,9 @@ bool WaitSet::wait(os::Time deadline, const std::function<bool()>& ready, bool i
     const os::Time now = os::now();
     if (now >= deadline) return false;
     if (worked || polls == 0) last_work = now;
-    if (now < last_work + spin) continue;
+    if (now < last_work + spin_.time()) continue;
     sleep(deadline, ready);
+    spin_.after_sleep(os::now() - last_work);
     if (interruptible) deadline = {};
   }
 }

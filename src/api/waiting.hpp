@@ -1,6 +1,7 @@
 // How a program's thread waits for one or more workers: spinning politely, then asleep.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "api/worker.hpp"
@@ -28,6 +29,26 @@ class Courtesy {
   std::atomic<unsigned> idle_{0};
   std::atomic<unsigned> yields_{0};
   std::atomic<unsigned> patience_{most_patience};
+};
+
+/// How long a wait spins before it sleeps. Where waking takes longer than that, two ends that answer each
+/// other would sleep at every turn for good, so a sleep that was soon over makes the next waits spin longer.
+class Spin {
+ public:
+  [[nodiscard]] std::chrono::nanoseconds time() const { return time_.load(std::memory_order_relaxed); }
+
+  /// `waited` counts from the start of the spinning.
+  void after_sleep(std::chrono::nanoseconds waited) {
+    time_.store(std::clamp(waited < longest ? 2 * waited : time() / 2, shortest, longest),
+                std::memory_order_relaxed);
+  }
+
+ private:
+  /// A sleep and a wake-up together cost about this much, on a good machine and on a busy virtual one.
+  static constexpr std::chrono::nanoseconds shortest = std::chrono::microseconds(20);
+  static constexpr std::chrono::nanoseconds longest = std::chrono::microseconds(250);
+
+  std::atomic<std::chrono::nanoseconds> time_{shortest};
 };
 
 /// The workers behind one thing that a program waits for, such as a completion queue.
@@ -71,6 +92,7 @@ class WaitSet {
   const bool shared_;
   std::mutex mutex_;
   std::vector<Worker*> workers_;
+  Spin spin_;
 
   std::mutex signals_mutex_;
   std::atomic<unsigned> listening_{0};  ///< Sleepers, and the pollable descriptor.

@@ -48,7 +48,7 @@ TEST_P(Waiting, NoWakeUpIsLost) {
       node.receive(anyone, {});
       if (!serves) sleep_for_entry(node, random() % 2 == 0);
       // Mostly short, and now and then longer than any spin before a sleep.
-      const auto end = Clock::now() + std::chrono::microseconds(random() % (i % 100 == 0 ? 400 : 8));
+      const auto end = Clock::now() + std::chrono::microseconds(random() % (i % 100 == 0 ? 800 : 8));
       while (Clock::now() < end) {
       }
       node.send(peer, {}, {.flags = 0});
