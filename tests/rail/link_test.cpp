@@ -160,6 +160,26 @@ TEST(Agreement, SurvivesAPacketThatOutrunsTheSocket) {
   EXPECT_FALSE(near.declined);
 }
 
+TEST(Agreement, FailsIfThePeerEndsRightAfterItsVerdict) {
+  for (const bool packet_arrives : {true, false}) {
+    STRICT(nic_count = 2);
+    Site leader({.make = links::make_ofi_link, .rail = "strict-cxi:nic0"});
+    Site follower({.make = links::make_ofi_link, .rail = "strict-cxi:nic1"});
+    STRICT(nics[0].drops_packets = !packet_arrives);
+    const std::size_t before = snapshot().nics[1].bytes_sent;
+    Sockets sockets = greet(leader, follower, false);
+    leader.adopt(std::move(sockets.leader));
+    const End& far = follower.adopt(std::move(sockets.follower));
+    leader.paused = true;
+    until([&] { return snapshot().nics[1].bytes_sent > before; }, "the follower's packet");
+    for (int polls = 0; polls < 100; ++polls) leader.poll();
+    leader.link.reset();
+    until([&] { return far.failed || far.declined || far.closed; }, "the end");
+    ASSERT_TRUE(far.failed || far.closed);
+    EXPECT_EQ((far.failed ? far.failed : far.closed)->code(), Errc::peer_lost);
+  }
+}
+
 TEST(Packets, AreReorderedAndNeverOutrunTheReceives) {
   Pair pair(rig("efa-direct"));
   const std::string payload = noise(1 * MiB, 1);

@@ -158,11 +158,11 @@ bool OfiChannel::agree() {
     lose_socket(Errc::timed_out, "the peer did not say whether its NIC works");
   }
 
-  if (decided_ && peer_decided_) {
-    conclude();
-  } else if (socket_failure_) {
+  if (socket_failure_) {
     state_ = State::finished;
     common_.host.on_failed(connection_.serial, *socket_failure_);
+  } else if (decided_ && peer_decided_) {
+    conclude();
   }
   return state_ != State::agreeing;
 }
