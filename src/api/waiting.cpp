@@ -55,11 +55,14 @@ bool WaitSet::wait(os::Time deadline, const std::function<bool()>& ready, bool i
     courtesy.after_poll(worked);
     if (!worked && polls % 8 != 0) continue;
     const os::Time now = os::now();
-    if (now >= deadline) return false;
+    if (now >= deadline) {
+      spin_.after_timeout();
+      return false;
+    }
     if (worked || polls == 0) last_work = now;
     if (now < last_work + spin_.time()) continue;
     sleep(deadline, ready);
-    spin_.after_sleep(os::now() - last_work);
+    if (const os::Time woken = os::now(); woken < deadline) spin_.after_wake_up(woken - last_work);
     if (interruptible) deadline = {};
   }
 }

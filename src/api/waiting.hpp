@@ -38,12 +38,14 @@ class Spin {
   [[nodiscard]] std::chrono::nanoseconds time() const { return time_.load(std::memory_order_relaxed); }
 
   /// `waited` counts from the start of the spinning.
-  void after_sleep(std::chrono::nanoseconds waited) {
-    time_.store(std::clamp(waited < longest ? 2 * waited : time() / 2, shortest, longest),
-                std::memory_order_relaxed);
-  }
+  void after_wake_up(std::chrono::nanoseconds waited) { set(waited < longest ? 2 * waited : time() / 2); }
+  void after_timeout() { set(time() / 2); }
 
  private:
+  void set(std::chrono::nanoseconds time) {
+    time_.store(std::clamp(time, shortest, longest), std::memory_order_relaxed);
+  }
+
   /// A sleep and a wake-up together cost about this much, on a good machine and on a busy virtual one.
   static constexpr std::chrono::nanoseconds shortest = std::chrono::microseconds(20);
   static constexpr std::chrono::nanoseconds longest = std::chrono::microseconds(250);
