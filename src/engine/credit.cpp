@@ -46,7 +46,7 @@ void Engine::widen(Peer& peer, std::size_t pool) {
 }
 
 /// A small window that never runs out still costs a busy peer a frame of credit for every few messages.
-[[gnu::noinline]] void Engine::give_back(Peer& peer) {
+[[gnu::noinline]] void Engine::return_credit(Peer& peer) {
   const std::size_t charged = peer.statistics_.messages_received * wire::message_overhead;
   if (peer.window_ < ample_window && charged / 64 >= peer.window_ && peer.state_ == Peer::State::connected)
     widen(peer, growth_pool);

@@ -167,9 +167,9 @@ class Engine {
   void refund(Peer& peer, std::size_t charge) {
     peer.returnable_ += charge;
     if (peer.returnable_ >= peer.window_ / 4) [[unlikely]]
-      give_back(peer);
+      return_credit(peer);
   }
-  void give_back(Peer& peer);
+  void return_credit(Peer& peer);
   void widen(Peer& peer, std::size_t pool);
   void grant(Peer& peer, std::uint8_t flags);
 

@@ -67,15 +67,18 @@ TEST(Streams, CarryMessagesWholeAndAreAsManyAsBothEndsAllow) {
             {"the listener allows fewer", [] { stripe_messages(8, 3); }}});
 }
 
+std::string congestion_control_of(int socket) {
+  std::array<char, 17> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  return name.data();
+}
+
 /// That of each of this process's TCP connections.
 std::set<std::string> congestion_controls() {
   std::set<std::string> names;
   for (int socket = 0; socket < 256; ++socket) {
-    std::array<char, 17> name{};
-    socklen_t size = name.size() - 1;
-    if (os::remote_address(socket) &&
-        getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size) == 0)
-      names.insert(name.data());
+    if (os::remote_address(socket)) names.insert(congestion_control_of(socket));
   }
   return names;
 }
@@ -83,6 +86,10 @@ std::set<std::string> congestion_controls() {
 /// `usual` is the system's choice. One end dials and the other listens.
 void expect_congestion_control(const std::string& usual, const char* pacing, const std::string& wanted) {
   shell(fmt::format("echo {} >/proc/sys/net/ipv4/tcp_congestion_control", usual));
+  // A socket that was ever connected under BBR would stay paced, whatever its name says later.
+  const os::Descriptor listener = os::listen_tcp({Ip::loopback4(), 0});
+  EXPECT_EQ(congestion_control_of(listener.get()), "reno");
+  EXPECT_EQ(congestion_control_of(os::connect_tcp(os::local_address(listener.get())).get()), "reno");
   set("TCP_PACING", pacing);
   const auto role = [&](const Pipe& pipe) {
     converse(use_link("tcp"), pipe, [&] { EXPECT_TRUE(congestion_controls().contains(wanted)); });

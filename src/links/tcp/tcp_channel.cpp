@@ -213,7 +213,7 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
 
 void TcpChannel::break_off() {
   broken_ = true;
-  // After an error of our own, such as a bad pointer, the socket is healthy and no read would end.
+  // After an error of our own, such as a want of memory, the socket is healthy and no read would end.
   shutdown(socket_.get(), SHUT_RDWR);
 }
 
