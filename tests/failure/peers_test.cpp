@@ -216,12 +216,18 @@ TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
     if (!before) return;
     EXPECT_GT(arrived, 0U);
     EXPECT_LT(arrived, waves * lives * bytes.size());
-    const auto all_is_released = [&] {
-      const Usage after;
-      return after.descriptors <= before->descriptors && after.shared_mappings <= before->shared_mappings &&
-             after.heap < before->heap + (64 << 10);
-    };
-    await(node, all_is_released, "waiting for the descriptors, mappings and heap of dead peers");
+    const std::size_t most_heap = before->heap + (64 << 10);
+    const auto deadline = Clock::now() + 3 * slack;
+    Usage after;
+    while ((after.descriptors > before->descriptors || after.shared_mappings > before->shared_mappings ||
+            after.heap > most_heap) &&
+           Clock::now() < deadline) {
+      idle(node, 100ms);
+      after = {};
+    }
+    EXPECT_LE(after.descriptors, before->descriptors);
+    EXPECT_LE(after.shared_mappings, before->shared_mappings);
+    EXPECT_LE(after.heap, most_heap);
   }));
 }
 

@@ -193,7 +193,8 @@ TEST_P(LinkContract, WakesASleeperForAFrame) {
   for (std::size_t round = 1; round <= 20; ++round) {
     ASSERT_TRUE(there_->sleep(20'000, [&] {
       near_->send("wake up");
-      idle(0ms);
+      // A NIC may have no room for it at first.
+      for (int polls = 0; polls < 32; ++polls) here_->poll();
     }));
     await_frames(*far_, round);
   }

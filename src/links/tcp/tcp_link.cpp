@@ -114,6 +114,7 @@ class TcpLink final : public Link {
     favour(nullptr);
     candidate_ = nullptr;
     std::erase_if(channels_, [](const auto& channel) { return channel->retired(); });
+    if (common_.spare_outputs.size() > channels_.size()) common_.spare_outputs.resize(channels_.size());
   }
 
   Common common_;
