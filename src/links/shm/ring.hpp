@@ -84,6 +84,9 @@ class Writer : public Ring {
   /// reader that then looks at that slot too early has to fetch it back, so this is for bursts only.
   void prepare_burst() const { prefetch_for_write(&slots_[(frames_ + 8) & (geometry_.slots - 1)]); }
 
+  /// Takes the next slot's line while the program reads a message, so that its answer need not wait for that.
+  void prepare_answer() const { prefetch_for_write(&slot()); }
+
  private:
   [[nodiscard]] bool has_room(std::size_t size) const {
     return frames_ - slots_read_ < geometry_.slots &&

@@ -11,12 +11,13 @@ namespace sennit::links::shm {
 namespace {
 
 constexpr unsigned frames_per_poll = 64;
+/// Up to 32 KiB, announcing payload costs more than its pieces gain. The rest is for the head of a frame.
+constexpr std::size_t largest_frame = 32 * KiB + 2 * cache_line;
 /// The reader copies one piece of payload out while the writer copies the next one in.
 constexpr std::size_t payload_piece = 16 * KiB;
 /// Leaving Attention::polling costs a system call, so a reader enters it only after this many batches.
 constexpr std::uint32_t streak_to_poll = 64;
 constexpr std::size_t max_borrowed = 256;
-constexpr std::uint64_t volume_to_grow = 4 * MiB;
 
 }  // namespace
 
@@ -34,7 +35,7 @@ ShmChannel::ShmChannel(Owner& owner, os::Poller& poller, Connection connection, 
                              "whichever is measured faster"
                            : "the peer is on this host; large transfers take two copies because " +
                                  shared_.attach_remark,
-             .max_body = 8 * KiB,
+             .max_body = std::min(largest_frame, writer_.geometry().max_body()),
              .eager_limit = 128 * KiB,
              .commit_is_arrival = true,
              .same_host = true};
@@ -72,10 +73,7 @@ std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) 
   unsigned size_class =
       mid_payload_ || segments.size() > 1 || !attach_.rights().theirs ? 0 : loan_class(total);
   if (size_class != 0 && lender_.wanted(size_class)) return lend(segments[0]);
-  // Both ends should be copying for most of a lone short message too.
-  const bool halves = burst_ <= 2 && total > payload_piece / 2 && total <= payload_piece;
-  const std::size_t largest =
-      std::min(halves ? payload_piece / 2 : payload_piece, writer_.geometry().max_body());
+  const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
   memory::Cursor cursor(segments, total);
   while (cursor.left() > 0) {
     const std::size_t piece = std::min(cursor.left(), largest);
@@ -236,7 +234,6 @@ bool ShmChannel::read_frames() {
         publish_loans_wanted();
       }
       receiver_->on_payload({body, header.size});
-      reader_.release();
     } else if (header.type == lent) [[unlikely]] {
       on_lent(header, body);
     } else if (header.type == moved && invitation_) [[unlikely]] {
@@ -244,12 +241,19 @@ bool ShmChannel::read_frames() {
     } else {
       receiver_->on_frame(header, body);
     }
+    if (header.size >= page) reader_.release();
   }
   if (count == 0) return false;
+  // One frame each way is a conversation, which is likely to go on.
+  if (count == 1 && burst_ == 1) writer_.prepare_answer();
   reader_.release();
   notify(true);
   used_ = true;
   burst_ = 0;
+  if (reader_.volume() >= next_growth_) [[unlikely]] {
+    next_growth_ = reader_.volume() + volume_to_grow;
+    owner_.on_busy(*this);
+  }
   if (!polling_ && shared_.fences && ++streak_ >= streak_to_poll) [[unlikely]] {
     polling_ = true;
     reader_.control().attention.store(Attention::polling, std::memory_order_relaxed);
@@ -258,8 +262,7 @@ bool ShmChannel::read_frames() {
 }
 
 bool ShmChannel::invite_to(Geometry geometry) {
-  if (invitation_ || reader_.geometry().size() >= geometry.size() || reader_.volume() < volume_to_grow)
-    return false;
+  if (invitation_ || reader_.geometry().size() >= geometry.size()) return false;
   invitation_ = geometry;
   reader_.control().invitation.store(std::bit_cast<std::uint64_t>(geometry), std::memory_order_relaxed);
   return true;

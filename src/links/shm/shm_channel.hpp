@@ -17,6 +17,8 @@ class ShmChannel final : public link::Channel, os::Watcher {
    public:
     /// The channel must be polled from now on, until cool() succeeds.
     virtual void heat(ShmChannel& channel) = 0;
+    /// Its inbound ring has carried another few MiB.
+    virtual void on_busy(ShmChannel& channel) = 0;
     virtual void on_retired() = 0;
 
    protected:
@@ -59,13 +61,15 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool idle();
   [[nodiscard]] bool retired() const { return receiver_ == nullptr; }
 
-  /// Lets the peer move to a larger ring, if its own is smaller and has been used much. True if it did.
+  /// Lets the peer move to a larger ring, if its own is smaller. True if it did.
   bool invite_to(Geometry geometry);
   [[nodiscard]] bool invited() const { return invitation_.has_value(); }
 
   bool hot = false;  ///< The owner's mark.
 
  private:
+  static constexpr std::uint64_t volume_to_grow = 4 * MiB;
+
   bool work();
   bool read_frames();
   std::size_t lend(const iovec& bytes);
@@ -98,6 +102,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   std::uint32_t burst_ = 0;             ///< Frames written since the last one was read.
   std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
   std::optional<std::size_t> refused_;  ///< The size for which the ring had no room.
+  std::uint64_t next_growth_ = volume_to_grow;
   Owner& owner_;
   os::Poller& poller_;
   os::Descriptor socket_;

@@ -74,13 +74,6 @@ class ShmLink final : public Link, ShmChannel::Owner {
     for (ShmChannel* channel : hot_) channel->look_back();
   }
 
-  bool tick(os::Time /*now*/) override {
-    for (ShmChannel* channel : hot_) {
-      if (invitations_ < most_invitations && channel->invite_to(geometry_for(0))) ++invitations_;
-    }
-    return false;
-  }
-
  private:
   /// A place in the doorbell. It is taken from the start of a handshake.
   struct Seat {
@@ -132,6 +125,10 @@ class ShmLink final : public Link, ShmChannel::Owner {
     channel.hot = true;
     channel.look_back();
     hot_.push_back(&channel);
+  }
+
+  void on_busy(ShmChannel& channel) override {
+    if (invitations_ < most_invitations && channel.invite_to(geometry_for(0))) ++invitations_;
   }
 
   void on_retired() override { chores_ = retirements_ = true; }
