@@ -32,7 +32,6 @@ engine::Peer& Worker::hold(const wire::Address& address) {
 }
 
 void Worker::release(const engine::Peer& peer) {
-  Record::of(peer.actual()).last_label = peer.actual().label;
   if (--Record::of(peer).holds == 0) untidy_ = true;
 }
 

@@ -87,7 +87,8 @@ struct Extras : Progress {
 
   /// The vectors keep their room.
   void clear() {
-    static_cast<Progress&>(*this) = {};
+    Progress fresh;  // Not `{}`, which the compiler clears with a string instruction that is slow to start.
+    static_cast<Progress&>(*this) = std::move(fresh);
     segments.clear();
     blocks.clear();
   }

@@ -351,6 +351,7 @@ void Endpoint::remove_peer(fi_addr_t index) {
   worker_->release(*removed);
   engine::Peer& peer = removed->actual();
   if (peer.label == index) {
+    api::Record::of(peer).last_label = index;
     // The same peer may have been inserted twice.
     const auto other = std::ranges::find_if(
         peers_, [&](const engine::Peer* held) { return held != nullptr && &held->actual() == &peer; });
