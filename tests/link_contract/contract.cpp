@@ -327,6 +327,24 @@ TEST_P(LinkContract, KeepsPeersApartAndServesTheOthersWhileOneIsStopped) {
   await_frames(*far_, stuck);
 }
 
+TEST_P(LinkContract, GivesALatePeerAsMuchRoomAsTheFirstOnceItIsBusy) {
+  if (GetParam().name != "shm") GTEST_SKIP();
+  std::deque<Site> early;
+  for (int index = 0; index < 8; ++index) connect(early.emplace_back(GetParam()), *there_, true);
+  const Ends late = connect(*here_, *there_, true);
+  const auto room = [](const End& from, End& to) {
+    const std::size_t count = fill(from);
+    await_frames(to, count);
+    to.frames.clear();
+    idle(0ms);
+    return count;
+  };
+  const std::size_t ample = room(*near_, *far_);
+  EXPECT_LT(room(late.near, late.far), ample / 4);
+  for (std::size_t frames = 0; frames < 3 * ample;) frames += room(late.near, late.far) + 1;
+  EXPECT_GE(room(late.near, late.far), ample - 1);
+}
+
 TEST_P(LinkContract, PullsBuffersOfEverySize) {
   for (const std::size_t size : {4 * MiB + 3, std::size_t{1}, 4 * KiB, 64 * KiB + 1, 1 * MiB}) {
     std::string source = noise(size, size);
