@@ -491,8 +491,8 @@ TEST(WireSharedMemory, HasItsPinnedLayout) {
   const auto at = [](std::size_t offset, std::size_t size) {
     return hex(Bytes(memory).subspan(offset, size));
   };
-  EXPECT_EQ(at(8192, 72), squeeze("38000000 03 01 0100" + times(56, "38") + "39000000 03 01 0200"));
-  EXPECT_EQ(at(12288, 65), times(7, "00") + times(57, "39") + "00");
+  EXPECT_EQ(at(6144, 72), squeeze("38000000 03 01 0100" + times(56, "38") + "39000000 03 01 0200"));
+  EXPECT_EQ(at(10240, 65), times(7, "00") + times(57, "39") + "00");
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ struct alignas(cache_line) Grant {
 
 constexpr std::size_t grant_count = 64;
 
-/// The start of the memory for one direction. Slots and the data ring follow, each on a page boundary.
+/// The start of the memory for one direction. Slots and the data ring follow.
 struct Control {
   // Written by the reader.
   alignas(apart) std::atomic<std::uint64_t> slots_read;
@@ -72,9 +72,12 @@ struct Geometry {
   std::uint32_t bytes;
 
   static constexpr std::uint32_t most_slots = 16384;
-  static constexpr std::size_t slots_offset = round_up(sizeof(Control), page);
+  /// This puts the data in mid-page. A copy runs at half speed to just after its source's place in a page,
+  /// and large buffers from malloc start just after a page does.
+  static constexpr std::size_t slots_offset = page + page / 2;
+  static_assert(sizeof(Control) <= slots_offset);
   [[nodiscard]] std::size_t data_offset() const { return slots_offset + slots * sizeof(Slot); }
-  [[nodiscard]] std::size_t size() const { return data_offset() + bytes; }
+  [[nodiscard]] std::size_t size() const { return round_up(data_offset() + bytes, page); }
   [[nodiscard]] std::size_t max_body() const { return bytes / 4; }
 
   [[nodiscard]] bool valid() const {
