@@ -17,9 +17,9 @@ class Choosing : public testing::Test {
   unsigned by_ring(std::chrono::microseconds attach, std::chrono::microseconds ring, std::size_t size = MiB) {
     unsigned count = 0;
     for (unsigned i = 0; i < 2000; ++i) {
-      const Way way = chooser.begin(size, now);
+      const Way way = chooser.begin(size, now, count < fresh_runs);
+      now += way == Way::attach ? attach : count < fresh_runs ? ring + 500us : ring;
       count += way == Way::ring ? 1 : 0;
-      now += way == Way::ring ? ring : attach;
       EXPECT_TRUE(chooser.arrived(way, size));
       chooser.end(now);
     }
@@ -27,6 +27,7 @@ class Choosing : public testing::Test {
   }
 
   Chooser chooser;
+  unsigned fresh_runs = 0;  ///< The first ones through the ring, which pay for its pages.
   os::Time now = os::Time() + 1s;
 };
 
@@ -37,6 +38,16 @@ TEST_F(Choosing, FollowsTheFasterWayWhenThatChanges) {
 }
 
 TEST_F(Choosing, SeldomTriesAWayThatStalls) { EXPECT_EQ(by_ring(100us, 10ms), 1U); }
+
+TEST_F(Choosing, DoesNotJudgeTheRingByItsFirstLap) {
+  fresh_runs = 8;
+  EXPECT_GT(by_ring(15us, 7us, 256 * KiB), 1850U);
+}
+
+TEST_F(Choosing, GivesUpOnAFreshRingThatStalls) {
+  fresh_runs = 8;
+  EXPECT_EQ(by_ring(100us, 10ms), 1U);
+}
 
 TEST_F(Choosing, LearnsEachSizeByItself) {
   EXPECT_GT(by_ring(30us, 15us, 256 * KiB), 1850U);

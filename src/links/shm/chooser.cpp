@@ -13,12 +13,14 @@ constexpr unsigned runs_between_trials = 48;
 constexpr unsigned runs_in_trial = 2;
 /// Trials that lose take at most one part in this many of the time.
 constexpr double patience = 64;
+/// Nanoseconds a byte. A fresh ring that is slower than this is waiting for the sender, not for its pages.
+constexpr double most_for_new_pages = 4;
 /// A stream that never pauses is timed in stretches of this size.
 constexpr std::size_t longest_run = 256 * MiB;
 
 }  // namespace
 
-Chooser::Way Chooser::begin(std::size_t size, os::Time now) {
+Chooser::Way Chooser::begin(std::size_t size, os::Time now, bool fresh) {
   if (left_ > 0 && total_ >= longest_run && total_ > left_) end(now);
   if (left_ == 0) {
     class_ = &classes_[size < 512 * KiB ? 0 : size < 4 * MiB ? 1 : 2];
@@ -31,6 +33,7 @@ Chooser::Way Chooser::begin(std::size_t size, os::Time now) {
       class_->tried = ring_leads ? Way::attach : Way::ring;
     }
     way_ = class_->trials_left > 0 ? class_->tried : ring_leads ? Way::ring : Way::attach;
+    fresh_ = fresh;
     total_ = 0;
     started_ = now;
   }
@@ -42,6 +45,7 @@ Chooser::Way Chooser::begin(std::size_t size, os::Time now) {
 void Chooser::end(os::Time now) {
   const auto bytes = static_cast<double>(total_ - std::exchange(left_, 0));
   const double sample = std::chrono::duration<double, std::nano>(now - started_).count() / bytes;
+  if (way_ == Way::ring && fresh_ && sample < most_for_new_pages) return;
   double& cost = class_->cost[static_cast<std::size_t>(way_)];
   if (class_->trials_left == 0) {
     ++class_->runs;

@@ -18,7 +18,8 @@ class Chooser {
   enum class Way { attach, ring };
 
   /// The way for a transfer that starts now. Transfers that overlap go the same way and are timed as one.
-  Way begin(std::size_t size, os::Time now);
+  /// A `fresh` ring has pages that are still to be touched, and is not judged by them.
+  Way begin(std::size_t size, os::Time now, bool fresh = false);
   /// Bytes have arrived that way. True if that ends the timed transfers, and end() must be called.
   bool arrived(Way way, std::size_t size) {
     if (way != way_ || left_ == 0) return false;
@@ -42,6 +43,7 @@ class Chooser {
   std::array<Class, 3> classes_;
   Class* class_ = nullptr;
   Way way_ = Way::attach;
+  bool fresh_ = false;
   std::size_t total_ = 0;
   std::size_t left_ = 0;
   os::Time started_;

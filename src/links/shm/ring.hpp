@@ -117,9 +117,13 @@ class Reader : public Ring {
     return body;
   }
 
+  /// In the first lap of the data ring, both ends still pay for each new page.
+  [[nodiscard]] bool is_fresh() const { return bytes_ - first_byte_ < geometry_.bytes; }
+
   /// The new slots cover what was data, which must not be taken for frames.
   void follow_to(Geometry geometry) {
     move_to(geometry);
+    first_byte_ = bytes_;
     for (Slot& cleared : std::span(slots_, geometry.slots))
       cleared.header.store(0, std::memory_order_relaxed);
   }
@@ -129,6 +133,9 @@ class Reader : public Ring {
     control_->bytes_read.store(bytes_, std::memory_order_release);
     control_->slots_read.store(frames_, std::memory_order_release);
   }
+
+ private:
+  std::uint64_t first_byte_ = 0;  ///< The position at which this geometry began.
 };
 
 }  // namespace sennit::links::shm

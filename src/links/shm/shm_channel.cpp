@@ -146,7 +146,8 @@ void ShmChannel::withdraw(link::ExposureId exposure) {
 }
 
 bool ShmChannel::prefers_pull(const memory::Buffer& into) {
-  return attach_.can_pull(into) && chooser_.begin(into.size, os::now()) == Chooser::Way::attach;
+  return attach_.can_pull(into) &&
+         chooser_.begin(into.size, os::now(), reader_.is_fresh()) == Chooser::Way::attach;
 }
 
 void ShmChannel::end_stream(const memory::Buffer& into, bool arrived) {
@@ -229,7 +230,7 @@ bool ShmChannel::read_frames() {
       end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
                      reader_.geometry().max_body()));
     } else if (header.type == wire::Type::payload) {
-      if (header.flags != 0 && header.flags <= loan_classes && attach_.rights().ours) {
+      if (header.flags != 0 && header.flags <= loan_classes && attach_.rights().ours && !reader_.is_fresh()) {
         loan_chooser_.note(header.flags, false, os::now());
         publish_loans_wanted();
       }
