@@ -281,5 +281,24 @@ TEST_P(Processes, InjectedBytesLeaveThoughTheSenderNeverCallsAgain) {
   EXPECT_TRUE(child.succeeded());
 }
 
+TEST_P(Processes, BatchedWritesLeaveThoughTheSenderNeverCallsAgain) {
+  constexpr std::size_t block = 4 << 10;
+  const std::string sent = pattern(3 * block);
+  const Process child([&](const Pipe& parent) {
+    Node node(options);
+    const fi_addr_t peer = meet(node, parent);
+    node.receive(peer, {});
+    node.complete();
+    for (std::size_t at = 0; at < sent.size(); at += block)
+      node.write(peer, {&sent[at], block}, at, key, {.flags = FI_REMOTE_CQ_DATA | FI_MORE});
+    parent.hear();
+  });
+  Node node(options);
+  const Region region(node, sent.size(), key);
+  node.send(meet(node, child), {});
+  node.complete(1 + sent.size() / block);
+  EXPECT_TRUE(region.bytes == sent);
+}
+
 }  // namespace
 }  // namespace sennit::test
