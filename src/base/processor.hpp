@@ -11,6 +11,8 @@
 namespace sennit {
 
 constexpr std::size_t cache_line = 64;
+/// A shorter copy fetches each line that it overwrites.
+constexpr std::size_t least_line_copy = 2048;
 
 /// Tells the processor that this thread is spinning.
 inline void relax() {
@@ -45,7 +47,7 @@ inline bool copy_lines(void* to, const void* from, std::size_t size) {
   // The instruction crawls where it could mistake the buffers for overlapping ones.
   const auto distance =
       (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
-  if (size < 2048 || size > 32768 || (distance > 0 && distance < cache_line) || !has_fast_strings)
+  if (size < least_line_copy || size > 32768 || (distance > 0 && distance < cache_line) || !has_fast_strings)
     return false;
   asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
   return true;

@@ -27,8 +27,9 @@ class Ring {
     frames_ = round_up(frames_ + Geometry::most_slots, std::size_t{1} << 16);
   }
 
- protected:
   static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
+
+ protected:
   [[nodiscard]] Slot& slot() const { return slots_[frames_ & (geometry_.slots - 1)]; }
   [[nodiscard]] std::uint16_t sequence() const { return static_cast<std::uint16_t>(frames_ + 1); }
   [[nodiscard]] std::byte* data_at(std::uint64_t position) const {
@@ -86,6 +87,13 @@ class Writer : public Ring {
 
   /// Takes the next slot's line while the program reads a message, so that its answer need not wait for that.
   void prepare_answer() const { prefetch_for_write(&slot()); }
+
+  /// Takes the lines for a short body, so that the next one of that size will not wait for them.
+  void prepare_body(std::size_t size) const {
+    if (fits_slot(size) || size >= least_line_copy || !has_room(size)) return;
+    const std::byte* lines = data_at(start_of(size));
+    for (std::size_t at = 0; at < size; at += cache_line) prefetch_for_write(lines + at);
+  }
 
  private:
   [[nodiscard]] bool has_room(std::size_t size) const {

@@ -59,6 +59,7 @@ void ShmChannel::commit(wire::Header header, bool /*more*/) {
   writer_.commit(header);
   if (++burst_ > 1 && header.type != wire::Type::payload) writer_.prepare_burst();
   notify(false);
+  writer_.prepare_body(header.size);
 }
 
 std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) {
@@ -224,6 +225,7 @@ bool ShmChannel::work() {
 bool ShmChannel::read_frames() {
   wire::Header header{};
   unsigned count = 0;
+  std::size_t last_size = 0;
   for (; count < frames_per_poll && !retired() && reader_.peek(header); ++count) {
     const std::byte* body = reader_.take(header);
     if (body == nullptr) [[unlikely]] {
@@ -240,13 +242,17 @@ bool ShmChannel::read_frames() {
     } else if (header.type == moved && invitation_) [[unlikely]] {
       reader_.follow_to(*invitation_);
     } else {
+      // A long body is on its way while its receive is looked for.
+      for (std::size_t at = 0; header.size >= least_line_copy && at < least_line_copy; at += cache_line)
+        __builtin_prefetch(body + at);
       receiver_->on_frame(header, body);
+      last_size = header.size;
     }
     if (header.size >= page) reader_.release();
   }
   if (count == 0) return false;
-  // One frame each way is a conversation, which is likely to go on.
-  if (count == 1 && burst_ == 1) writer_.prepare_answer();
+  // One short frame each way is a conversation, which is likely to go on.
+  if (count == 1 && burst_ == 1 && Ring::fits_slot(last_size)) writer_.prepare_answer();
   reader_.release();
   notify(true);
   used_ = true;
