@@ -22,11 +22,13 @@ class Choosing : public testing::Test {
       count += way == Way::ring ? 1 : 0;
       EXPECT_TRUE(chooser.arrived(way, size));
       chooser.end(now);
+      now += pause;
     }
     return count;
   }
 
   Chooser chooser;
+  std::chrono::microseconds pause{};
   unsigned fresh_runs = 0;  ///< The first ones through the ring, which pay for its pages.
   os::Time now = os::Time() + 1s;
 };
@@ -38,6 +40,11 @@ TEST_F(Choosing, FollowsTheFasterWayWhenThatChanges) {
 }
 
 TEST_F(Choosing, SeldomTriesAWayThatStalls) { EXPECT_EQ(by_ring(100us, 10ms), 1U); }
+
+TEST_F(Choosing, EarnsNoTrialByPausing) {
+  pause = 1s;
+  EXPECT_EQ(by_ring(100us, 10ms), 1U);
+}
 
 TEST_F(Choosing, DoesNotJudgeTheRingByItsFirstLap) {
   fresh_runs = 8;

@@ -67,10 +67,11 @@ class ChoosingLoans : public testing::Test {
  protected:
   static constexpr unsigned size_class = loan_class(64 * KiB);
 
-  /// How many of 10,000 payloads are lent, when they come that far apart each way.
-  unsigned lent_of_many(std::chrono::microseconds lent, std::chrono::microseconds by_ring) {
+  /// How many payloads are lent, when they come that far apart each way.
+  unsigned lent_of_many(std::chrono::microseconds lent, std::chrono::microseconds by_ring,
+                        unsigned many = 10'000) {
     unsigned count = 0;
-    for (unsigned i = 0; i < 10'000; ++i) {
+    for (unsigned i = 0; i < many; ++i) {
       const bool lends = (chooser.wanted() >> size_class & 1) != 0;
       chooser.note(size_class, lends, now);
       now += lends ? lent : by_ring;
@@ -91,9 +92,15 @@ TEST_F(ChoosingLoans, FollowsTheFasterWayWhenThatChanges) {
 
 TEST_F(ChoosingLoans, LeavesAProgramThatComputesWithTheRing) { EXPECT_EQ(lent_of_many(500us, 1000us), 0U); }
 
+TEST_F(ChoosingLoans, EarnsNoTrialByPausing) {
+  unsigned lent = 0;
+  for (int burst = 0; burst < 100; ++burst, now += 1s) lent += lent_of_many(15us, 8us, 100);
+  EXPECT_LT(lent, 100U);
+}
+
 TEST_F(ChoosingLoans, StopsAskingAfterAFailure) {
   lent_of_many(20us, 60us);
-  chooser.note_failure(size_class, now);
+  chooser.note_failure(size_class);
   EXPECT_EQ(chooser.wanted(), 0U);
 }
 

@@ -27,8 +27,8 @@ Chooser::Way Chooser::begin(std::size_t size, os::Time now, bool fresh) {
     const auto& [attach, ring] = class_->cost;
     const bool ring_leads = ring > 0 && ring < attach;
     if (class_->trials_left == 0) {
-      const bool due = class_->runs >= (ring > 0 ? runs_between_trials : runs_before_first_trial) &&
-                       now >= class_->next_trial;
+      const bool due =
+          class_->runs >= (ring > 0 ? runs_between_trials : runs_before_first_trial) && class_->wait <= 0;
       class_->trials_left = due ? runs_in_trial : 0;
       class_->tried = ring_leads ? Way::attach : Way::ring;
     }
@@ -49,6 +49,7 @@ void Chooser::end(os::Time now) {
   double& cost = class_->cost[static_cast<std::size_t>(way_)];
   if (class_->trials_left == 0) {
     ++class_->runs;
+    class_->wait -= sample * bytes;
     // One preemption must not outweigh many runs.
     cost = cost == 0       ? sample
            : sample < cost ? (cost + sample) / 2
@@ -59,8 +60,7 @@ void Chooser::end(os::Time now) {
   const double usual = class_->cost[1 - static_cast<std::size_t>(way_)];
   if (sample > 8 * usual) class_->trials_left = 0;
   class_->runs = 0;
-  class_->next_trial = now + std::chrono::nanoseconds(
-                                 static_cast<std::int64_t>(patience * std::max(0.0, sample - usual) * bytes));
+  class_->wait = patience * std::max(0.0, sample - usual) * bytes;
 }
 
 }  // namespace sennit::links::shm

@@ -37,7 +37,7 @@ class Chooser {
     unsigned runs = 0;             ///< Since the last trial.
     unsigned trials_left = 0;
     Way tried = Way::ring;
-    os::Time next_trial;
+    double wait = 0;  ///< Nanoseconds of traffic before the next trial. Pauses do not count.
   };
 
   std::array<Class, 3> classes_;

@@ -33,10 +33,10 @@ void LoanChooser::note(unsigned size_class, bool lent, os::Time now) {
   sampled_ = 0;
   auto* const median = samples_.begin() + samples_.size() / 2;
   std::ranges::nth_element(samples_, median);
-  judge(size_class, *median, now);
+  judge(size_class, *median);
 }
 
-void LoanChooser::judge(unsigned size_class, Period period, os::Time now) {
+void LoanChooser::judge(unsigned size_class, Period period) {
   Class& known = classes_[size_class];
   const std::uint32_t bit = 1U << size_class;
   const std::uint32_t before = wanted_;
@@ -47,7 +47,7 @@ void LoanChooser::judge(unsigned size_class, Period period, os::Time now) {
     wanted_ = lends ? wanted_ | bit : wanted_ & ~bit;
     known.chosen = lends ? lent : by_ring;
     known.cost = std::max<Period>(std::chrono::abs(lent - by_ring) * (samples_.size() + 1), least_trial_cost);
-    known.tried_at = now;
+    known.busy = {};
     known.differing = 0;
   } else if (period > slowest_period(size_class)) {
     wanted_ &= ~bit;
@@ -56,15 +56,16 @@ void LoanChooser::judge(unsigned size_class, Period period, os::Time now) {
     known.differing = differs ? known.differing + 1 : 0;
     const bool changed = known.differing >= periods_for_change;
     known.usual = period;
-    known.trying = now >= known.tried_at + known.cost * (changed ? trial_rarity_after_change : trial_rarity);
+    known.busy += period * samples_.size();
+    known.trying = known.busy >= known.cost * (changed ? trial_rarity_after_change : trial_rarity);
     if (known.trying) wanted_ ^= bit;
   }
   if (wanted_ != before) last_class_ = 0;
 }
 
-void LoanChooser::note_failure(unsigned size_class, os::Time now) {
+void LoanChooser::note_failure(unsigned size_class) {
   wanted_ &= ~(1U << size_class);
-  classes_[size_class] = {.cost = std::chrono::milliseconds(1), .tried_at = now};
+  classes_[size_class] = {.cost = std::chrono::milliseconds(1)};
   last_class_ = 0;
 }
 

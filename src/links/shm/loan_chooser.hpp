@@ -13,7 +13,7 @@ class LoanChooser {
   /// A payload has begun to arrive.
   void note(unsigned size_class, bool lent, os::Time now);
   /// A loan came to nothing.
-  void note_failure(unsigned size_class, os::Time now);
+  void note_failure(unsigned size_class);
   /// A bit for each class.
   [[nodiscard]] std::uint32_t wanted() const { return wanted_; }
 
@@ -26,10 +26,10 @@ class LoanChooser {
     Period usual{};          ///< The latest, outside a trial.
     Period chosen{};         ///< At the end of the last trial.
     Period cost{};           ///< Of that trial.
-    os::Time tried_at;
+    Period busy{};  ///< The traffic since then. Pauses earn no trial, or each burst would pay for one.
   };
 
-  void judge(unsigned size_class, Period period, os::Time now);
+  void judge(unsigned size_class, Period period);
   [[nodiscard]] bool wants(unsigned size_class) const { return (wanted_ >> size_class & 1) != 0; }
 
   std::array<Class, loan_classes + 1> classes_;

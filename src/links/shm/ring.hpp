@@ -122,6 +122,11 @@ class Reader : public Ring {
       return nullptr;
     const std::byte* body = fits_slot(header.size) ? slot().body.data() : body_at(header.size);
     advance(header.size);
+    // A long body is on its way while its place is looked for, and the next frame while it is copied.
+    if (header.size >= least_line_copy) {
+      for (std::size_t at = 0; at < least_line_copy; at += cache_line) __builtin_prefetch(body + at);
+      if (header.type == wire::Type::payload) __builtin_prefetch(&slot());
+    }
     return body;
   }
 

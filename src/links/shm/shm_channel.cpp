@@ -110,7 +110,7 @@ void ShmChannel::reclaim_payload() {
   const os::Time now = os::now();
   std::array<iovec, 1> room{};
   const bool taken = take_loan(reader_.control(), attach_, loan, receiver_->landing(room, loan.size));
-  taken ? loan_chooser_.note(size_class, true, now) : loan_chooser_.note_failure(size_class, now);
+  taken ? loan_chooser_.note(size_class, true, now) : loan_chooser_.note_failure(size_class);
   publish_loans_wanted();
   if (taken) receiver_->on_landed(loan.size);
 }
@@ -242,9 +242,6 @@ bool ShmChannel::read_frames() {
     } else if (header.type == moved && invitation_) [[unlikely]] {
       reader_.follow_to(*invitation_);
     } else {
-      // A long body is on its way while its receive is looked for.
-      for (std::size_t at = 0; header.size >= least_line_copy && at < least_line_copy; at += cache_line)
-        __builtin_prefetch(body + at);
       receiver_->on_frame(header, body);
       last_size = header.size;
     }
