@@ -7,6 +7,7 @@
 #include "base/pool.hpp"
 #include "engine/matcher.hpp"
 #include "engine/peer.hpp"
+#include "engine/spares.hpp"
 
 namespace sennit::engine {
 
@@ -261,6 +262,7 @@ class Engine {
 
   Environment& environment_;
   Pool<Arrival> arrivals_;
+  Spares spares_;
   std::uint64_t arrival_count_ = 0;
   std::unordered_multimap<const void*, Arrival*> claims_;
   std::size_t copied_bytes_ = 0;

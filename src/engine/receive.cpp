@@ -220,8 +220,7 @@ void Engine::retire(Operation& receive, Errc error, const char* reason) {
 }
 
 Arrival& Engine::hold(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::size_t room) {
-  OwnedBytes large =
-      room > sizeof(Arrival::small) ? std::make_unique_for_overwrite<std::byte[]>(room) : nullptr;
+  OwnedBytes large = room > sizeof(Arrival::small) ? spares_.take(room) : nullptr;
   Arrival& arrival = arrivals_.take();
   arrival.peer = &peer;
   arrival.envelope = envelope;
@@ -264,7 +263,7 @@ void Engine::discard(Arrival& arrival) {
 void Engine::release(Arrival& arrival) {
   if (arrival.offered) --arrival.peer->held_offers_;
   --arrival.peer->references_;
-  arrival.large.reset();
+  if (arrival.large) spares_.give(std::move(arrival.large), arrival.offered ? arrival.stored : arrival.size);
   arrivals_.give(arrival);
 }
 

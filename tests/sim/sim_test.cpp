@@ -184,6 +184,26 @@ TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
   EXPECT_EQ(flood_and_leave(), first) << "the credit has come back";
 }
 
+TEST(Spares, AreReusedForLikeSizesAndTakeBoundedMemory) {
+  engine::Spares spares;
+  engine::OwnedBytes first = spares.take(MiB);
+  const std::byte* address = first.get();
+  spares.give(std::move(first), MiB);
+  EXPECT_NE(spares.take(MiB + 1).get(), address);
+  EXPECT_NE(spares.take(MiB / 2).get(), address);
+  EXPECT_EQ(spares.take(MiB - 100).get(), address);
+
+  Random random(5);
+  const std::size_t before = heap().used;
+  for (int round = 0; round < 500; ++round) {
+    const std::size_t size = 1 + random.below(std::size_t{1} << random.below(22));
+    engine::OwnedBytes bytes = spares.take(size);
+    bytes[size - 1] = std::byte{1};
+    spares.give(std::move(bytes), size);
+    ASSERT_LT(heap().used, before + engine::Spares::most_bytes + MiB);
+  }
+}
+
 TEST_F(Limits, PostsAreRefusedAtTheirLimits) {
   engine::Engine& engine = faces[0].engine;
   engine::Peer& silent = faces[0].add_peer();
