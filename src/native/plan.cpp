@@ -1,9 +1,23 @@
 #include "native/plan.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 namespace sennit::native {
 namespace {
+
+/// The lists of the last long plan, emptied. Getting their pages anew would be most of the time of a post.
+std::atomic<Lists*> spare{nullptr};
+constexpr std::size_t least_spare_blocks = 4096;
+constexpr std::size_t most_spare_blocks = 256 * 1024;
+
+std::size_t room_of(const Lists& lists) { return std::max(lists.blocks.capacity(), lists.copies.capacity()); }
+
+Lists lists_for(std::size_t blocks) {
+  const std::unique_ptr<Lists> kept(blocks < least_spare_blocks ? nullptr : spare.exchange(nullptr));
+  // A prepared transfer may live long, so it does not get much more than it needs.
+  return kept && room_of(*kept) <= 4 * blocks ? std::move(*kept) : Lists();
+}
 
 bool inside(std::uint64_t offset, std::uint64_t size, std::uint64_t total) {
   return offset <= total && size <= total - offset;
@@ -110,7 +124,7 @@ std::optional<Piece> single_piece(const Target& target, Direction direction, Buf
 }
 
 Plan::Plan(const Target& target, Direction direction, Buffer local, const Blocks& list)
-    : direction(direction) {
+    : Lists(lists_for(list.local_offsets.all().size())), direction(direction) {
   check_right(target, direction);
   const std::size_t count = list.local_offsets.all().size();
   if (can_copy(target, local)) {
@@ -135,6 +149,15 @@ Plan::Plan(const Target& target, Direction direction, Buffer local, const Blocks
     }
   });
   if (mapping) chunks.push_back(copies.size());
+}
+
+Plan::~Plan() {
+  if (room_of(*this) < least_spare_blocks || room_of(*this) > most_spare_blocks) return;
+  segments.clear();
+  blocks.clear();
+  copies.clear();
+  chunks.clear();
+  delete spare.exchange(new (std::nothrow) Lists(std::move(*this)));
 }
 
 }  // namespace sennit::native

@@ -35,22 +35,27 @@ struct Copy {
 /// What one thread copies in one go.
 constexpr std::size_t chunk_size = 256 * KiB;
 
-struct Plan {
-  /// Throws, naming the block at fault, unless all lie inside both the buffer and the region.
-  Plan(const Target& target, Direction direction, Buffer local, const Blocks& list);
-
-  Direction direction;
-  std::size_t size = 0;
-  std::size_t remote_blocks = 0;
-
+struct Lists {
   // For the engine, each side merged by itself.
   std::vector<iovec> segments;
   std::vector<engine::Block> blocks;
 
   // Or for plain copies. Chunk i is the copies from chunks[i] up to chunks[i + 1].
-  std::shared_ptr<const SharedRegion> mapping;
   std::vector<Copy> copies;
   std::vector<std::size_t> chunks;
+};
+
+struct Plan : Lists {
+  /// Throws, naming the block at fault, unless all lie inside both the buffer and the region.
+  Plan(const Target& target, Direction direction, Buffer local, const Blocks& list);
+  Plan(const Plan&) = delete;
+  Plan& operator=(const Plan&) = delete;
+  ~Plan();
+
+  Direction direction;
+  std::size_t size = 0;
+  std::size_t remote_blocks = 0;
+  std::shared_ptr<const SharedRegion> mapping;  ///< Set for plain copies.
 };
 
 /// Whether plain copies can move bytes between the two.
