@@ -14,6 +14,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <numeric>
+#include <random>
 #include <thread>
 #include <vector>
 
@@ -102,6 +104,22 @@ void measure_copies(char* from, char* to) {
   }
 }
 
+/// From more memory than any cache holds, as a scattered transfer reads it.
+void measure_gathering(char* to) {
+  constexpr std::size_t piece = 8 << 10;
+  const std::vector<char> from(512 << 20, 1);
+  std::vector<std::size_t> order(from.size() / piece);
+  std::iota(order.begin(), order.end(), 0);
+  std::size_t next = 0;
+  const auto gather = [&](int /*side*/) {
+    for (std::size_t at = 0; at < block; at += piece)
+      std::memcpy(to + at, &from[order[next++ % order.size()] * piece], piece);
+  };
+  show_speed("memcpy of 8 KiB pieces, in order", time_steps(1, 50, gather));
+  std::ranges::shuffle(order, std::minstd_rand());
+  show_speed("memcpy of 8 KiB pieces, scattered", time_steps(1, 50, gather));
+}
+
 void measure_tcp(char* from, char* to) {
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   auto* name = reinterpret_cast<sockaddr*>(&address);
@@ -143,5 +161,6 @@ int main() {
   std::printf("%-44s%9s%9s%9s\n", "", "best", "median", "worst");
   measure_cache_line();
   measure_copies(from.data(), to.data());
+  measure_gathering(to.data());
   measure_tcp(from.data(), to.data());
 }
