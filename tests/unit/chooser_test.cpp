@@ -41,6 +41,12 @@ TEST_F(Choosing, FollowsTheFasterWayWhenThatChanges) {
 
 TEST_F(Choosing, SeldomTriesAWayThatStalls) { EXPECT_EQ(by_ring(100us, 10ms), 1U); }
 
+TEST_F(Choosing, ForgivesOneLongStall) {
+  EXPECT_EQ(by_ring(100us, 10s), 1U);
+  by_ring(100us, 50us);
+  EXPECT_GT(by_ring(100us, 50us), 1700U);
+}
+
 TEST_F(Choosing, EarnsNoTrialByPausing) {
   pause = 1s;
   EXPECT_EQ(by_ring(100us, 10ms), 1U);

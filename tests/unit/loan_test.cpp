@@ -92,6 +92,11 @@ TEST_F(ChoosingLoans, FollowsTheFasterWayWhenThatChanges) {
 
 TEST_F(ChoosingLoans, LeavesAProgramThatComputesWithTheRing) { EXPECT_EQ(lent_of_many(500us, 1000us), 0U); }
 
+TEST_F(ChoosingLoans, ForgivesATrialThatMetAPause) {
+  EXPECT_LT(lent_of_many(100ms, 60us, 100), 10U);
+  EXPECT_GT(lent_of_many(20us, 60us), 5000U);
+}
+
 TEST_F(ChoosingLoans, EarnsNoTrialByPausing) {
   unsigned lent = 0;
   for (int burst = 0; burst < 100; ++burst, now += 1s) lent += lent_of_many(15us, 8us, 100);

@@ -9,6 +9,8 @@ namespace {
 
 constexpr unsigned runs_before_first_trial = 2;
 constexpr unsigned runs_between_trials = 48;
+/// One long stall must not bar a way for good.
+constexpr double most_runs_between_trials = 4096;
 /// The first run after a change of way finds the caches as the other way left them.
 constexpr unsigned runs_in_trial = 2;
 /// Trials that lose take at most one part in this many of the time.
@@ -60,7 +62,7 @@ void Chooser::end(os::Time now) {
   const double usual = class_->cost[1 - static_cast<std::size_t>(way_)];
   if (sample > 8 * usual) class_->trials_left = 0;
   class_->runs = 0;
-  class_->wait = patience * std::max(0.0, sample - usual) * bytes;
+  class_->wait = std::min(patience * std::max(0.0, sample - usual), most_runs_between_trials * usual) * bytes;
 }
 
 }  // namespace sennit::links::shm

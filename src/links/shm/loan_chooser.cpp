@@ -46,7 +46,9 @@ void LoanChooser::judge(unsigned size_class, Period period) {
     const bool lends = lent + lent / 8 < by_ring;
     wanted_ = lends ? wanted_ | bit : wanted_ & ~bit;
     known.chosen = lends ? lent : by_ring;
-    known.cost = std::max<Period>(std::chrono::abs(lent - by_ring) * (samples_.size() + 1), least_trial_cost);
+    // A trial that met a pause of the program's must not put the next one off for good.
+    const Period loss = std::min<Period>(std::chrono::abs(lent - by_ring), slowest_period(size_class));
+    known.cost = std::max<Period>(loss * (samples_.size() + 1), least_trial_cost);
     known.busy = {};
     known.differing = 0;
   } else if (period > slowest_period(size_class)) {
