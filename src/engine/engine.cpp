@@ -155,6 +155,7 @@ void Engine::give_up(Peer& peer, const Error& reason) {
   peer.replies_sent_ = 0;
   peer.unlink();
   reclaim_window(peer);
+  spares_ = {};  // They may have been for this peer alone.
   devices_->forget(peer);
   ++arrival_count_;
   if (link::Channel* channel = std::exchange(peer.channel_, nullptr)) channel->close();
