@@ -150,6 +150,7 @@ void Engine::expect_payload(Peer& peer, Operation* sink, std::size_t size) {
   if (size > 0) {
     peer.incoming_ = {size, sink, nullptr};
   } else if (sink != nullptr && sink->extras->cursor.left() == 0) {
+    if (sink->role == Role::receive) peer.sated = posted(sink->space).all().empty();
     if (sink->buffer.placement != nullptr) return devices_->arrived(*sink);
     finish(*sink, Errc::ok);
   }

@@ -109,6 +109,7 @@ void Engine::on_message(Peer& peer, Header header, wire::Reader body) {
   const std::size_t charged = charge(peer, bytes.size());
   copy_bytes(receive->segment.iov_base, bytes.data(), bytes.size());
   queue.remove(*receive);
+  peer.sated = queue.all().empty();
   complete_whole(receive->context, receive->cookie, receive->segment.iov_base, peer, envelope, bytes.size());
   recycle(*receive);
   ++peer.statistics_.messages_received;
@@ -263,7 +264,8 @@ void Engine::discard(Arrival& arrival) {
 void Engine::release(Arrival& arrival) {
   if (arrival.offered) --arrival.peer->held_offers_;
   --arrival.peer->references_;
-  if (arrival.large) spares_.give(std::move(arrival.large), arrival.offered ? arrival.stored : arrival.size);
+  if (OwnedBytes large = std::move(arrival.large); large && arrival.peer->state_ != Peer::State::ended)
+    spares_.give(std::move(large), arrival.offered ? arrival.stored : arrival.size);
   arrivals_.give(arrival);
 }
 

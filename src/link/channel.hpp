@@ -41,6 +41,10 @@ class Receiver {
   /// withdraws and abandons everything during the call; after it, the channel is as if closed.
   virtual void on_closed(const Error& reason) = 0;
 
+  /// Set when a message has used up the posted receives. A link may clear it and leave its further frames for
+  /// the next poll, by when the program may have posted more; otherwise each would be copied twice.
+  bool sated = false;
+
  protected:
   ~Receiver() = default;
 };

@@ -162,6 +162,18 @@ TEST_P(LinkContract, LetsAReceiverAnswerFromInsideItsCall) {
   await_frames(*far_, rounds);
 }
 
+TEST_P(LinkContract, GoesOnDeliveringToASatedReceiver) {
+  NEEDS_A_PEER();
+  far_->after_frame = [&] { far_->sated = true; };
+  for (int count = 0; count < 10; ++count) near_->send("one of many");
+  if (GetParam().name == "shm") {
+    there_->poll();
+    EXPECT_EQ(far_->frames.size(), 1U);
+    EXPECT_FALSE(there_->link->arm()) << "the others are still to be read";
+  }
+  await_frames(*far_, 10);
+}
+
 TEST_P(LinkContract, AsksForAPollIfItHoldsAFrameBack) {
   NEEDS_A_PEER();
   exchange(*near_, *far_);

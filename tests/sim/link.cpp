@@ -14,7 +14,7 @@ std::size_t weight(wire::Header header) { return sizeof header + header.size; }
 }  // namespace
 
 Manner Manner::choose(Random& random) {
-  return {.max_body = random.among({wire::guaranteed_body, 8 * KiB, 16 * KiB}),
+  return {.max_body = random.among({wire::guaranteed_body, 8 * KiB, 16 * KiB, 32 * KiB + 128}),
           .eager_limit = random.among({0, 100, 4 * KiB, 20 * KiB, 20 * KiB, 128 * KiB, MiB}),
           .window = random.among({1, 300, 10 * KiB, 256 * KiB, 16 * MiB}),
           .pulls = static_cast<Pulls>(random.below(4)),

@@ -184,6 +184,20 @@ TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
   EXPECT_EQ(flood_and_leave(), first) << "the credit has come back";
 }
 
+TEST_F(Limits, APeerIsSatedByTheLastPostedReceive) {
+  engine::Peer& to = link(faces[0], faces[1]);
+  for (const std::size_t size : {std::size_t{8}, 64 * KiB}) {
+    std::string room(size, '.');
+    const iovec into{room.data(), size};
+    for (int count = 0; count < 2; ++count) faces[1].engine.receive({.segments = {&into, 1}, .size = size});
+    for (const bool last : {false, true}) {
+      faces[0].engine.send(request(&to, size));
+      settle();
+      EXPECT_EQ(faces[1].completions.back().peer->sated, last) << size;
+    }
+  }
+}
+
 TEST(Spares, AreReusedForLikeSizesAndTakeBoundedMemory) {
   engine::Spares spares;
   engine::OwnedBytes first = spares.take(MiB);
@@ -195,11 +209,11 @@ TEST(Spares, AreReusedForLikeSizesAndTakeBoundedMemory) {
 
   Random random(5);
   const std::size_t before = heap().used;
-  for (int round = 0; round < 500; ++round) {
-    const std::size_t size = 1 + random.below(std::size_t{1} << random.below(22));
-    engine::OwnedBytes bytes = spares.take(size);
-    bytes[size - 1] = std::byte{1};
-    spares.give(std::move(bytes), size);
+  for (int round = 0; round < 200; ++round) {
+    const std::size_t size = random.spread(2 * MiB);
+    std::vector<engine::OwnedBytes> taken(size < 64 * KiB ? 100 : 6);
+    for (engine::OwnedBytes& bytes : taken) (bytes = spares.take(size))[size - 1] = std::byte{1};
+    for (engine::OwnedBytes& bytes : taken) spares.give(std::move(bytes), size);
     ASSERT_LT(heap().used, before + engine::Spares::most_bytes + MiB);
   }
 }

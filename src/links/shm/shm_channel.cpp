@@ -226,7 +226,8 @@ bool ShmChannel::read_frames() {
   wire::Header header{};
   unsigned count = 0;
   std::size_t last_size = 0;
-  for (; count < frames_per_poll && !retired() && reader_.peek(header); ++count) {
+  receiver_->sated = false;
+  for (; count < frames_per_poll && !retired() && !receiver_->sated && reader_.peek(header); ++count) {
     const std::byte* body = reader_.take(header);
     if (body == nullptr) [[unlikely]] {
       end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
@@ -243,9 +244,9 @@ bool ShmChannel::read_frames() {
       reader_.follow_to(*invitation_);
     } else {
       receiver_->on_frame(header, body);
-      last_size = header.size;
     }
-    if (header.size >= page) reader_.release();
+    last_size = header.size;
+    if (last_size >= page) reader_.release();
   }
   if (count == 0) return false;
   // One short frame each way is a conversation, which is likely to go on.
