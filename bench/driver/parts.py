@@ -37,6 +37,14 @@ def compare(request: Request) -> bool:
     return show(measure(mpi, stacks, PAIR_CASES, request.rounds))
 
 
+def blocking(request: Request) -> bool:
+    """The same for a loop of blocking sends against one of blocking receives"""
+    mpi = Mpi.installed("openmpi")
+    stacks = open_mpi_stacks(request.build, mpi, request.link, PINNED)
+    cases = [Case("blocking", size) for size in (8, 4 * K, 64 * K, M)]
+    return show(measure(mpi, stacks, cases, request.rounds))
+
+
 def sweep(request: Request) -> bool:
     """The same at every power of two from 1 B to 64 MiB; redraws docs/sweep-LINK.svg"""
     from driver.plot import draw  # Only this part needs matplotlib.
@@ -150,6 +158,7 @@ BOTH = ("shm", "tcp")
 PARTS = {
     "floors": Part(program("floors", "What the machine itself can do: cache lines, copies and bare TCP")),
     "compare": Part(compare, BOTH, needs_peers=True),
+    "blocking": Part(blocking, BOTH, needs_peers=True),
     "sweep": Part(sweep, BOTH, rounds=11, needs_peers=True),
     "mpich": Part(mpich, BOTH, needs_peers=True),
     "crowd": Part(crowd, hosts="twohosts", needs_peers=True),

@@ -75,6 +75,21 @@ static int stream(int size, int round) {
   return window * last;
 }
 
+// The plainest program: a loop of blocking sends against one of blocking receives.
+static int blocking(int size, int round) {
+  for (int i = 0; i < WINDOW; i++) {
+    if (rank == 0) {
+      stamp(out, size, round + i);
+      MPI_Send(out, size, MPI_BYTE, 1, 5, MPI_COMM_WORLD);
+    } else {
+      MPI_Recv(in, size, MPI_BYTE, 0, 5, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+      check(in, size, round + i);
+    }
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  return WINDOW;
+}
+
 // 8,192 posted receives with distinct tags, matched in reverse order.
 static int deep(int size, int round) {
   for (int i = 0; rank == 1 && i < DEEP; i++) {
@@ -110,8 +125,8 @@ static int allreduce(int size, int round) {
 static const struct pattern {
   const char* name;
   int (*step)(int, int);
-} patterns[] = {{"latency", latency},   {"exchange", exchange},   {"stream", stream}, {"deep", deep},
-                {"alltoall", alltoall}, {"allreduce", allreduce}, {NULL, NULL}};
+} patterns[] = {{"latency", latency},   {"exchange", exchange},   {"stream", stream},     {"deep", deep},
+                {"alltoall", alltoall}, {"allreduce", allreduce}, {"blocking", blocking}, {NULL, NULL}};
 
 // One-way microseconds for a cache line between two ranks' cores, just now. More ranks have no one placement.
 static double line_latency(void) {
