@@ -30,6 +30,9 @@ class Ring {
   static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
 
  protected:
+  /// The writer takes the lines of a shorter body early, and the reader fetches those of a longer one early.
+  static constexpr std::size_t long_body = least_line_copy + 2 * cache_line;
+
   [[nodiscard]] Slot& slot() const { return slots_[frames_ & (geometry_.slots - 1)]; }
   [[nodiscard]] std::uint16_t sequence() const { return static_cast<std::uint16_t>(frames_ + 1); }
   [[nodiscard]] std::byte* data_at(std::uint64_t position) const {
@@ -90,7 +93,7 @@ class Writer : public Ring {
 
   /// Takes the lines for a short body, so that the next one of that size will not wait for them.
   void prepare_body(std::size_t size) const {
-    if (fits_slot(size) || size >= least_line_copy || !has_room(size)) return;
+    if (fits_slot(size) || size >= long_body || !has_room(size)) return;
     const std::byte* lines = data_at(start_of(size));
     for (std::size_t at = 0; at < size; at += cache_line) prefetch_for_write(lines + at);
   }
@@ -123,7 +126,7 @@ class Reader : public Ring {
     const std::byte* body = fits_slot(header.size) ? slot().body.data() : body_at(header.size);
     advance(header.size);
     // A long body is on its way while its place is looked for, and the next frame while it is copied.
-    if (header.size >= least_line_copy) {
+    if (header.size >= long_body) {
       for (std::size_t at = 0; at < least_line_copy; at += cache_line) __builtin_prefetch(body + at);
       if (header.type == wire::Type::payload) __builtin_prefetch(&slot());
     }
