@@ -11,12 +11,14 @@ namespace sennit::api {
 /// Gives the core away when polls find nothing and another thread wants it.
 class Courtesy {
  public:
-  /// Call it outside every gate, after each poll.
-  void after_poll(bool worked) {
+  /// Call it outside every gate, after each poll. True if it yielded.
+  bool after_poll(bool worked) {
     const unsigned idle = worked ? 0 : idle_.load(std::memory_order_relaxed) + 1;
     idle_.store(idle, std::memory_order_relaxed);
-    if (idle >= patience_.load(std::memory_order_relaxed)) [[unlikely]]
-      yield();
+    if (idle < patience_.load(std::memory_order_relaxed)) [[likely]]
+      return false;
+    yield();
+    return true;
   }
 
   [[nodiscard]] bool crowded() const { return patience_.load(std::memory_order_relaxed) < most_patience / 8; }

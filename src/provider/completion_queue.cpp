@@ -123,7 +123,7 @@ template <typename Entry>
   std::size_t taken = 0;
   bool worked = false;
   bool blocked = false;
-  {
+  const auto look = [&] {
     const auto lock = waitable_.set.lock();
     for (std::size_t left = sources_.size(); left > 0; --left) {
       const Source& source = sources_[next_];
@@ -143,8 +143,11 @@ template <typename Entry>
       });
       if (taken == count && count > 0) break;
     }
-  }
-  waitable_.set.courtesy.after_poll(worked || taken > 0);
+  };
+  look();
+  // A caller that yields by itself would otherwise give the core away twice for each look.
+  if (waitable_.set.courtesy.after_poll(worked || taken > 0)) [[unlikely]]
+    look();
   if (taken > 0) return static_cast<ssize_t>(taken);
   if (blocked) return -FI_EAVAIL;
   return count == 0 && has_entries() ? 0 : -FI_EAGAIN;

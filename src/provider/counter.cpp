@@ -56,7 +56,7 @@ Counter::~Counter() {
 
 std::uint64_t Counter::read(const std::atomic<std::uint64_t>& field) {
   boundary([&] {
-    wait_set().courtesy.after_poll(wait_set().progress());
+    if (wait_set().courtesy.after_poll(wait_set().progress())) wait_set().progress();
     return 0;
   });
   const std::uint64_t count = field;
