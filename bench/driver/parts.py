@@ -78,7 +78,7 @@ def crowd(request: Request) -> bool:
 
 
 def oversubscribed(request: Request) -> bool:
-    """Allreduce of eight ranks on two cores: MPICH 5, which spins, over Sennit, beside stock Open MPI 5"""
+    """Allreduce of eight ranks on two cores: MPICH 5 over Sennit, beside stock Open MPI 5"""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     mpis = {"stock": Mpi.installed("openmpi"), SENNIT: Mpi.installed("mpich")}
     stacks = {

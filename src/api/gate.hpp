@@ -56,9 +56,9 @@ class Gate : public ListHook<> {
   void end_visit();
 
   std::atomic<bool> inside_{false};  ///< Means nothing once the gate is shared.
-  // In another word, since a load waits for a store just made to any byte of its own.
-  alignas(std::uint64_t)
-      std::atomic<bool> barred_;  ///< Entering takes the mutex: there is a visitor, or the gate is shared.
+  /// Entering takes the mutex: there is a visitor, or the gate is shared. It is loaded right after the store
+  /// to `inside_`, so it keeps out of that word.
+  alignas(std::uint64_t) std::atomic<bool> barred_;
   bool locked_ = false;
   bool shared_;
   bool inherited_ = false;
