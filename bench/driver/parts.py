@@ -6,7 +6,7 @@ import shutil
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,19 +30,16 @@ class Request:
     rounds: int
 
 
-def compare(request: Request) -> bool:
+def compare(request: Request, cases: Sequence[Case] = PAIR_CASES) -> bool:
     """Sennit beside its peers under one Open MPI 5 binary"""
     mpi = Mpi.installed("openmpi")
     stacks = open_mpi_stacks(request.build, mpi, request.link, PINNED)
-    return show(measure(mpi, stacks, PAIR_CASES, request.rounds))
+    return show(measure(mpi, stacks, cases, request.rounds))
 
 
 def blocking(request: Request) -> bool:
     """The same for a loop of blocking sends against one of blocking receives"""
-    mpi = Mpi.installed("openmpi")
-    stacks = open_mpi_stacks(request.build, mpi, request.link, PINNED)
-    cases = [Case("blocking", size) for size in (8, 4 * K, 64 * K, M)]
-    return show(measure(mpi, stacks, cases, request.rounds))
+    return compare(request, [Case("blocking", size) for size in (8, 4 * K, 64 * K, M)])
 
 
 def sweep(request: Request) -> bool:
