@@ -225,7 +225,7 @@ TEST_P(Regions, MoveScatteredBlocksBothWays) {
   const Remote remote = peer.attach(region.handle()).value();
   EXPECT_EQ(remote.mapped(), maps());
   EXPECT_EQ(remote.size(), size);
-  for (const std::size_t count : List{1, 2, 257, 5000}) {
+  for (const std::size_t count : List{1, 2, 257, 3000, 5000}) {
     std::mt19937_64 random(count);
     const std::size_t slot = size / count;
     List ours(count);
