@@ -2,6 +2,7 @@
 // in children of its own.
 #pragma once
 
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -29,15 +30,20 @@ class Partner {
       throw std::runtime_error("the partner has gone");
   }
 
-  /// Calls `meanwhile`, if there is one, until the partner has spoken.
-  std::string hear(const std::function<void()>& meanwhile = {}) const {
-    std::string text(4096, '\0');
-    for (;;) {
-      const ssize_t size = recv(socket_, text.data(), text.size(), meanwhile ? MSG_DONTWAIT : 0);
-      if (size > 0) return text.substr(0, static_cast<std::size_t>(size));
-      if (size == 0 || (errno != EAGAIN && errno != EINTR)) throw std::runtime_error("the partner has gone");
+  /// Calls `meanwhile`, if there is one, until the partner has spoken or gone.
+  void wait(const std::function<void()>& meanwhile = {}) const {
+    // A recv that does not block can report the end of a packet socket while its last message is queued.
+    for (pollfd ready{socket_, POLLIN, 0}; poll(&ready, 1, meanwhile ? 0 : -1) != 1;) {
       if (meanwhile) meanwhile();
     }
+  }
+
+  std::string hear(const std::function<void()>& meanwhile = {}) const {
+    wait(meanwhile);
+    std::string text(4096, '\0');
+    const ssize_t size = recv(socket_, text.data(), text.size(), 0);
+    if (size <= 0) throw std::runtime_error("the partner has gone");
+    return text.substr(0, static_cast<std::size_t>(size));
   }
 
  private:
