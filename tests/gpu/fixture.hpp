@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 
 #include "gpu/processes.hpp"
 #include "gpu/support.hpp"
@@ -35,12 +36,17 @@ inline void in_children(int count, const std::vector<Kind>& needed,
     if (!built_with(vendor) || device_count(vendor) < 1) GTEST_SKIP() << "no " << name(vendor) << " device";
   }
   if (testing::Test::HasFailure()) return;  // The children would inherit it.
+  // Most cases earn a warning about staging, and so many would bury a failure.
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> errors(std::tmpfile(), std::fclose);
+  ASSERT_TRUE(errors) << "cannot make a temporary file";
   const int status = run_children(count, 120, [&](const Partner& partner) {
+    dup2(fileno(errors.get()), STDERR_FILENO);
     for (const Kind vendor : needed) start(vendor);
     body(partner);
     return testing::Test::HasFailure() ? 1 : 0;
   });
-  ASSERT_EQ(status, 0) << "a child failed; above 128, by a signal";
+  ASSERT_EQ(status, 0) << "a child failed; above 128, by a signal. On standard error:\n"
+                       << testing::internal::ReadEntireFile(errors.get());
 }
 
 inline void alone(Kind vendor, const std::function<void()>& body) {
