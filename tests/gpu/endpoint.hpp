@@ -97,6 +97,10 @@ class Endpoint final : engine::Listener {
     });
   }
 
+  /// The endpoint's own thread may serve a peer's access. This puts that in order with the caller's use of
+  /// the same bytes in a way that ThreadSanitizer sees, which the way round through the peer is not.
+  void settle() { const api::Worker::Entry entry(*worker_); }
+
   void progress() {
     bool worked = false;
     {
@@ -162,8 +166,11 @@ class Rank {
 
   /// Makes progress until the other rank has called this as often. Returns what that said.
   std::string meet(const std::string& text = "go") {
+    if (endpoint_) endpoint_->settle();
     partner.say(text);
-    return partner.hear([&] { endpoint_ ? endpoint_->progress() : std::this_thread::yield(); });
+    std::string heard = partner.hear([&] { endpoint_ ? endpoint_->progress() : std::this_thread::yield(); });
+    if (endpoint_) endpoint_->settle();
+    return heard;
   }
 
   const bool first;

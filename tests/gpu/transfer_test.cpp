@@ -250,6 +250,26 @@ TEST_P(Transfer, AppliesAtomicsToAndFromDeviceMemory) {
   }
 }
 
+TEST_P(Transfer, ATargetThatMakesNoCallIsServedByItsOwnThread) {
+  for (const Kind kind : {vendor, Kind::host}) {
+    on_route(across_processes, {vendor}, [&](Rank& rank) {
+      const Memory mine(rank.first ? vendor : kind, 100);
+      mine.fill(rank.first ? 1 : 2, mine.size());
+      rank->expose(mine.data(), mine.size());
+      rank.meet();
+      if (rank.first) {
+        rank.partner.hear();
+        rank->complete(rank->write({mine.data(), mine.size()}, {{1, 0, mine.size()}}));
+      } else {
+        rank.partner.say();
+        rank.partner.wait();
+      }
+      rank.meet();
+      EXPECT_TRUE(mine.holds(1, mine.size()));
+    });
+  }
+}
+
 TEST_P(Transfer, AtomicsThroughTwoEndpointsLoseNoUpdate) {
   alone(vendor, [&] {
     const Memory counter(vendor, 8);

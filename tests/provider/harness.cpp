@@ -23,6 +23,20 @@ namespace {
 
 thread_local std::vector<Node*> polled;
 
+/// An endpoint's own thread may serve a peer's access. Any call that enters the endpoint puts that in order
+/// with this thread's use of the same bytes. So does the way round through the peer, but ThreadSanitizer
+/// cannot see it.
+void settle() {
+#ifdef __SANITIZE_THREAD__
+  for (const Node* node : polled) {
+    std::size_t value = 0;
+    std::size_t size = sizeof value;
+    if (node->endpoint)
+      fi_getopt(&node->endpoint->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &value, &size);
+  }
+#endif
+}
+
 // Before main, since libfabric reads it once and no thread may be reading the environment.
 // Other folders stay on the path, behind this build's, for a NIC's double.
 [[maybe_unused]] const bool provider_chosen = [] {
@@ -175,14 +189,14 @@ void Node::poll() {
 }
 
 void Node::until(const std::function<bool()>& done, const char* what) {
-  if (done()) return;
+  if (done()) return settle();
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(patience_ms);
   for (unsigned turn = 1;; ++turn) {
     poll();
     for (Node* other : polled) {
       if (other != this) other->poll();
     }
-    if (done()) return;
+    if (done()) return settle();
     if (turn % 64 != 0) continue;
     if (std::chrono::steady_clock::now() > deadline) check(-FI_ETIMEDOUT, what);
     sched_yield();
@@ -212,6 +226,7 @@ void Node::complete(std::size_t count) {
 }
 
 void Node::post(const std::function<ssize_t()>& call) {
+  settle();
   ssize_t result = call();
   if (result == -FI_EAGAIN)
     until([&] { return (result = call()) != -FI_EAGAIN; }, "waiting for room to post");
@@ -241,6 +256,7 @@ Region::Region(Node& node, std::size_t size, std::uint64_t key, std::uint64_t ac
       })) {}
 
 void Pipe::say(std::string_view text) const {
+  settle();
   if (::send(descriptor_, text.data(), text.size(), MSG_NOSIGNAL) < 0)
     check(-errno, "telling the other process");
 }
@@ -251,6 +267,7 @@ std::string Pipe::hear() const {
   std::array<char, 4096> text{};
   const ssize_t size = recv(descriptor_, text.data(), text.size(), 0);
   if (size <= 0) check(-FI_ECONNRESET, "hearing the other process");
+  settle();
   return {text.data(), static_cast<std::size_t>(size)};
 }
 
