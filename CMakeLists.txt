@@ -8,6 +8,7 @@ option(SENNIT_EXAMPLES "Build the examples" OFF)
 option(SENNIT_PYTHON "Define the Python module's target, _native; pip does this by itself" OFF)
 option(SENNIT_UNITY "Compile each layer as one file, which is several times quicker" ON)
 option(SENNIT_LTO "Optimise a release's shared libraries across files (GCC)" ON)
+option(SENNIT_RESTLESS "For finding races: the endpoint's thread keeps taking the program's place" OFF)
 option(SENNIT_WERROR "Treat warnings as errors" OFF)
 set(SENNIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 

@@ -17,8 +17,8 @@ compile = cmake --build $(BUILD) -j $(JOBS)
 ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 .NOTPARALLEL:
-.PHONY: all help run test test-sanitized test-fuzz test-model test-gpu test-rdma test-nic bench lint install clean \
-	test-python bench-native deb configure configure-tests configure-python
+.PHONY: all help run test test-sanitized test-restless test-fuzz test-model test-gpu test-rdma test-nic bench lint \
+	install clean test-python bench-native deb configure configure-tests configure-python
 
 all: configure ## Build the sennit command, the provider and the libraries
 	$(compile)
@@ -39,6 +39,9 @@ test-sanitized: packages-build packages-mpi packages-test ## Run the GoogleTest 
 	$(configure) -B $(sanitized) -DCMAKE_BUILD_TYPE=Sanitize $(cuda) -DSENNIT_TESTS=ON -DSENNIT_SANITIZE=$(SANITIZE)
 	cmake --build $(sanitized) -j $(JOBS) --target googletest_programs
 	$(ctest) --test-dir $(sanitized) -L googletest -LE rdma $(CTEST_FLAGS)
+
+test-restless: ## Hunt for rare races: the same under ThreadSanitizer, with endpoint threads that keep stepping in
+	$(MAKE) test-sanitized SANITIZE=thread sanitized=build/restless CMAKE_FLAGS="$(CMAKE_FLAGS) -DSENNIT_RESTLESS=ON"
 
 test-gpu: packages-gpu ## Run the GPU tests and their benchmark on this node's GPU
 	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON

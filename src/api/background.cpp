@@ -19,6 +19,10 @@ constexpr auto shortest_patience = 1ms;
 /// With automatic progress, the looks at a program that keeps polling grow this far apart.
 constexpr auto longest_automatic_patience = 8ms;
 
+/// In a build for finding races, the thread looks often, and stands in now and then for a program that polls.
+constexpr bool restless = SENNIT_RESTLESS;
+constexpr auto restless_patience = 200us;
+
 }  // namespace
 
 void Background::start(int greeter, int worker) {
@@ -71,9 +75,10 @@ void Background::run(int greeter, int worker) {
   std::chrono::milliseconds patience = shortest_patience;
   while (!stopping_.load()) {
     const bool watching = state_ == Served::watching;
-    const os::Time look_at = looked_at + (joining.load() > 0 ? shortest_patience
-                                          : automatic_       ? patience
-                                                             : tick_period);
+    const os::Time look_at = looked_at + (restless             ? restless_patience
+                                          : joining.load() > 0 ? shortest_patience
+                                          : automatic_         ? patience
+                                                               : tick_period);
     std::array<pollfd, 4> ready{{{greeter, POLLIN},
                                  {signal_.descriptor(), POLLIN},
                                  {timer_.descriptor(), POLLIN},
@@ -102,7 +107,8 @@ void Background::run(int greeter, int worker) {
           state_ == Served::busy || (state_ == Served::watching && (ready[3].revents != 0 || ticks));
       if (state_ == Served::done && now >= look_at && looked_at != now) {
         const std::uint64_t polls = polls_.load();
-        stands_in = std::exchange(polls_seen, polls) == polls && sleepers.load() == 0;
+        const bool stalled = std::exchange(polls_seen, polls) == polls || (restless && polls % 3 == 0);
+        stands_in = stalled && sleepers.load() == 0;
         patience = stands_in ? shortest_patience
                              : std::min<std::chrono::milliseconds>(2 * patience, longest_automatic_patience);
         looked_at = now;
