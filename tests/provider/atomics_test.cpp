@@ -183,7 +183,8 @@ TEST_P(Atomics, AnAtomicTakesItsAdvertisedCountInSegmentsAndNoMore) {
             -FI_EOPNOTSUPP);
 
   a->post([&] { return fi_inject_atomic(from, "!", 1, to_b, most, key, FI_UINT8, FI_ATOMIC_WRITE); });
-  a->until([&] { return region.bytes.back() == '!'; }, "waiting for an injected atomic");
+  catch_up();
+  EXPECT_EQ(region.bytes.back(), '!');
 }
 
 TEST(SharedWord, StaysAtomicAcrossLinksAndThreads) {
