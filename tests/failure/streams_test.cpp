@@ -99,13 +99,29 @@ void expect_congestion_control(const std::string& usual, const char* pacing, con
   EXPECT_TRUE(other.succeeded());
 }
 
-TEST(Pacing, IsOffNearbyUnlessItIsAskedFor) {
+bool has_bbr() {
   std::string allowed;
   std::getline(std::ifstream("/proc/sys/net/ipv4/tcp_allowed_congestion_control"), allowed);
-  if (allowed.find("bbr") == std::string::npos) GTEST_SKIP() << "this kernel does not offer BBR";
+  return allowed.find("bbr") != std::string::npos;
+}
+
+TEST(Pacing, IsOffNearbyUnlessItIsAskedFor) {
+  if (!has_bbr()) GTEST_SKIP() << "this kernel does not offer BBR";
   together({{"by default", [] { expect_congestion_control("bbr", "off", "reno"); }},
             {"asked for", [] { expect_congestion_control("bbr", "on", "bbr"); }},
             {"not the system's choice", [] { expect_congestion_control("reno", "on", "reno"); }}});
+}
+
+TEST(Pacing, IsOnForALongRoundTrip) {
+  // Each packet empties the bucket, so its answer waits 2 ms.
+  const std::string delay = "tc qdisc add dev lo root tbf rate 240mbit burst 66000 mpu 65000 limit 32m";
+  if (!has_bbr() || std::system(("unshare --net " + delay).c_str()) != 0)
+    GTEST_SKIP() << "this kernel does not offer BBR and token buckets";
+  const auto far_away = [&] {
+    shell(delay);
+    expect_congestion_control("bbr", "off", "bbr");
+  };
+  together({{"far away", far_away}});
 }
 
 }  // namespace
