@@ -158,6 +158,8 @@ TEST_P(Atomics, EveryAtomicTypeAndOperationGivesTheDefinedResult) {
 }
 
 TEST_P(Atomics, AnAtomicTakesItsAdvertisedCountInSegmentsAndNoMore) {
+  options.caps |= FI_RMA_EVENT;
+  options.counted = FI_REMOTE_WRITE;
   open();
   fid_ep* from = a->endpoint.get();
   std::size_t most = 0;
@@ -183,7 +185,7 @@ TEST_P(Atomics, AnAtomicTakesItsAdvertisedCountInSegmentsAndNoMore) {
             -FI_EOPNOTSUPP);
 
   a->post([&] { return fi_inject_atomic(from, "!", 1, to_b, most, key, FI_UINT8, FI_ATOMIC_WRITE); });
-  catch_up();
+  b->until([&] { return fi_cntr_read(b->counter.get()) == 1; }, "waiting for an injected atomic");
   EXPECT_EQ(region.bytes.back(), '!');
 }
 
