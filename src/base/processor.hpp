@@ -1,8 +1,10 @@
 // What depends on the kind of processor.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -32,6 +34,13 @@ inline void prefetch_for_write(const void* address) {
 #endif
 }
 
+/// Whether `rep movsb`, which both memcpy and the kernel use, would take the buffers for overlapping ones. It
+/// compares only their places within a page, and on AMD's Zen 3 is then twenty times slower.
+constexpr bool string_copy_crawls(std::uintptr_t to, std::uintptr_t from) {
+  const std::uintptr_t distance = (to - from) % 4096;
+  return distance > 0 && distance < cache_line;
+}
+
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 inline const bool has_fast_strings = [] {
   constexpr unsigned enhanced_rep_movsb = 1U << 9;
@@ -41,14 +50,25 @@ inline const bool has_fast_strings = [] {
          (features & enhanced_rep_movsb) != 0;
 }();
 
-/// Copies a few KiB without first fetching what it overwrites from
-/// another core, as memcpy does at these sizes. False, with nothing copied, where that would not be faster.
+/// In pieces so short that memcpy uses vector registers.
+[[gnu::noinline]] inline void copy_in_pieces(char* to, const char* from, std::size_t size) {
+  for (std::size_t at = 0; at < size; at += least_line_copy) {
+    std::size_t piece = std::min(size - at, least_line_copy);
+    asm("" : "+r"(piece));  // Knowing a bound, the compiler would use a string instruction itself.
+    std::memcpy(to + at, from + at, piece);
+  }
+}
+
+/// Copies a few KiB without first fetching what it overwrites from another core, as memcpy does at these
+/// sizes, and avoids its crawl. False, with nothing copied, where memcpy is as fast.
 inline bool copy_lines(void* to, const void* from, std::size_t size) {
-  // The instruction crawls where it could mistake the buffers for overlapping ones.
-  const auto distance =
-      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
-  if (size < least_line_copy || size > 32768 || (distance > 0 && distance < cache_line) || !has_fast_strings)
-    return false;
+  // memcpy leaves the string instruction at the size of the second-level cache.
+  if (size < least_line_copy || size > 1 << 20 || !has_fast_strings) return false;
+  if (string_copy_crawls(reinterpret_cast<std::uintptr_t>(to), reinterpret_cast<std::uintptr_t>(from))) {
+    copy_in_pieces(static_cast<char*>(to), static_cast<const char*>(from), size);
+    return true;
+  }
+  if (size > 32768) return false;
   asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
   return true;
 }

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <numeric>
 #include <random>
 #include <set>
+#include <vector>
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
@@ -117,6 +119,22 @@ TEST(Bytes, CopyTouchesExactlyTheRange) {
     copy_bytes(&to[3], &from[1], size);
     std::memcpy(&expected[3], &from[1], size);
     EXPECT_EQ(to, expected) << size;
+  }
+}
+
+TEST(Bytes, ALongCopyTouchesExactlyTheRangeAtEveryDistanceWithinAPage) {
+  constexpr std::size_t half = MiB + 8 * KiB;
+  std::vector<std::uint8_t> both(2 * half);
+  std::minstd_rand random(1);
+  std::generate_n(both.begin(), half, [&] { return random() % 255 + 1; });
+  for (const std::size_t size : {2047, 2048, 2049, 4096, 32768, 32769, 70001, 1 << 20, (1 << 20) + 1}) {
+    for (const std::size_t distance : {0, 1, 16, 63, 64, 4095}) {
+      std::uint8_t* to = &both[half + 1 + distance];
+      std::fill(both.begin() + half, both.end(), 0);
+      copy_bytes(to, &both[1], size);
+      EXPECT_EQ(std::memcmp(to, &both[1], size), 0) << size << ' ' << distance;
+      EXPECT_EQ(to[-1] | to[size], 0) << size << ' ' << distance;
+    }
   }
 }
 

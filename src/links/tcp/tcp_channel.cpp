@@ -107,7 +107,7 @@ std::byte* TcpChannel::room(std::size_t size) {
     }
   }
   // Unless the socket is full, flush_size keeps the end of the buffer far away.
-  return end_ + size <= buffer_size ? output_->data() + end_ : nullptr;
+  return end_ + size <= buffer_size ? output_->bytes.data() + end_ : nullptr;
 }
 
 std::byte* TcpChannel::reserve(std::size_t size) {
@@ -132,7 +132,7 @@ void TcpChannel::stop_holding() {
 }
 
 void TcpChannel::commit(wire::Header header, bool more) {
-  store(output_->data() + end_, header);
+  store(output_->bytes.data() + end_, header);
   end_ += header_size + header.size;
   // A frame that announces payload must not leave without it, however full the buffer is.
   if (gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
@@ -150,6 +150,16 @@ std::size_t TcpChannel::copy_payload(memory::Segments segments, std::size_t tota
   return total;
 }
 
+void TcpChannel::announce_payload(const iovec& first) {
+  const auto source = reinterpret_cast<std::uintptr_t>(first.iov_base);
+  const std::size_t fillers =
+      first.iov_len > max_body ? fillers_before_payload(end_ - begin_ + header_size, source) : 0;
+  std::byte* frame = room((fillers + 1) * header_size);
+  for (std::size_t i = 0; i < fillers; ++i) frame = store(frame, payload_header(0));
+  store(frame, payload_header(owed_));
+  end_ += (fillers + 1) * header_size;
+}
+
 std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   if (full_) return 0;
   const std::size_t total = memory::total_size(segments);
@@ -163,10 +173,8 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
 
   std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   if (owed_ == 0) {
-    std::byte* frame = room(header_size);
     owed_ = std::min(total, max_payload);
-    store(frame, payload_header(owed_));
-    end_ += header_size;
+    announce_payload(segments.front());
   }
   // In a burst the short segment at the end of each call is worth joining to the next.
   const bool cork = !local_ && gathering(more);
@@ -175,7 +183,7 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
           .peek(std::span(parts).subspan(1), cork ? std::min(owed_, burst_piece) : owed_);
   if (cork) memory::warm_for_kernel(payload);
   const std::size_t held = end_ - begin_;
-  parts[0] = {held > 0 ? output_->data() + begin_ : nullptr, held};
+  parts[0] = {held > 0 ? output_->bytes.data() + begin_ : nullptr, held};
   const std::size_t sent = send(std::span(parts).first(payload.size() + 1), cork);
   // A whole segment's worth has pushed out whatever was corked before.
   if (!cork || sent >= 64 * KiB) stop_holding();
@@ -233,7 +241,7 @@ void TcpChannel::flush() {
     append_untold();
   if (begin_ == end_ && std::exchange(corked_, false)) os::push_corked(socket_.get());
   if (begin_ == end_ || full_) return;
-  const iovec held{output_->data() + begin_, end_ - begin_};
+  const iovec held{output_->bytes.data() + begin_, end_ - begin_};
   consume(send({&held, 1}));
 }
 
@@ -300,7 +308,7 @@ bool TcpChannel::read() {
 }
 
 ssize_t TcpChannel::read_once(bool& drained) {
-  std::byte* input = common_.input->data();
+  std::byte* input = common_.input->bytes.data();
   // The end of a partial frame is read behind room for its start, which is copied in only if bytes come.
   const MutableBytes ahead(input + partial_.size(), bulk_ && payload_left_ == 0 && partial_.empty()
                                                         ? bulk_read_ahead

@@ -5,14 +5,14 @@
 
 #include "base/list.hpp"
 #include "links/tcp/lanes.hpp"
+#include "links/tcp/placement.hpp"
 
 namespace sennit::links::tcp {
 
 class TcpChannel;
 
 constexpr std::size_t max_body = 16 * KiB;
-constexpr std::size_t buffer_size = 256 * KiB;
-using Storage = std::unique_ptr<std::array<std::byte, buffer_size>>;
+using Storage = std::unique_ptr<StreamBuffer>;
 
 /// What the channels of one link have in common. Buffers are shared, so an idle peer holds none.
 struct Common {
@@ -67,6 +67,7 @@ class TcpChannel final : public link::Channel, public ListHook<>, os::Watcher {
   std::byte* room(std::size_t size);
   std::size_t send(memory::Segments segments, bool cork = false);
   void consume(std::size_t size);
+  void announce_payload(const iovec& first);
   std::size_t copy_payload(memory::Segments segments, std::size_t total, bool more);
   ssize_t read_once(bool& drained);
   void parse(Bytes bytes);

@@ -173,7 +173,7 @@ void TcpChannel::LaneWatcher::on_ready(std::uint32_t events) {
 
 /// Like read_once(), while the next bytes are on a lane. The frames after their marker wait in `partial_`.
 ssize_t TcpChannel::read_lane() {
-  const MutableBytes input = *common_.input;
+  const MutableBytes input = common_.input->bytes;
   std::array<iovec, 64> room{};
   const memory::Segments landing = receiver_->landing(room, lane_left_);
   const bool lands = memory::total_size(landing) > 0;
