@@ -16,8 +16,9 @@ using Segments = std::span<const iovec>;
 
 std::size_t total_size(Segments segments);
 
-/// Reads host memory into the cache, on processors where that and the kernel's copy take less time than the
-/// copy alone.
+/// Whether, on this processor, warming and then the kernel's copy take less time than the copy alone.
+bool warming_pays();
+/// Reads host memory into the cache.
 void warm_for_kernel(Segments segments);
 
 /// A view of the memory of one operation. The segments stay valid until that operation ends.

@@ -17,7 +17,7 @@ constexpr std::size_t flush_size = 60 * KiB;
 constexpr std::size_t direct_size = 32 * KiB;
 /// From this size, it is also cheaper to receive by a call of its own.
 constexpr std::size_t landing_size = 128 * KiB;
-/// In a burst, one call takes this much payload, which stays in the cache from its warming to its copy.
+/// This much payload stays in the cache from its warming to its copy.
 constexpr std::size_t burst_piece = 256 * KiB;
 constexpr std::size_t max_payload = 4 * MiB;
 constexpr std::size_t bulk_read_ahead = 256;
@@ -178,10 +178,11 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   }
   // In a burst the short segment at the end of each call is worth joining to the next.
   const bool cork = !local_ && gathering(more);
+  const bool warms = cork && memory::warming_pays();
   const memory::Segments payload =
       memory::Cursor(segments, total)
-          .peek(std::span(parts).subspan(1), cork ? std::min(owed_, burst_piece) : owed_);
-  if (cork) memory::warm_for_kernel(payload);
+          .peek(std::span(parts).subspan(1), warms ? std::min(owed_, burst_piece) : owed_);
+  if (warms) memory::warm_for_kernel(payload);
   const std::size_t held = end_ - begin_;
   parts[0] = {held > 0 ? output_->bytes.data() + begin_ : nullptr, held};
   const std::size_t sent = send(std::span(parts).first(payload.size() + 1), cork);
