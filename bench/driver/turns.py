@@ -4,6 +4,7 @@ All stacks stay alive and take turns in short batches. A virtual machine's cores
 caches, so two batches are compared only if they saw the same cache-line latency.
 """
 
+import math
 import os
 import select
 import statistics
@@ -20,6 +21,8 @@ from driver.stacks import SENNIT, Line, Mpi
 WARM_UP = 3
 FEWEST_PAIRS = 5
 PATIENCE_S = 20
+# Between cores that share a cache, a line takes less than this.
+NEAR_US = 0.15
 
 
 def size_name(size: int) -> str:
@@ -90,6 +93,19 @@ class Row:
         times = [batch.microseconds for batch in self.batches[stack] if batch]
         return statistics.median(times) if times else None
 
+    def lines(self) -> list[float]:
+        return [
+            line for batches in self.batches.values() for batch in batches if batch for line in batch.lines
+        ]
+
+    def between(self, least: float, most: float) -> "Row":
+        """Only the batches that saw such a cache-line latency."""
+
+        def kept(batch: Batch | None) -> Batch | None:
+            return batch if batch and least < min(batch.lines) and max(batch.lines) <= most else None
+
+        return Row({name: list(map(kept, batches)) for name, batches in self.batches.items()})
+
     def lead_over(self, peer: str, by_placement: bool = True) -> float | None:
         """The median of the peer's time over Sennit's; None if too few rounds can be compared."""
         ratios = [
@@ -146,8 +162,14 @@ def cell(value: float | None, digits: int, width: int = 12) -> str:
 def show(rows: dict[Case, Row], by_placement: bool = True) -> bool:
     """Prints the table. False if Sennit failed in any batch."""
     names = next(iter(rows.values())).batches
-    print(f"{'us/message':14}" + "".join(f"{name:>12}" for name in names) + f"{'lead':>8}")
+    any_far = by_placement and any(line > NEAR_US for row in rows.values() for line in row.lines())
+    placements = {"near": (0, NEAR_US), "far": (NEAR_US, math.inf)} if any_far else {}
+    titles = "".join(f"{name:>12}" for name in names) + "".join(
+        f"{name:>8}" for name in ("lead", *placements)
+    )
+    print(f"{'us/message':14}{titles}")
     for case, row in rows.items():
         times = "".join(cell(row.microseconds(name), 3) for name in names)
-        print(f"{case!s:14}{times}{cell(row.lead(by_placement), 2, 8)}")
+        leads = [row.lead(by_placement), *(row.between(*limits).lead() for limits in placements.values())]
+        print(f"{case!s:14}{times}" + "".join(cell(lead, 2, 8) for lead in leads))
     return all(all(row.batches[SENNIT]) for row in rows.values())
