@@ -5,10 +5,8 @@
 
 #include <algorithm>
 #include <csignal>
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
 
+#include "base/streaming.hpp"
 #include "os/clock.hpp"
 
 namespace sennit::native {
@@ -21,23 +19,6 @@ constexpr std::size_t least_to_share = MiB;
 /// A transfer this large cannot stay in the cache, so its stores go around it and save reading the old bytes.
 constexpr std::size_t least_to_stream = 32 * MiB;
 
-#if defined(__x86_64__)
-/// Meanwhile it fetches `ahead`, which the processor cannot foresee, to the same length.
-void stream(const Copy& copy, const std::byte* ahead) {
-  if (copy.size < 8 * cache_line) return copy_bytes(copy.to, copy.from, copy.size);
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(copy.to) % cache_line;
-  const std::size_t end = head + (copy.size - head) / cache_line * cache_line;
-  copy_bytes(copy.to, copy.from, head);
-  for (std::size_t line = head; line < end; line += cache_line) {
-    __builtin_prefetch(ahead + line, 0, 2);
-    const auto* from = reinterpret_cast<const __m128i*>(copy.from + line);
-    auto* to = reinterpret_cast<__m128i*>(copy.to + line);
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) _mm_stream_si128(to + i, _mm_loadu_si128(from + i));
-  }
-  copy_bytes(copy.to + end, copy.from + end, copy.size - end);
-}
-
 void stream_all(std::span<const Copy> copies) {
   constexpr std::size_t page = 4 * KiB;
   constexpr std::size_t small = 4 * page;
@@ -49,17 +30,14 @@ void stream_all(std::span<const Copy> copies) {
       __builtin_prefetch(later.to + at);
     }
     const bool jumps = copies[i].size <= small && i + 1 < copies.size();
-    stream(copies[i], jumps ? copies[i + 1].from : copies[i].from + 2 * page);
+    stream_bytes(copies[i].to, copies[i].from, copies[i].size,
+                 jumps ? copies[i + 1].from : copies[i].from + 2 * page);
   }
-  // Nothing else orders these stores before the one that reports them.
-  _mm_sfence();
+  finish_streaming();
 }
-#endif
 
-void copy_all(std::span<const Copy> copies, [[maybe_unused]] bool streams) {
-#if defined(__x86_64__)
+void copy_all(std::span<const Copy> copies, bool streams) {
   if (streams) return stream_all(copies);
-#endif
   for (const Copy& copy : copies) copy_bytes(copy.to, copy.from, copy.size);
 }
 

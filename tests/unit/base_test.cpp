@@ -13,6 +13,7 @@
 #include "base/list.hpp"
 #include "base/pool.hpp"
 #include "base/settings.hpp"
+#include "base/streaming.hpp"
 #include "base/text.hpp"
 #include "memory/buffer.hpp"
 
@@ -134,6 +135,21 @@ TEST(Bytes, ALongCopyTouchesExactlyTheRangeAtEveryDistanceWithinAPage) {
       copy_bytes(to, &both[1], size);
       EXPECT_EQ(std::memcmp(to, &both[1], size), 0) << size << ' ' << distance;
       EXPECT_EQ(to[-1] | to[size], 0) << size << ' ' << distance;
+    }
+  }
+}
+
+TEST(Bytes, AStreamedCopyTouchesExactlyTheRangeAtEveryAlignment) {
+  std::vector<std::byte> from(1100);
+  std::ranges::generate(from, [random = std::minstd_rand(1)]() mutable { return std::byte(random() | 1); });
+  for (const std::size_t size : {0, 511, 512, 513, 1000}) {
+    for (std::size_t at = 1; at <= cache_line; ++at) {
+      std::vector<std::byte> to(from.size());
+      std::vector<std::byte> expected(from.size());
+      stream_bytes(&to[at], &from[3], size, from.data());
+      finish_streaming();
+      std::copy_n(&from[3], size, &expected[at]);
+      EXPECT_EQ(to, expected) << size << ' ' << at;
     }
   }
 }

@@ -67,19 +67,30 @@ class ChoosingLoans : public testing::Test {
  protected:
   static constexpr unsigned size_class = loan_class(64 * KiB);
 
-  /// How many payloads are lent, when they come that far apart each way.
-  unsigned lent_of_many(std::chrono::microseconds lent, std::chrono::microseconds by_ring,
-                        unsigned many = 10'000) {
+  using Paces = std::array<std::chrono::microseconds, carriages>;
+
+  /// How many payloads come by `counted`, when they come that far apart by the ring, lent and streamed.
+  unsigned count_of_many(Carriage counted, const Paces& paces, unsigned many = 10'000) {
     unsigned count = 0;
     for (unsigned i = 0; i < many; ++i) {
-      const bool lends = (chooser.wanted() >> size_class & 1) != 0;
-      chooser.note(size_class, lends, now);
-      now += lends ? lent : by_ring;
-      count += lends ? 1 : 0;
+      Carriage carriage = carriage_in(chooser.wanted(), size_class);
+      if (carriage == Carriage::lent && loans_fail) {
+        chooser.note_failure(size_class);
+        carriage = Carriage::ring;
+      } else {
+        chooser.note(size_class, carriage, now);
+      }
+      now += paces[static_cast<unsigned>(carriage)];
+      count += carriage == counted ? 1 : 0;
     }
     return count;
   }
+  unsigned lent_of_many(std::chrono::microseconds lent, std::chrono::microseconds by_ring,
+                        unsigned many = 10'000) {
+    return count_of_many(Carriage::lent, {by_ring, lent, by_ring}, many);
+  }
 
+  bool loans_fail = false;
   LoanChooser chooser;
   os::Time now = os::Time() + 1s;
 };
@@ -88,6 +99,17 @@ TEST_F(ChoosingLoans, FollowsTheFasterWayWhenThatChanges) {
   EXPECT_LT(lent_of_many(15us, 8us), 100U);
   EXPECT_GT(lent_of_many(20us, 60us), 9800U);
   EXPECT_LT(lent_of_many(110us, 90us), 200U);
+}
+
+TEST_F(ChoosingLoans, StreamsOnlyWhileThatIsFastest) {
+  EXPECT_GT(count_of_many(Carriage::ring, {3us, 11us, 7us}), 9800U);
+  EXPECT_GT(count_of_many(Carriage::streamed, {13us, 11us, 7us}), 9700U);
+  EXPECT_GT(count_of_many(Carriage::ring, {3us, 11us, 7us}, 100'000), 90'000U);
+}
+
+TEST_F(ChoosingLoans, StreamsEvenIfEveryLoanFails) {
+  loans_fail = true;
+  EXPECT_GT(count_of_many(Carriage::streamed, {13us, 1us, 7us}), 9800U);
 }
 
 TEST_F(ChoosingLoans, LeavesAProgramThatComputesWithTheRing) { EXPECT_EQ(lent_of_many(500us, 1000us), 0U); }

@@ -58,7 +58,7 @@ struct Control {
   alignas(apart) std::atomic<Attention> attention;
   std::atomic<std::uint32_t> expectant;     ///< The reader sleeps until there is room or a chunk is done.
   std::atomic<std::uint64_t> invitation;    ///< A larger Geometry that the writer may move to, or 0.
-  std::atomic<std::uint32_t> loans_wanted;  ///< A bit for each class of sizes; see loan.hpp.
+  std::atomic<std::uint32_t> loans_wanted;  ///< See wish_for() in loan.hpp.
   // Written by the writer.
   Copier copier;
   std::array<Grant, grant_count> grants;

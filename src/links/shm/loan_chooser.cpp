@@ -20,8 +20,8 @@ std::chrono::microseconds slowest_period(unsigned size_class) {
 
 }  // namespace
 
-void LoanChooser::note(unsigned size_class, bool lent, os::Time now) {
-  const bool counts = lent == wants(size_class);
+void LoanChooser::note(unsigned size_class, Carriage carriage, os::Time now) {
+  const bool counts = carriage == carriage_in(wanted_, size_class);
   const bool follows = std::exchange(last_class_, counts ? size_class : 0) == size_class && counts;
   const Period period = now - std::exchange(last_time_, now);
   if (!follows) {
@@ -38,35 +38,48 @@ void LoanChooser::note(unsigned size_class, bool lent, os::Time now) {
 
 void LoanChooser::judge(unsigned size_class, Period period) {
   Class& known = classes_[size_class];
-  const std::uint32_t bit = 1U << size_class;
-  const std::uint32_t before = wanted_;
-  if (std::exchange(known.trying, false)) {
-    const Period lent = wants(size_class) ? period : known.usual;
-    const Period by_ring = wants(size_class) ? known.usual : period;
-    const bool lends = lent + lent / 8 < by_ring;
-    wanted_ = lends ? wanted_ | bit : wanted_ & ~bit;
-    known.chosen = lends ? lent : by_ring;
-    // A trial that met a pause of the program's must not put the next one off for good.
-    const Period loss = std::min<Period>(std::chrono::abs(lent - by_ring), slowest_period(size_class));
-    known.cost = std::max<Period>(loss * (samples_.size() + 1), least_trial_cost);
-    known.busy = {};
-    known.differing = 0;
-  } else if (period > slowest_period(size_class)) {
-    wanted_ &= ~bit;
-  } else {
+  const auto present = static_cast<unsigned>(carriage_in(wanted_, size_class));
+  known.latest[present] = period;
+  if (known.trying == carriages - 1) return conclude(size_class);
+  if (known.trying == 0) {
+    if (period > slowest_period(size_class)) return want(size_class, Carriage::ring);
     const bool differs = period > 2 * known.chosen || known.chosen > 2 * period;
     known.differing = differs ? known.differing + 1 : 0;
     const bool changed = known.differing >= periods_for_change;
-    known.usual = period;
     known.busy += period * samples_.size();
-    known.trying = known.busy >= known.cost * (changed ? trial_rarity_after_change : trial_rarity);
-    if (known.trying) wanted_ ^= bit;
+    if (known.busy < known.cost * (changed ? trial_rarity_after_change : trial_rarity)) return;
   }
-  if (wanted_ != before) last_class_ = 0;
+  ++known.trying;
+  want(size_class, static_cast<Carriage>((present + 1) % carriages));
+}
+
+void LoanChooser::conclude(unsigned size_class) {
+  Class& known = classes_[size_class];
+  const auto period_of = [&](Carriage carriage) { return known.latest[static_cast<unsigned>(carriage)]; };
+  Carriage best =
+      period_of(Carriage::lent) < period_of(Carriage::streamed) ? Carriage::lent : Carriage::streamed;
+  if (period_of(best) + period_of(best) / 8 >= period_of(Carriage::ring)) best = Carriage::ring;
+  const Period chosen = period_of(best);
+  Period loss{};
+  // A trial that met a pause of the program's must not put the next one off for good.
+  for (const Period period : known.latest)
+    loss += std::min<Period>(std::chrono::abs(period - chosen), slowest_period(size_class));
+  known = {.chosen = chosen, .cost = std::max<Period>(loss * (samples_.size() + 1), least_trial_cost)};
+  want(size_class, best);
+}
+
+void LoanChooser::want(unsigned size_class, Carriage carriage) {
+  const Carriage before = carriage_in(wanted_, size_class);
+  wanted_ ^= wish_for(before, size_class) ^ wish_for(carriage, size_class);
+  if (carriage != before) last_class_ = 0;
 }
 
 void LoanChooser::note_failure(unsigned size_class) {
-  wanted_ &= ~(1U << size_class);
+  // A program whose loans fail may still gain from streaming, so a trial goes on without them.
+  Class& known = classes_[size_class];
+  if (known.trying > 0 && carriage_in(wanted_, size_class) == Carriage::lent)
+    return judge(size_class, 2 * slowest_period(size_class));
+  want(size_class, Carriage::ring);
   classes_[size_class] = {.cost = std::chrono::milliseconds(1)};
   last_class_ = 0;
 }

@@ -4,33 +4,35 @@
 
 namespace sennit::links::shm {
 
-/// Chooses for which sizes the reader asks for loans, by the pace at which payloads then come.
+/// Chooses the carriage that the reader asks for at each size, by the pace at which payloads then come.
 ///
-/// A loan wins between distant cores, unless the program works on the bytes at both ends: then it only moves
-/// the cache misses into the program. So the measure is the time from one payload to the next, not a copy's.
+/// The plain ring wins between cores that share a cache. Between distant ones a loan or streaming does, but a
+/// loan may only move the cache misses into the program. So the measure is the time from one payload to the
+/// next, not a copy's.
 class LoanChooser {
  public:
   /// A payload has begun to arrive.
-  void note(unsigned size_class, bool lent, os::Time now);
+  void note(unsigned size_class, Carriage carriage, os::Time now);
   /// A loan came to nothing.
   void note_failure(unsigned size_class);
-  /// A bit for each class.
+  /// For Control::loans_wanted.
   [[nodiscard]] std::uint32_t wanted() const { return wanted_; }
 
  private:
   using Period = std::chrono::nanoseconds;
 
   struct Class {
-    bool trying = false;
+    unsigned trying = 0;     ///< The carriages that the present trial has begun.
     unsigned differing = 0;  ///< Periods in a row that were far from `chosen`.
-    Period usual{};          ///< The latest, outside a trial.
-    Period chosen{};         ///< At the end of the last trial.
-    Period cost{};           ///< Of that trial.
-    Period busy{};  ///< The traffic since then. Pauses earn no trial, or each burst would pay for one.
+    std::array<Period, carriages> latest{};
+    Period chosen{};  ///< At the end of the last trial.
+    Period cost{};    ///< Of that trial.
+    Period busy{};    ///< The traffic since then. Pauses earn no trial, or each burst would pay for one.
   };
 
   void judge(unsigned size_class, Period period);
-  [[nodiscard]] bool wants(unsigned size_class) const { return (wanted_ >> size_class & 1) != 0; }
+  void conclude(unsigned size_class);
+  void want(unsigned size_class, Carriage carriage);
 
   std::array<Class, loan_classes + 1> classes_;
   std::uint32_t wanted_ = 0;

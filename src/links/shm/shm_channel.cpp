@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/streaming.hpp"
 #include "os/socket.hpp"
 
 namespace sennit::links::shm {
@@ -70,20 +71,28 @@ std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) 
     mid_payload_ = outcome == Lender::Outcome::returned;
     if (!mid_payload_) return total;
   }
-  // The first piece of what could have been lent names its class, so that the reader can time both ways.
-  unsigned size_class =
+  // The first piece of what could have been lent names its class, so that the reader can time each way.
+  const unsigned size_class =
       mid_payload_ || segments.size() > 1 || !attach_.rights().theirs ? 0 : loan_class(total);
-  if (size_class != 0 && lender_.wanted(size_class)) return lend(segments[0]);
+  const Carriage carriage = size_class == 0 ? Carriage::ring : lender_.wanted(size_class);
+  streaming_ = mid_payload_ ? streaming_ && segments.size() == 1 : carriage == Carriage::streamed;
+  if (carriage == Carriage::lent) return lend(segments[0]);
+  auto flags = static_cast<std::uint8_t>(size_class | (carriage == Carriage::streamed ? streamed_flag : 0));
   const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
   memory::Cursor cursor(segments, total);
   while (cursor.left() > 0) {
     const std::size_t piece = std::min(cursor.left(), largest);
     std::byte* body = reserve(piece);
     if (body == nullptr) break;
-    cursor.gather(body, piece);
-    commit({static_cast<std::uint32_t>(piece), wire::Type::payload,
-            static_cast<std::uint8_t>(std::exchange(size_class, 0))},
-           true);
+    if (streaming_) {
+      const std::byte* from = static_cast<const std::byte*>(segments[0].iov_base) + (total - cursor.left());
+      stream_bytes(body, from, piece, from);
+      finish_streaming();
+      cursor.skip(piece);
+    } else {
+      cursor.gather(body, piece);
+    }
+    commit({static_cast<std::uint32_t>(piece), wire::Type::payload, std::exchange(flags, 0)}, true);
   }
   mid_payload_ = cursor.left() > 0 && (mid_payload_ || cursor.left() < total);
   return total - cursor.left();
@@ -110,9 +119,16 @@ void ShmChannel::reclaim_payload() {
   const os::Time now = os::now();
   std::array<iovec, 1> room{};
   const bool taken = take_loan(reader_.control(), attach_, loan, receiver_->landing(room, loan.size));
-  taken ? loan_chooser_.note(size_class, true, now) : loan_chooser_.note_failure(size_class);
+  taken ? loan_chooser_.note(size_class, Carriage::lent, now) : loan_chooser_.note_failure(size_class);
   publish_loans_wanted();
   if (taken) receiver_->on_landed(loan.size);
+}
+
+[[gnu::noinline]] void ShmChannel::note_payload(unsigned flags) {
+  const unsigned size_class = flags & ~unsigned{streamed_flag};
+  if (size_class == 0 || size_class > loan_classes || !attach_.rights().ours || reader_.is_fresh()) return;
+  loan_chooser_.note(size_class, flags == size_class ? Carriage::ring : Carriage::streamed, os::now());
+  publish_loans_wanted();
 }
 
 void ShmChannel::publish_loans_wanted() {
@@ -233,10 +249,7 @@ bool ShmChannel::read_frames() {
       end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
                      reader_.geometry().max_body()));
     } else if (header.type == wire::Type::payload) {
-      if (header.flags != 0 && header.flags <= loan_classes && attach_.rights().ours && !reader_.is_fresh()) {
-        loan_chooser_.note(header.flags, false, os::now());
-        publish_loans_wanted();
-      }
+      if (header.flags != 0) note_payload(header.flags);
       receiver_->on_payload({body, header.size});
     } else if (header.type == lent) [[unlikely]] {
       on_lent(header, body);

@@ -74,6 +74,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool read_frames();
   std::size_t lend(const iovec& bytes);
   void on_lent(wire::Header header, const std::byte* body);
+  void note_payload(unsigned flags);
   void publish_loans_wanted();
   bool advance_attach();
   void note_end(Chooser::Way way, std::size_t size, bool arrived);
@@ -98,6 +99,7 @@ class ShmChannel final : public link::Channel, os::Watcher {
   bool hung_up_ = false;
   bool polling_ = false;  ///< Our attention is Attention::polling.
   bool used_ = false;
+  bool streaming_ = false;              ///< This payload goes around our cache.
   bool mid_payload_ = false;            ///< The rest of this payload takes the ring.
   std::uint32_t burst_ = 0;             ///< Frames written since the last one was read.
   std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
