@@ -62,7 +62,7 @@ test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (So
 
 test-nic: configure-tests ## Check the NIC link on this host's RDMA NIC
 	$(compile) --target link_contract_test provider_test sennit_command mpi_tour
-	tests/rail/nic-suite $(BUILD) $(MPIRUN)
+	tests/transport/ofi/nic-suite $(BUILD) $(MPIRUN)
 
 test-python: packages-python configure-tests ## Install the Python package from git and as a wheel, and test it
 	$(compile) --target sennit_cuda_double

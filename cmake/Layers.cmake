@@ -1,6 +1,6 @@
 # sennit_layer(FOLDER SOURCES file... USES target...)
 #
-# Makes the static library sennit_FOLDER (with "/" as "_") from src/FOLDER. Each layer has an include
+# Makes the static library sennit_FOLDER (with "/" as "_") from the calling folder. Each layer has an include
 # directory of its own that holds only a link to its folder, so a file can include just the layers that
 # its target uses: an include that points up does not compile.
 function(sennit_layer folder)
@@ -9,9 +9,8 @@ function(sennit_layer folder)
   set(root ${PROJECT_BINARY_DIR}/layers/${name})
   get_filename_component(parent ${root}/${folder} DIRECTORY)
   file(MAKE_DIRECTORY ${parent})
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/${folder} ${root}/${folder} SYMBOLIC)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${root}/${folder} SYMBOLIC)
 
-  list(TRANSFORM layer_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/${folder}/)
   add_library(sennit_${name} STATIC ${layer_SOURCES})
   # Most of the time to compile a file goes to the standard library's headers, so a layer reads them once.
   set_target_properties(sennit_${name} PROPERTIES UNITY_BUILD ${SENNIT_UNITY} UNITY_BUILD_BATCH_SIZE 0)

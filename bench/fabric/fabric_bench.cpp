@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "provider/harness.hpp"
+#include "frontends/libfabric/harness.hpp"
 
 namespace sennit::test {
 namespace {

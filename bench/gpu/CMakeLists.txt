@@ -1,5 +1,5 @@
 add_executable(gpu_bench gpu_bench.cpp)
-target_link_libraries(gpu_bench PRIVATE sennit_gpu_support sennit_api)
+target_link_libraries(gpu_bench PRIVATE sennit_gpu_support sennit_runtime)
 
 # Against the doubles this only shows that it runs, takes the paths that it names and moves the right bytes.
 if(TARGET sennit_cuda_headers OR TARGET sennit_hsa_headers)

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "gpu/endpoint.hpp"
-#include "gpu/support.hpp"
+#include "memory/gpu/endpoint.hpp"
+#include "memory/gpu/support.hpp"
 
 namespace sennit::test::gpu {
 namespace {

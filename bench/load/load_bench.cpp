@@ -14,7 +14,7 @@
 #include <thread>
 #include <vector>
 
-#include "provider/harness.hpp"
+#include "frontends/libfabric/harness.hpp"
 
 namespace sennit::test {
 namespace {

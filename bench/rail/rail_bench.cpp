@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "provider/harness.hpp"
+#include "frontends/libfabric/harness.hpp"
 
 namespace sennit::test {
 namespace {

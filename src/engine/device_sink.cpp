@@ -11,7 +11,7 @@ using Need = memory::Pull::Need;
 namespace {
 
 std::uint64_t recalls_of(const Peer& peer) {
-  return peer.channel()->recalls(link::Channel::End::theirs)->load();
+  return peer.channel()->recalls(transport::Channel::End::theirs)->load();
 }
 
 memory::Collect collector(const Peer& peer) {
@@ -22,8 +22,8 @@ memory::Collect collector(const Peer& peer) {
 
 void Devices::fill(Operation& sink, Bytes ticket, bool device_ticket) {
   Passage& passage = passage_of(sink);
-  link::Channel& channel = *sink.peer->channel_;
-  const bool shares = channel.recalls(link::Channel::End::theirs) != nullptr;
+  transport::Channel& channel = *sink.peer->channel_;
+  const bool shares = channel.recalls(transport::Channel::End::theirs) != nullptr;
   if (passage.failure) return finish(sink, passage.failure);
   if (mode == memory::PeerToPeer::disabled) return stage(sink, Detour::disabled);
   if (shares && device_ticket) {
@@ -36,7 +36,8 @@ void Devices::fill(Operation& sink, Bytes ticket, bool device_ticket) {
     wire::Reader reader(ticket);
     reader.take<wire::Recalls>();
     if (reader.take<memory::TicketHeader>().detour == Detour::disabled) return stage(sink, Detour::disabled);
-  } else if (!ticket.empty() && channel.pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
+  } else if (!ticket.empty() &&
+             channel.pull(static_cast<transport::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
     passage.path = Path::nic;
     passage.detour = Detour::link;  // Should the pull fail.

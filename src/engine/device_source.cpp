@@ -46,9 +46,9 @@ bool Devices::prepare(Operation& operation) {
 
 Bytes Devices::expose(Operation& source, MutableBytes room) {
   Passage& passage = passage_of(source);
-  link::Channel& channel = *source.peer->channel_;
+  transport::Channel& channel = *source.peer->channel_;
   const bool disabled = mode == PeerToPeer::disabled;
-  const bool shares = channel.recalls(link::Channel::End::ours) != nullptr;
+  const bool shares = channel.recalls(transport::Channel::End::ours) != nullptr;
   // Why it is staged if the sink fetches and gives no reason, as one in host memory does.
   passage.detour = disabled ? Detour::disabled : shares ? Detour::host_memory : Detour::link;
   passage.path.reset();
@@ -65,8 +65,8 @@ Bytes Devices::expose(Operation& source, MutableBytes room) {
 
 Bytes Devices::write_ticket(Operation& source, std::size_t position, bool descriptors, MutableBytes room) {
   Passage& passage = passage_of(source);
-  link::Channel& channel = *source.peer->channel_;
-  const std::atomic<std::uint64_t>* recalls = channel.recalls(link::Channel::End::ours);
+  transport::Channel& channel = *source.peer->channel_;
+  const std::atomic<std::uint64_t>* recalls = channel.recalls(transport::Channel::End::ours);
   sennit::store(room.data(), wire::Recalls{recalls == nullptr ? 0 : recalls->load()});
   const MutableBytes ticket = room.subspan(sizeof(wire::Recalls));
   const auto whole = [&](std::size_t size) { return room.first(sizeof(wire::Recalls) + size); };
@@ -119,7 +119,7 @@ bool Devices::begin_stream(Operation& source, const wire::Fetch& fetch, Bytes re
 void Devices::offer_window(Peer& peer) {
   Neighbour& neighbour = neighbours_[&peer];
   if (neighbour.offer != Neighbour::Offer::none ||
-      peer.channel_->recalls(link::Channel::End::ours) == nullptr || !stage_.pool.reserve_window()) {
+      peer.channel_->recalls(transport::Channel::End::ours) == nullptr || !stage_.pool.reserve_window()) {
     return;
   }
   std::optional<std::uint32_t> loan;
@@ -175,7 +175,7 @@ bool Devices::send_data(Operation& source) {
   if (!open_outflow(source)) return false;
   Passage& passage = passage_of(source);
   Peer& peer = *source.peer;
-  link::Channel& channel = *peer.channel_;
+  transport::Channel& channel = *peer.channel_;
   memory::Outflow& out = *passage.out;
   keep_promise(passage);
   const Bytes bytes = out.ready();

@@ -80,7 +80,7 @@ void Devices::settle(Operation& operation, Errc error) {
   Peer* peer = operation.peer;
   std::optional<Path> path = passage.path;
   if (passage.ticketed && error != Errc::ok) {
-    peer->channel_->recalls(link::Channel::End::ours)->fetch_add(1);
+    peer->channel_->recalls(transport::Channel::End::ours)->fetch_add(1);
     memory::settle_local_pulls();
   } else if (passage.ticketed) {
     path = neighbours_[peer].same_process ? Path::copy : Path::ipc;
@@ -122,7 +122,7 @@ bool Devices::poll() {
 
 void Devices::on_frame(Peer& peer, wire::Header header, wire::Reader body) {
   using wire::DeviceFrame;
-  if (peer.channel_->recalls(link::Channel::End::ours) == nullptr) {
+  if (peer.channel_->recalls(transport::Channel::End::ours) == nullptr) {
     fail(Errc::protocol, "it sent a frame about shared GPU memory over a link that shares none");
   }
   switch (static_cast<DeviceFrame>(header.flags)) {

@@ -6,8 +6,8 @@
 
 #include "base/pool.hpp"
 #include "engine/peer.hpp"
-#include "memory/pull.hpp"
-#include "memory/staging.hpp"
+#include "memory/gpu/pull.hpp"
+#include "memory/gpu/staging.hpp"
 
 namespace sennit::engine {
 

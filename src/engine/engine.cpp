@@ -46,7 +46,7 @@ void Peer::on_landed(std::size_t size) {
   guarded([&] { engine_.on_landed(*this, size); });
 }
 
-void Peer::on_pulled(link::PullId pull, bool succeeded) {
+void Peer::on_pulled(transport::PullId pull, bool succeeded) {
   guarded([&] { engine_.on_pulled(*this, static_cast<wire::Id>(pull), succeeded); });
 }
 
@@ -118,12 +118,12 @@ void Engine::reach(Peer& peer) {
   peer.state_ = Peer::State::connecting;
 }
 
-void Engine::connect(Peer& peer, link::Channel& channel) {
+void Engine::connect(Peer& peer, transport::Channel& channel) {
   channel.attach(peer);
   peer.channel_ = &channel;
   peer.state_ = Peer::State::connected;
   peer.failure_.reset();
-  const link::Traits& traits = channel.traits();
+  const transport::Traits& traits = channel.traits();
   peer.inline_limit_ = std::min(traits.max_body - wire::max_envelope, traits.eager_limit);
   peer.guarded([&] { welcome(peer); });
 }
@@ -158,7 +158,7 @@ void Engine::give_up(Peer& peer, const Error& reason) {
   spares_ = {};  // They may have been for this peer alone.
   devices_->forget(peer);
   ++arrival_count_;
-  if (link::Channel* channel = std::exchange(peer.channel_, nullptr)) channel->close();
+  if (transport::Channel* channel = std::exchange(peer.channel_, nullptr)) channel->close();
 }
 
 void Engine::end_receives(Peer& peer) {
@@ -214,7 +214,7 @@ void Engine::stop() {
   });
   // Nobody will receive these, and a peer that is closing too may be waiting to be rid of them.
   for (UnexpectedQueue& queue : unexpected_) {
-    while (Arrival* arrival = queue.all().front()) {
+    while (UnexpectedMessage* arrival = queue.all().front()) {
       queue.remove(*arrival);
       discard(*arrival);
     }

@@ -86,7 +86,7 @@ class Engine {
   void reach(Peer& peer);
   /// The peer is being connected without our having dialled.
   static void expect(Peer& peer) { peer.state_ = Peer::State::connecting; }
-  void connect(Peer& peer, link::Channel& channel);
+  void connect(Peer& peer, transport::Channel& channel);
   /// It could not be reached: its operations fail, and the next one tries again.
   void give_up(Peer& peer, const Error& reason);
   /// Fails its operations. The receives of a peer that said goodbye stay until end_receives(), so that a
@@ -197,13 +197,13 @@ class Engine {
   Operation* carve(Operation& receive, std::size_t size);
   void retire(Operation& receive, Errc error, const char* reason = nullptr);
   bool take_arrivals(Operation& receive);
-  Arrival& hold(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::size_t room);
-  void deliver(Arrival& arrival, Operation& receive);
+  UnexpectedMessage& hold(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::size_t room);
+  void deliver(UnexpectedMessage& arrival, Operation& receive);
   void complete_whole(void* context, std::uint64_t cookie, void* buffer, Peer& peer,
                       const wire::Envelope& envelope, std::size_t size);
-  void acknowledge(Arrival& arrival);
-  void discard(Arrival& arrival);
-  void release(Arrival& arrival);
+  void acknowledge(UnexpectedMessage& arrival);
+  void discard(UnexpectedMessage& arrival);
+  void release(UnexpectedMessage& arrival);
   PostedQueue& posted(Space space) { return posted_[static_cast<std::size_t>(space)]; }
   UnexpectedQueue& unexpected(Space space) { return unexpected_[static_cast<std::size_t>(space)]; }
 
@@ -261,10 +261,10 @@ class Engine {
   std::array<UnexpectedQueue, wire::space_count> unexpected_;
 
   Environment& environment_;
-  Pool<Arrival> arrivals_;
+  Pool<UnexpectedMessage> arrivals_;
   Spares spares_;
   std::uint64_t arrival_count_ = 0;
-  std::unordered_multimap<const void*, Arrival*> claims_;
+  std::unordered_multimap<const void*, UnexpectedMessage*> claims_;
   std::size_t copied_bytes_ = 0;
   std::size_t injections_ = 0;  ///< Open operations with option::inject.
   std::size_t services_ = 0;

@@ -75,9 +75,9 @@ void PostedQueue::drop_index() {
   });
 }
 
-[[gnu::noinline]] Arrival* UnexpectedQueue::search(const Pattern& pattern) {
-  Arrival* found = nullptr;
-  const auto matches = [&](const Arrival& arrival) {
+[[gnu::noinline]] UnexpectedMessage* UnexpectedQueue::search(const Pattern& pattern) {
+  UnexpectedMessage* found = nullptr;
+  const auto matches = [&](const UnexpectedMessage& arrival) {
     return pattern.matches(arrival.peer, arrival.envelope.tag);
   };
   if (search_front(order_, found, matches)) return found;
@@ -85,8 +85,8 @@ void PostedQueue::drop_index() {
   const std::size_t number = view_for(Shape::of(pattern));
   View& view = views_[number];
   visit_unindexed(
-      order_, [&](const Arrival& arrival) { return arrival.indexed[number].next != nullptr; },
-      [&](Arrival& arrival) { view.index.push_back(arrival); });
+      order_, [&](const UnexpectedMessage& arrival) { return arrival.indexed[number].next != nullptr; },
+      [&](UnexpectedMessage& arrival) { view.index.push_back(arrival); });
   return view.index.front(pattern);
 }
 
@@ -97,18 +97,18 @@ std::size_t UnexpectedQueue::view_for(const Shape& shape) {
   if (missing) view = std::ranges::min_element(views_, {}, &View::last_use);
   const auto number = static_cast<std::size_t>(view - views_.begin());
   if (missing) {
-    order_.for_each([&](Arrival& arrival) { unindex(arrival, number); });
+    order_.for_each([&](UnexpectedMessage& arrival) { unindex(arrival, number); });
     view->index.access = {shape, number};
   }
   view->last_use = ++searches_;
   return number;
 }
 
-void UnexpectedQueue::unindex(Arrival& arrival, std::size_t view) {
+void UnexpectedQueue::unindex(UnexpectedMessage& arrival, std::size_t view) {
   if (arrival.indexed[view].next != nullptr) views_[view].index.remove(arrival);
 }
 
-void UnexpectedQueue::remove(Arrival& arrival) {
+void UnexpectedQueue::remove(UnexpectedMessage& arrival) {
   for (std::size_t view = 0; view < views_.size(); ++view) unindex(arrival, view);
   arrival.unlink();
 }

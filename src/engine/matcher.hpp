@@ -56,25 +56,25 @@ class PostedQueue {
 
 class UnexpectedQueue {
  public:
-  void push_back(Arrival& arrival) { order_.push_back(arrival); }
+  void push_back(UnexpectedMessage& arrival) { order_.push_back(arrival); }
 
   /// The oldest message that matches, or null.
-  Arrival* find(const Pattern& pattern) {
-    Arrival* oldest = order_.front();
+  UnexpectedMessage* find(const Pattern& pattern) {
+    UnexpectedMessage* oldest = order_.front();
     return oldest == nullptr || pattern.matches(oldest->peer, oldest->envelope.tag) ? oldest
                                                                                     : search(pattern);
   }
 
-  void remove(Arrival& arrival);
-  [[nodiscard]] const List<Arrival>& all() const { return order_; }
+  void remove(UnexpectedMessage& arrival);
+  [[nodiscard]] const List<UnexpectedMessage>& all() const { return order_; }
 
  private:
   struct Access {
     Shape shape;
     std::size_t view = 0;
 
-    IndexHook<Arrival>& hook(Arrival& arrival) const { return arrival.indexed[view]; }
-    [[nodiscard]] Pattern pattern(const Arrival& arrival) const {
+    IndexHook<UnexpectedMessage>& hook(UnexpectedMessage& arrival) const { return arrival.indexed[view]; }
+    [[nodiscard]] Pattern pattern(const UnexpectedMessage& arrival) const {
       return shape.pattern(arrival.peer, arrival.envelope.tag);
     }
   };
@@ -82,15 +82,15 @@ class UnexpectedQueue {
   /// The index for one shape. It holds a prefix of the queue.
   struct View {
     std::uint64_t last_use = 0;
-    Index<Arrival, Access> index;
+    Index<UnexpectedMessage, Access> index;
   };
 
-  Arrival* search(const Pattern& pattern);
+  UnexpectedMessage* search(const Pattern& pattern);
   std::size_t view_for(const Shape& shape);
-  void unindex(Arrival& arrival, std::size_t view);
+  void unindex(UnexpectedMessage& arrival, std::size_t view);
 
-  List<Arrival> order_;
-  std::array<View, Arrival::shapes> views_;
+  List<UnexpectedMessage> order_;
+  std::array<View, UnexpectedMessage::shapes> views_;
   std::uint64_t searches_ = 0;
 };
 

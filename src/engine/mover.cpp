@@ -22,7 +22,7 @@ constexpr std::size_t chunk_size = MiB;
 
 Bytes Engine::expose(Operation& source, Ticket& room) {
   if (source.buffer.placement != nullptr) return devices_->expose(source, room);
-  link::Channel& channel = *source.peer->channel_;
+  transport::Channel& channel = *source.peer->channel_;
   // Small offers, made for want of credit, may wait for long and would use up the link's exposures.
   if (source.buffer.size <= channel.traits().eager_limit) return {};
   MutableBytes ticket(room);
@@ -63,7 +63,7 @@ void Engine::stream(Operation& source, wire::Id sink, std::size_t size) {
 
 bool Engine::send_data(Operation& source) {
   if (source.buffer.placement != nullptr) return devices_->send_data(source);
-  link::Channel& channel = *source.peer->channel_;
+  transport::Channel& channel = *source.peer->channel_;
   memory::Cursor& cursor = source.extras->cursor;
   const wire::Data data{source.extras->remote, std::min(cursor.left(), chunk_size)};
   const bool whole = data.size <= source.peer->inline_limit_;
@@ -96,10 +96,10 @@ void Engine::fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t f
   const bool device_ticket = (flags & wire::flag::device_ticket) != 0;
   if (sink.buffer.placement != nullptr) return devices_->fill(sink, ticket, device_ticket);
   if (ticket.empty() || device_ticket) return fetch(sink);
-  link::Channel& channel = *sink.peer->channel_;
+  transport::Channel& channel = *sink.peer->channel_;
   sink.extras->streamed_by_choice = !channel.prefers_pull(sink.buffer);
   if (!sink.extras->streamed_by_choice &&
-      channel.pull(static_cast<link::PullId>(sink.id()), ticket, sink.buffer)) {
+      channel.pull(static_cast<transport::PullId>(sink.id()), ticket, sink.buffer)) {
     sink.stage = Stage::pulling;
   } else {
     fetch(sink);
@@ -150,7 +150,7 @@ void Engine::expect_payload(Peer& peer, Operation* sink, std::size_t size) {
   if (size > 0) {
     peer.incoming_ = {size, sink, nullptr};
   } else if (sink != nullptr && sink->extras->cursor.left() == 0) {
-    if (sink->role == Role::receive) peer.sated = posted(sink->space).all().empty();
+    if (sink->role == Role::receive) peer.stop_polling = posted(sink->space).all().empty();
     if (sink->buffer.placement != nullptr) return devices_->arrived(*sink);
     finish(*sink, Errc::ok);
   }

@@ -126,7 +126,8 @@ void Engine::detach(Operation& operation) {
   operation.unlink();
   Peer* peer = operation.peer;
   if (operation.plain || peer == nullptr) return;
-  if (operation.stage == Stage::pulling) peer->channel_->abandon(static_cast<link::PullId>(operation.id()));
+  if (operation.stage == Stage::pulling)
+    peer->channel_->abandon(static_cast<transport::PullId>(operation.id()));
   if (operation.extras->streamed_by_choice)
     peer->channel_->end_stream(operation.buffer, operation.extras->cursor.left() == 0);
   withdraw(operation);

@@ -9,7 +9,7 @@
 #include "base/list.hpp"
 #include "engine/index.hpp"
 #include "engine/request.hpp"
-#include "link/channel.hpp"
+#include "transport/contract/channel.hpp"
 
 namespace sennit::engine {
 
@@ -53,7 +53,7 @@ struct Progress {
   std::size_t copied = 0;
   std::unique_ptr<Passage, PassageReturn> passage;  ///< Only for device memory.
   memory::Cursor cursor;                            ///< The bytes that are still to be streamed.
-  std::optional<link::ExposureId> exposure;
+  std::optional<transport::ExposureId> exposure;
   wire::Id remote = wire::Id::none;  ///< The peer's operation that waits for our `done` or `data`.
   const memory::Region* region = nullptr;
   std::size_t overflow = 0;
@@ -132,7 +132,7 @@ struct alignas(cache_line) Operation : ListHook<> {
 static_assert(sizeof(Operation) == 3 * cache_line);
 
 /// A message that came before its receive.
-struct Arrival : ListHook<> {
+struct UnexpectedMessage : ListHook<> {
   static constexpr std::size_t shapes = 4;
 
   Peer* peer = nullptr;
@@ -141,13 +141,13 @@ struct Arrival : ListHook<> {
   std::size_t stored = 0;  ///< How much of the message, or of an offer's ticket, is in bytes().
   bool offered = false;
   std::uint32_t slot = 0;
-  Arrival* next_free = nullptr;
+  UnexpectedMessage* next_free = nullptr;
   OwnedBytes large;
   std::array<std::byte, 32> small{};
-  std::array<IndexHook<Arrival>, shapes> indexed;
+  std::array<IndexHook<UnexpectedMessage>, shapes> indexed;
 
   std::byte* bytes() { return large ? large.get() : small.data(); }
 };
-static_assert(sizeof(Arrival) <= wire::message_overhead);
+static_assert(sizeof(UnexpectedMessage) <= wire::message_overhead);
 
 }  // namespace sennit::engine

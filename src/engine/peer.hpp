@@ -22,7 +22,7 @@ struct Statistics {
 };
 
 /// Another endpoint, or this one, as the engine knows it. Its owner destroys it once it is unused().
-class Peer final : public link::Receiver, public ListHook<> {
+class Peer final : public transport::Receiver, public ListHook<> {
  public:
   enum class State : std::uint8_t {
     unconnected,  ///< Nobody has needed it yet, or it could not be reached; the next request tries again.
@@ -35,7 +35,7 @@ class Peer final : public link::Receiver, public ListHook<> {
 
   [[nodiscard]] State state() const { return state_; }
   /// Null unless it is connected.
-  [[nodiscard]] link::Channel* channel() const { return channel_; }
+  [[nodiscard]] transport::Channel* channel() const { return channel_; }
   /// Why it ended, or why it could not be reached the last time.
   [[nodiscard]] const std::optional<Error>& failure() const { return failure_; }
   /// It closed its endpoint, as opposed to dying.
@@ -58,7 +58,7 @@ class Peer final : public link::Receiver, public ListHook<> {
   void on_payload(Bytes bytes) override;
   memory::Segments landing(std::span<iovec> room, std::size_t limit) override;
   void on_landed(std::size_t size) override;
-  void on_pulled(link::PullId pull, bool succeeded) override;
+  void on_pulled(transport::PullId pull, bool succeeded) override;
   void on_closed(const Error& reason) override;
 
   /// Runs a handler. If it throws, this peer ends and the others carry on.
@@ -69,7 +69,7 @@ class Peer final : public link::Receiver, public ListHook<> {
   struct Incoming {
     std::size_t left = 0;
     Operation* operation = nullptr;
-    Arrival* arrival = nullptr;
+    UnexpectedMessage* arrival = nullptr;
   };
 
   /// The payload that our last frame announced. No frame may leave before it has.
@@ -88,7 +88,8 @@ class Peer final : public link::Receiver, public ListHook<> {
 
   enum class Credit : std::uint8_t { normal, requested, refused };
 
-  link::Channel* clear_ = nullptr;  ///< The channel, while nothing waits to be sent before a new request.
+  transport::Channel* clear_ =
+      nullptr;  ///< The channel, while nothing waits to be sent before a new request.
   Engine& engine_;
   Peer* actual_ = this;
   std::size_t references_ = 0;
@@ -100,7 +101,7 @@ class Peer final : public link::Receiver, public ListHook<> {
   Statistics statistics_;
   Incoming incoming_;
 
-  link::Channel* channel_ = nullptr;
+  transport::Channel* channel_ = nullptr;
   State state_ = State::unconnected;
   Credit credit_state_ = Credit::normal;
   bool said_goodbye_ = false;

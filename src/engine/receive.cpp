@@ -42,7 +42,7 @@ Errc Engine::receive(const Request& request) {
 [[gnu::noinline]] Errc Engine::receive_slowly(const Request& request, const Pattern& pattern) {
   if ((request.options & option::multiple) != 0 && request.segments.size() > 1) return Errc::invalid_argument;
   if (request.peer != nullptr) reach(*request.peer->actual_);
-  Arrival* arrival = unexpected(request.space).find(pattern);
+  UnexpectedMessage* arrival = unexpected(request.space).find(pattern);
   if (arrival != nullptr && request.segments.size() == 1 && request.options == 0 && !arrival->offered &&
       arrival->stored == arrival->size && arrival->size <= request.size && !unlocated(request)) {
     unexpected(request.space).remove(*arrival);
@@ -68,7 +68,7 @@ bool Engine::take_arrivals(Operation& receive) {
   const wire::Id id = receive.id();
   UnexpectedQueue& queue = unexpected(receive.space);
   while (find(id) != nullptr && receive.stage == Stage::posted) {
-    Arrival* arrival = nullptr;
+    UnexpectedMessage* arrival = nullptr;
     Operation* taker = nullptr;
     try {
       arrival = queue.find(receive.pattern);
@@ -109,7 +109,7 @@ void Engine::on_message(Peer& peer, Header header, wire::Reader body) {
   const std::size_t charged = charge(peer, bytes.size());
   copy_bytes(receive->segment.iov_base, bytes.data(), bytes.size());
   queue.remove(*receive);
-  peer.sated = queue.all().empty();
+  peer.stop_polling = queue.all().empty();
   complete_whole(receive->context, receive->cookie, receive->segment.iov_base, peer, envelope, bytes.size());
   recycle(*receive);
   ++peer.statistics_.messages_received;
@@ -138,7 +138,7 @@ void Engine::on_message(Peer& peer, Header header, wire::Reader body) {
     store_bytes(*receive, bytes);
     return expect_payload(peer, receive, size - bytes.size());
   }
-  Arrival& arrival = hold(peer, envelope, size, offered ? bytes.size() : size);
+  UnexpectedMessage& arrival = hold(peer, envelope, size, offered ? bytes.size() : size);
   copy_bytes(arrival.bytes(), bytes.data(), bytes.size());
   arrival.stored = bytes.size();
   arrival.offered = offered;
@@ -154,7 +154,7 @@ void Engine::on_message(Peer& peer, Header header, wire::Reader body) {
   ++arrival_count_;
 }
 
-void Engine::acknowledge(Arrival& arrival) {
+void Engine::acknowledge(UnexpectedMessage& arrival) {
   const wire::Id id = std::exchange(arrival.envelope.id, wire::Id::none);
   if (id != wire::Id::none) send_done(*arrival.peer, id, stopped_ ? Errc::peer_lost : Errc::ok, closing_text);
 }
@@ -220,9 +220,10 @@ void Engine::retire(Operation& receive, Errc error, const char* reason) {
   receive.extras->set_error(error, reason);
 }
 
-Arrival& Engine::hold(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::size_t room) {
-  OwnedBytes large = room > sizeof(Arrival::small) ? spares_.take(room) : nullptr;
-  Arrival& arrival = arrivals_.take();
+UnexpectedMessage& Engine::hold(Peer& peer, const wire::Envelope& envelope, std::size_t size,
+                                std::size_t room) {
+  OwnedBytes large = room > sizeof(UnexpectedMessage::small) ? spares_.take(room) : nullptr;
+  UnexpectedMessage& arrival = arrivals_.take();
   arrival.peer = &peer;
   arrival.envelope = envelope;
   arrival.size = size;
@@ -231,7 +232,7 @@ Arrival& Engine::hold(Peer& peer, const wire::Envelope& envelope, std::size_t si
   return arrival;
 }
 
-void Engine::deliver(Arrival& arrival, Operation& receive) {
+void Engine::deliver(UnexpectedMessage& arrival, Operation& receive) {
   Peer& peer = *arrival.peer;
   const Bytes bytes(arrival.bytes(), arrival.stored);
   if (peer.state_ == Peer::State::ended && (arrival.offered || arrival.stored < arrival.size)) {
@@ -253,7 +254,7 @@ void Engine::deliver(Arrival& arrival, Operation& receive) {
 }
 
 /// Drops a message that is in no queue. For its sender it has been received, unless we are closing.
-void Engine::discard(Arrival& arrival) {
+void Engine::discard(UnexpectedMessage& arrival) {
   Peer& peer = *arrival.peer;
   if (peer.incoming_.arrival == &arrival) peer.incoming_.arrival = nullptr;
   acknowledge(arrival);
@@ -261,7 +262,7 @@ void Engine::discard(Arrival& arrival) {
   release(arrival);
 }
 
-void Engine::release(Arrival& arrival) {
+void Engine::release(UnexpectedMessage& arrival) {
   if (arrival.offered) --arrival.peer->held_offers_;
   --arrival.peer->references_;
   if (OwnedBytes large = std::move(arrival.large); large && arrival.peer->state_ != Peer::State::ended)
@@ -272,7 +273,7 @@ void Engine::release(Arrival& arrival) {
 Errc Engine::peek(const Request& request) {
   Peer* peer = request.peer == nullptr ? nullptr : request.peer->actual_;
   UnexpectedQueue& queue = unexpected(request.space);
-  Arrival* arrival = queue.find({peer, request.tag & ~request.ignore, request.ignore});
+  UnexpectedMessage* arrival = queue.find({peer, request.tag & ~request.ignore, request.ignore});
   if (arrival == nullptr) {
     Completion miss{.context = request.context,
                     .cookie = request.cookie,
@@ -300,7 +301,7 @@ Errc Engine::peek(const Request& request) {
 Errc Engine::receive_claimed(const Request& request) {
   const auto found = claims_.find(request.context);
   if (found == claims_.end() || (request.options & option::multiple) != 0) return Errc::invalid_argument;
-  Arrival& arrival = *found->second;
+  UnexpectedMessage& arrival = *found->second;
   if ((request.options & option::discard) != 0) {
     complete_whole(request.context, request.cookie, nullptr, *arrival.peer, arrival.envelope, 0);
     discard(arrival);
@@ -314,7 +315,8 @@ Errc Engine::receive_claimed(const Request& request) {
 void Engine::on_retract(Peer& peer, wire::Reader body) {
   const auto id = body.take<wire::Id>();
   for (UnexpectedQueue& queue : unexpected_) {
-    for (Arrival* arrival = queue.all().front(); arrival != nullptr; arrival = queue.all().after(*arrival)) {
+    for (UnexpectedMessage* arrival = queue.all().front(); arrival != nullptr;
+         arrival = queue.all().after(*arrival)) {
       if (arrival->peer != &peer || !arrival->offered || arrival->envelope.id != id) continue;
       queue.remove(*arrival);
       release(*arrival);

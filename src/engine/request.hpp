@@ -5,7 +5,7 @@
 #include <span>
 
 #include "engine/arithmetic.hpp"
-#include "memory/path.hpp"
+#include "memory/gpu/path.hpp"
 #include "memory/region.hpp"
 #include "wire/frames.hpp"
 
@@ -92,7 +92,7 @@ struct Access {
   bool atomic;
 };
 
-/// The face. It is called under the endpoint's gate, also from inside a post, and must not call the engine.
+/// The face. It is called under the endpoint's lock, also from inside a post, and must not call the engine.
 class Listener {
  public:
   /// Exactly once for each request that was accepted, and once for each message of a multiple receive.

@@ -82,7 +82,7 @@ Errc Engine::post_group(Role role, const Request& request, std::span<const Block
 
 Engine::Started Engine::start_access(Operation& operation) {
   Peer& peer = *operation.peer;
-  link::Channel& channel = *peer.channel_;
+  transport::Channel& channel = *peer.channel_;
   Extras& extras = *operation.extras;
   if (peer.debts(Debt::eager_write) + peer.debts(Debt::offered_write) + peer.debts(Debt::read) >=
       wire::max_open_accesses) {

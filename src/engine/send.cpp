@@ -8,7 +8,7 @@ std::uint8_t flags_of(Space space, std::uint32_t options) {
   return static_cast<std::uint8_t>(static_cast<std::uint32_t>(space) | (options & option::has_data));
 }
 
-bool needs_answer(std::uint32_t options, const link::Traits& traits) {
+bool needs_answer(std::uint32_t options, const transport::Traits& traits) {
   return (options & option::on_delivery) != 0 ||
          ((options & option::on_arrival) != 0 && !traits.commit_is_arrival);
 }
@@ -19,7 +19,7 @@ Errc Engine::send(const Request& request) {
   if (unlocated(request)) [[unlikely]]
     return locate_and_send(request);
   Peer& peer = *request.peer;
-  link::Channel* channel = peer.clear_;
+  transport::Channel* channel = peer.clear_;
   const std::size_t size = request.size;
   constexpr std::uint32_t special = option::on_arrival | option::on_delivery | option::on_match |
                                     option::after_all | option::after_writes | option::after_reads;
@@ -52,7 +52,7 @@ Errc Engine::send(const Request& request) {
 
 Engine::Started Engine::start_send(Operation& operation) {
   Peer& peer = *operation.peer;
-  link::Channel& channel = *peer.channel_;
+  transport::Channel& channel = *peer.channel_;
   const std::size_t size = operation.buffer.size;
   wire::Envelope envelope{flags_of(operation.space, operation.options), operation.pattern.tag, operation.data,
                           operation.id()};

@@ -1,13 +1,13 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Devices.cmake)
 
-set(sources buffer.cpp copies.cpp device_memory.cpp library.cpp path.cpp placement.cpp pull.cpp staging.cpp
-            staging_pool.cpp ticket.cpp window.cpp)
+set(sources buffer.cpp gpu/copies.cpp gpu/device_memory.cpp gpu/library.cpp gpu/path.cpp placement.cpp gpu/pull.cpp gpu/staging.cpp
+            gpu/staging_pool.cpp gpu/ticket.cpp gpu/window.cpp)
 if(TARGET sennit_cuda_headers)
-  list(APPEND sources cuda/api.cpp cuda/driver.cpp)
+  list(APPEND sources gpu/cuda/api.cpp gpu/cuda/driver.cpp)
   list(APPEND vendors sennit_cuda_headers)
 endif()
 if(TARGET sennit_hsa_headers)
-  list(APPEND sources rocm/api.cpp rocm/driver.cpp)
+  list(APPEND sources gpu/rocm/api.cpp gpu/rocm/driver.cpp)
   list(APPEND vendors sennit_hsa_headers)
 endif()
 

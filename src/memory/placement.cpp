@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <mutex>
 
-#include "memory/driver.hpp"
+#include "memory/gpu/driver.hpp"
 #include "os/process.hpp"
 
 namespace sennit::memory {

@@ -5,7 +5,7 @@
 
 #include <chrono>
 
-#include "provider/fixture.hpp"
+#include "frontends/libfabric/fixture.hpp"
 
 #define SKIP_IF_SANITIZED(reason) \
   if (sennit::test::sanitized) GTEST_SKIP() << (reason)

@@ -11,7 +11,7 @@ namespace {
 namespace option = engine::option;
 using Blob = std::vector<std::byte>;
 
-class Stage final : engine::Environment, engine::Listener, link::Channel {
+class Stage final : engine::Environment, engine::Listener, transport::Channel {
  public:
   explicit Stage(Input input) : input_(input) {
     traits_ = {.eager_limit = input_.number() % 2 == 0 ? 64 : 16 * KiB};
@@ -55,7 +55,7 @@ class Stage final : engine::Environment, engine::Listener, link::Channel {
     } else if (action < 11) {
       post();
     } else if (action == 11) {
-      if (connected) receiver_->on_pulled(link::PullId{choose_id()}, input_.number() % 2 == 0);
+      if (connected) receiver_->on_pulled(transport::PullId{choose_id()}, input_.number() % 2 == 0);
     } else if (action == 12) {
       if (posted_.empty()) return;
       const engine::OperationId id = posted_[input_.number() % posted_.size()].id;
@@ -186,14 +186,15 @@ class Stage final : engine::Environment, engine::Listener, link::Channel {
     return frame_.data() + frame_.size() - size;
   }
   void commit(wire::Header /*header*/, bool /*more*/) override {}
-  std::optional<link::ExposureId> expose(const memory::Buffer& /*buffer*/, MutableBytes& ticket) override {
+  std::optional<transport::ExposureId> expose(const memory::Buffer& /*buffer*/,
+                                              MutableBytes& ticket) override {
     if (input_.number() % 2 == 0) return std::nullopt;
     ticket = ticket.first(8);
     ++exposures_;
-    return link::ExposureId{};
+    return transport::ExposureId{};
   }
-  void withdraw(link::ExposureId /*exposure*/) override { --exposures_; }
-  bool pull(link::PullId /*pull*/, Bytes ticket, const memory::Buffer& /*into*/) override {
+  void withdraw(transport::ExposureId /*exposure*/) override { --exposures_; }
+  bool pull(transport::PullId /*pull*/, Bytes ticket, const memory::Buffer& /*into*/) override {
     return ticket.size() % 2 == 0;
   }
   std::atomic<std::uint64_t>* recalls(End /*end*/) override { return &recalls_; }

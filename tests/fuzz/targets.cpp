@@ -3,12 +3,12 @@
 #include <sodium.h>
 #include <sys/socket.h>
 
+#include "capi/service.hpp"
 #include "input.hpp"
-#include "links/connect/key_file.hpp"
-#include "links/shm/ring.hpp"
-#include "links/tcp/tcp_link.hpp"
-#include "native/service.hpp"
 #include "os/socket.hpp"
+#include "transport/shm/ring.hpp"
+#include "transport/tcp/tcp_link.hpp"
+#include "wireup/key_file.hpp"
 
 namespace sennit::fuzz {
 namespace {
@@ -26,7 +26,7 @@ void address(Input input) {
   require(again.ips == read.ips && again.encode() == bytes, "an address changed on its way through text");
 }
 
-void key_file(Input input) { links::parse_key(input.text(), "the file"); }
+void key_file(Input input) { wireup::parse_key(input.text(), "the file"); }
 
 void handle(Input input) {
   const Bytes bytes = input.rest();
@@ -81,7 +81,7 @@ void greeting(Input input) {
 
 /// The peer overwrites any word of a ring at any time. Both sides must stay inside its memory.
 void ring(Input input) {
-  using namespace links::shm;
+  using namespace transport::shm;
   constexpr Geometry geometry{64, 32 * KiB};
   struct alignas(page) Page {
     std::array<std::byte, page> bytes;
@@ -124,16 +124,16 @@ void ring(Input input) {
 }
 
 /// The TCP link on a socket pair. It writes down what it is given, in the order given.
-class Listener final : public links::Host, link::Receiver {
+class Listener final : public transport::Host, transport::Receiver {
  public:
   [[nodiscard]] const Settings& settings() const override { return settings_; }
   os::Poller& poller() override { return poller_; }
   void poll_soon() override {}
-  void on_channel(std::uint64_t /*serial*/, link::Channel& channel) override {
+  void on_channel(std::uint64_t /*serial*/, transport::Channel& channel) override {
     channel.attach(*this);
     max_body = channel.traits().max_body;
   }
-  void on_declined(links::Connection /*connection*/) override {}
+  void on_declined(transport::Connection /*connection*/) override {}
   void on_failed(std::uint64_t /*serial*/, const Error& /*reason*/) override {}
 
   Blob heard;
@@ -153,7 +153,7 @@ class Listener final : public links::Host, link::Receiver {
     return room.first(landing_.empty() ? 0 : 1);
   }
   void on_landed(std::size_t size) override { append(heard, Bytes(landing_).first(size)); }
-  void on_pulled(link::PullId /*pull*/, bool /*succeeded*/) override {}
+  void on_pulled(transport::PullId /*pull*/, bool /*succeeded*/) override {}
   void on_closed(const Error& /*reason*/) override {
     require(!std::exchange(closed, true), "a channel ended twice");
   }
@@ -192,7 +192,7 @@ void tcp(Input input) {
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair.data()) == 0, "no socket pair");
   os::Descriptor far = os::Descriptor::try_open([&] { return pair[0]; });
   Listener listener;
-  const auto link = links::make_tcp_link(listener);
+  const auto link = transport::make_tcp_link(listener);
   link->adopt(
       {.socket = os::Descriptor::try_open([&] { return pair[1]; }), .local = true, .dialled = cuts % 2 == 0});
   for (Bytes left = stream; !left.empty() && !listener.closed; cuts = cuts * 69069 + 1) {

@@ -1,4 +1,4 @@
-/* src/links/shm/ring.hpp: every frame is read once, in order, with the body that was written.
+/* src/transport/shm/ring.hpp: every frame is read once, in order, with the body that was written.
  *
  * sound: AS_SHIPPED
  * broken: RELAXED_HEADER RELAXED_RELEASE IGNORES_THE_SKIP */

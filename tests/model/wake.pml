@@ -1,4 +1,4 @@
-/* src/links/shm/shm_channel.cpp and shm_link.cpp: a reader never sleeps for ever on news that was published.
+/* src/transport/shm/shm_channel.cpp and shm_link.cpp: a reader never sleeps for ever on news that was published.
  * A lost wake-up shows as a state in which no process can move.
  *
  * The news is a frame, or with ROOM the room in a full ring, for which only an expectant peer is woken.

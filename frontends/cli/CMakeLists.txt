@@ -1,0 +1,19 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+sennit_layer(cli SOURCES bench.cpp doctor.cpp doctor_trials.cpp info.cpp launch.cpp run.cpp setup.cpp
+             USES sennit sennit_runtime $<TARGET_NAME_IF_EXISTS:sennit_libfabric> nlohmann_json::nlohmann_json)
+
+# The measurements are optimised, and go through the shared library as a user's program would.
+add_library(sennit_bench_cases STATIC bench_cases.cpp)
+target_include_directories(sennit_bench_cases PRIVATE ${PROJECT_BINARY_DIR}/layers/cli)
+target_link_libraries(sennit_bench_cases PUBLIC sennit PRIVATE sennit_base)
+target_link_libraries(sennit_cli PUBLIC sennit_bench_cases)
+
+add_executable(sennit_command main.cpp)
+set_target_properties(sennit_command PROPERTIES OUTPUT_NAME sennit INSTALL_RPATH $ORIGIN/../lib)
+target_link_libraries(sennit_command PRIVATE sennit_cli CLI11::CLI11)
+install(TARGETS sennit_command)
+
+# Parsing and printing run once, and optimising their libraries would be the longest step of the build.
+set_source_files_properties(bench.cpp doctor.cpp main.cpp info.cpp PROPERTIES COMPILE_OPTIONS "-O0;-fno-lto")

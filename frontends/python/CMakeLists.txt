@@ -1,0 +1,20 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# The module holds the whole library, so it does not depend on an installed libsennit.
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS src/arguments.cpp src/module.cpp src/requests.cpp)
+set_target_properties(_native PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD ${SENNIT_UNITY})
+target_link_libraries(_native PRIVATE sennit_capi)
+# Nor can that library's symbols, if the program loads it too, stand in for the module's.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS _native DESTINATION sennit COMPONENT python EXCLUDE_FROM_ALL)
+
+# With its Python files beside it, the package can be imported from BUILD/python.
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/sennit)
+file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS sennit/*.py sennit/*.pyi)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/python/sennit)
+foreach(file IN LISTS files)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${PROJECT_BINARY_DIR}/python/${file} SYMBOLIC)
+endforeach()

@@ -1,0 +1,43 @@
+#include "capi/names.hpp"
+
+#include "base/text.hpp"
+#include "os/socket.hpp"
+
+namespace sennit::native {
+namespace {
+
+struct HostAndPort {
+  std::string host;
+  std::uint16_t port;
+};
+
+std::optional<HostAndPort> split(std::string_view text) {
+  text = trim(text);
+  const std::size_t colon = text.rfind(':');
+  std::string_view host = colon == std::string_view::npos ? "" : text.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const auto port = parse_count(colon == std::string_view::npos ? text : text.substr(colon + 1));
+  if (!port || *port > UINT16_MAX) return std::nullopt;
+  return HostAndPort{std::string(host), static_cast<std::uint16_t>(*port)};
+}
+
+}  // namespace
+
+SocketAddress parse_listening_address(std::string_view text) {
+  const auto parts = split(text);
+  if (!parts)
+    fail(Errc::invalid_argument, "cannot listen on '{}'. Give PORT or HOST:PORT, such as 7000.", text);
+  return {parts->host.empty() ? Ip{} : os::resolve(parts->host).front(), parts->port};
+}
+
+wire::Address parse_peer_address(std::string_view text) {
+  const auto parts = split(text);
+  if (parts && !parts->host.empty() && parts->port != 0)
+    return wire::Address::keyed_at(os::resolve(parts->host), parts->port);
+  if (trim(text).starts_with(wire::Address::scheme)) return wire::Address::parse(text);
+  fail(Errc::invalid_argument,
+       "'{}' is not an address. Give an endpoint's address, which starts with 'sennit:', or HOST:PORT.",
+       text.substr(0, 100));
+}
+
+}  // namespace sennit::native

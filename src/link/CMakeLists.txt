@@ -1,1 +1,0 @@
-sennit_layer(link SOURCES channel.cpp USES sennit_wire sennit_memory)

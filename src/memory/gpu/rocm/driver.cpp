@@ -1,0 +1,323 @@
+#include "memory/gpu/driver.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "memory/gpu/rocm/api.hpp"
+
+namespace sennit::memory {
+namespace rocm {
+namespace {
+
+hsa_agent_t agent_of(void* context) { return std::bit_cast<hsa_agent_t>(context); }
+
+/// The runtime has no streams: each copy runs by itself and lowers a signal of its own.
+class Signals final : public CopyQueue {
+ public:
+  Signals(const Api& api, hsa_agent_t host) : api_(api), host_(host) {}
+  ~Signals() override {
+    for (const hsa_signal_t signal : idle_) api_.hsa_signal_destroy(signal);
+  }
+
+  CopyId start(Side to, Side from, std::size_t size) override {
+    if (idle_.empty()) add_signal();
+    const hsa_signal_t signal = idle_.back();
+    api_.hsa_signal_store_screlease(signal, 1);
+    api_.check(api_.hsa_amd_memory_async_copy(to.address, agent(to), from.address, agent(from), size, 0,
+                                              nullptr, signal),
+               "start a copy of ROCm memory");
+    idle_.pop_back();
+    return std::bit_cast<CopyId>(signal);
+  }
+
+  bool finished(CopyId copy) override {
+    const auto signal = std::bit_cast<hsa_signal_t>(copy);
+    const hsa_signal_value_t value = api_.hsa_signal_load_scacquire(signal);
+    if (value > 0) return false;
+    idle_.push_back(signal);
+    if (value < 0) {
+      fail(Errc::device,
+           "cannot copy ROCm memory: the copy engine reported an error. `dmesg` shows GPU faults.");
+    }
+    return true;
+  }
+
+ private:
+  [[nodiscard]] hsa_agent_t agent(Side side) const {
+    return side.placement == nullptr ? host_ : agent_of(side.placement->context);
+  }
+
+  void add_signal() {
+    idle_.reserve(++signals_);
+    hsa_signal_t signal{};
+    api_.check(api_.hsa_signal_create(0, 0, nullptr, &signal), "create an HSA signal");
+    idle_.push_back(signal);
+  }
+
+  const Api& api_;
+  hsa_agent_t host_;
+  std::vector<hsa_signal_t> idle_;
+  std::size_t signals_ = 0;
+};
+
+class RocmDriver final : public Driver {
+ public:
+  // Starting the runtime would fix ROCR_VISIBLE_DEVICES and rule out fork, so where a GPU is evident that is
+  // left to the program. Until it does so no pointer is device memory.
+  RocmDriver() {
+    if (!any_file_exists({"/dev/kfd"})) start();
+  }
+
+  bool locate(const void* address, Placement& placement) noexcept override {
+    hsa_amd_pointer_info_t info{.size = sizeof info};
+    const hsa_status_t status = api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr);
+    if (status != HSA_STATUS_SUCCESS)
+      return status != HSA_STATUS_ERROR_NOT_INITIALIZED && place_unanswered(address, Kind::rocm, placement);
+    if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED ||
+        type_of(info.agentOwner) != HSA_DEVICE_TYPE_GPU) {
+      return false;
+    }
+    const bool plain = info.type == HSA_EXT_POINTER_TYPE_HSA;
+    placement = {.kind = Kind::rocm,
+                 .origin = plain ? Origin::plain : Origin::foreign,
+                 .exportable = plain,
+                 .driver = this,
+                 .context = std::bit_cast<void*>(info.agentOwner),
+                 .base = static_cast<std::byte*>(info.agentBaseAddress),
+                 .size = info.sizeInBytes};
+    try {
+      start();
+      placement.device = static_cast<int>(
+          std::ranges::find(gpus_, info.agentOwner.handle, &hsa_agent_t::handle) - gpus_.begin());
+      placement.dmabuf = plain && dmabuf_;
+      placement.allocation = plain ? identify(placement.base) : 0;
+    } catch (const std::exception&) {
+      // It is device memory all the same, but without an id nobody may keep a mapping of it.
+      placement.exportable = placement.dmabuf = false;
+    }
+    return true;
+  }
+
+  bool pinned(const void* address) noexcept override {
+    hsa_amd_pointer_info_t info{.size = sizeof info};
+    return api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) == HSA_STATUS_SUCCESS &&
+           info.type != HSA_EXT_POINTER_TYPE_UNKNOWN;
+  }
+
+  int device_count() override {
+    start();
+    return static_cast<int>(gpus_.size());
+  }
+
+  Placement allocate(int device, std::size_t size) override {
+    void* address = nullptr;
+    const hsa_status_t status = api_.hsa_amd_memory_pool_allocate(
+        device_pool(gpus_.at(static_cast<std::size_t>(device))), size, 0, &address);
+    if (status != HSA_STATUS_SUCCESS)
+      api_.raise(status, fmt::format("allocate {} bytes on ROCm device {}", size, device));
+    Placement placement;
+    locate(address, placement);
+    return placement;
+  }
+
+  void release(const Placement& placement) noexcept override {
+    api_.hsa_amd_memory_pool_free(placement.base);
+  }
+
+  std::byte* pin(MutableBytes host, void* /*context*/) override {
+    void* address = nullptr;
+    api_.check(api_.hsa_amd_memory_lock(host.data(), host.size(), nullptr, 0, &address),
+               "pin host memory for ROCm");
+    return static_cast<std::byte*>(address);
+  }
+
+  void unpin(MutableBytes host, void* /*context*/) noexcept override {
+    api_.hsa_amd_memory_unlock(host.data());
+  }
+
+  std::unique_ptr<CopyQueue> open_queue(void* /*context*/) override {
+    start();
+    return std::make_unique<Signals>(api_, host_);
+  }
+
+  // Either GPU may run the copy, so each must reach both buffers.
+  void reach(const Placement& to, const Placement& from) override {
+    if (to.context == from.context) return;
+    allow(from, agent_of(to.context));
+    allow(to, agent_of(from.context));
+  }
+
+  Extent extent_at(const Placement& placement, const std::byte* /*address*/) override {
+    const std::lock_guard lock(mutex_);
+    const auto known = allocations_.find(placement.base);
+    if (known == allocations_.end() || known->second != placement.allocation) fail_as_freed();
+    return {reinterpret_cast<std::uintptr_t>(placement.base), placement.size, placement.allocation};
+  }
+
+  IpcHandle export_handle(const Placement& placement) override {
+    hsa_amd_ipc_memory_t handle{};
+    api_.check(api_.hsa_amd_ipc_memory_create(placement.base, placement.size, &handle), "export ROCm memory");
+    IpcHandle bytes{};
+    store(bytes.data(), handle);
+    return bytes;
+  }
+
+  os::Descriptor export_descriptor(const Placement& /*placement*/, const Extent& /*extent*/) override {
+    fail(Errc::unsupported, "ROCm memory is not shared by descriptor");
+  }
+
+  Placement map_handle(const Placement& reader, const Extent& extent, const IpcHandle& bytes) override {
+    const auto handle = load<hsa_amd_ipc_memory_t>(bytes.data());
+    const hsa_agent_t agent = agent_of(reader.context);
+    void* address = nullptr;
+    api_.check(api_.hsa_amd_ipc_memory_attach(&handle, extent.size, 1, &agent, &address),
+               "map the peer's ROCm memory");
+    return {.kind = Kind::rocm,
+            .origin = Origin::foreign,
+            .device = reader.device,
+            .driver = this,
+            .context = reader.context,
+            .base = static_cast<std::byte*>(address),
+            .size = extent.size};
+  }
+
+  Placement map_descriptor(const Placement& /*reader*/, const Extent& /*extent*/,
+                           int /*descriptor*/) override {
+    fail(Errc::unsupported, "ROCm memory is not shared by descriptor");
+  }
+
+  void unmap(const Placement& mapping) noexcept override { api_.hsa_amd_ipc_memory_detach(mapping.base); }
+
+  Dmabuf export_dmabuf(const Placement& /*placement*/, const std::byte* address, std::size_t size) override {
+    int descriptor = -1;
+    std::uint64_t offset = 0;
+    api_.check(api_.export_dmabuf(address, size, &descriptor, &offset), "export ROCm memory as a dmabuf");
+    return {os::Descriptor::try_open([&] { return descriptor; }), offset};
+  }
+
+  PciAddress pci_address(const Placement& placement) override {
+    const auto part = [&](hsa_amd_agent_info_t attribute) {
+      std::uint32_t value = 0;
+      api_.check(api_.agent_info(agent_of(placement.context), attribute, &value), "find a GPU's PCI address");
+      return value;
+    };
+    const std::uint32_t place = part(HSA_AMD_AGENT_INFO_BDFID);
+    return {static_cast<std::uint16_t>(part(HSA_AMD_AGENT_INFO_DOMAIN)),
+            static_cast<std::uint8_t>(place >> 8), static_cast<std::uint8_t>(place >> 3 & 31),
+            static_cast<std::uint8_t>(place & 7)};
+  }
+
+  // The runtime's blocking copies do block, and each dispatch begins with a fence that takes in a NIC's
+  // writes.
+  void prepare_for_nic(const Placement& /*placement*/) override {}
+  void flush_nic_writes(const Placement& /*placement*/) override {}
+
+ private:
+  /// Takes our own reference to the runtime, once, and lists its agents.
+  void start() {
+    if (started_.load(std::memory_order_acquire)) return;
+    const std::lock_guard lock(start_mutex_);
+    if (started_.load()) return;
+    api_.check(api_.hsa_init(), "start the HSA runtime");
+    const auto note = [](hsa_agent_t agent, void* data) {
+      auto& self = *static_cast<RocmDriver*>(data);
+      const hsa_device_type_t type = self.type_of(agent);
+      if (type == HSA_DEVICE_TYPE_GPU) self.gpus_.push_back(agent);
+      if (type == HSA_DEVICE_TYPE_CPU && self.host_.handle == 0) self.host_ = agent;
+      return HSA_STATUS_SUCCESS;
+    };
+    gpus_.clear();
+    api_.check(api_.hsa_iterate_agents(note, this), "list HSA agents");
+    if (gpus_.empty()) fail(Errc::unsupported, "the HSA runtime finds no GPU. Check ROCR_VISIBLE_DEVICES.");
+    if (api_.export_dmabuf != nullptr) api_.system_info(system_info_dmabuf_supported, &dmabuf_);
+    stay_loaded();
+    started_.store(true, std::memory_order_release);
+  }
+
+  [[nodiscard]] hsa_device_type_t type_of(hsa_agent_t agent) const {
+    hsa_device_type_t type = HSA_DEVICE_TYPE_DSP;
+    api_.agent_info(agent, HSA_AGENT_INFO_DEVICE, &type);
+    return type;
+  }
+
+  /// The runtime has no id for an allocation, so we number them and have it tell us when one is freed.
+  std::uint64_t identify(void* base) {
+    std::unique_lock lock(mutex_);
+    if (const auto known = allocations_.find(base); known != allocations_.end()) return known->second;
+    const std::uint64_t id = ++last_id_;
+    const auto forget = [](void* freed, void* data) {
+      auto& self = *static_cast<RocmDriver*>(data);
+      const std::lock_guard inner(self.mutex_);
+      self.allocations_.erase(freed);
+    };
+    lock.unlock();  // The runtime may call `forget` under a lock of its own.
+    api_.check(api_.hsa_amd_register_deallocation_callback(base, forget, this), "watch ROCm memory");
+    lock.lock();
+    return allocations_.try_emplace(base, id).first->second;
+  }
+
+  /// Adds an agent to those that reach an allocation. The runtime's call replaces the set, so it is read
+  /// first.
+  void allow(const Placement& placement, hsa_agent_t agent) const {
+    hsa_amd_pointer_info_t info{.size = sizeof info};
+    std::uint32_t count = 0;
+    hsa_agent_t* list = nullptr;
+    api_.check(api_.hsa_amd_pointer_info(placement.base, &info, std::malloc, &count, &list),
+               "describe ROCm memory");
+    const std::unique_ptr<hsa_agent_t, decltype(&std::free)> owner(list, std::free);
+    std::vector<hsa_agent_t> agents(list, list + count);
+    if (std::ranges::count(agents, agent.handle, &hsa_agent_t::handle) > 0) return;
+    agents.push_back(agent);
+    api_.check(api_.hsa_amd_agents_allow_access(count + 1, agents.data(), nullptr, placement.base),
+               "give one ROCm device peer access to another");
+  }
+
+  [[nodiscard]] hsa_amd_memory_pool_t device_pool(hsa_agent_t gpu) const {
+    struct Search {
+      const Api& api;
+      hsa_amd_memory_pool_t found{};
+    } search{api_};
+    const auto consider = [](hsa_amd_memory_pool_t pool, void* data) {
+      auto& [api, found] = *static_cast<Search*>(data);
+      hsa_amd_segment_t segment = HSA_AMD_SEGMENT_GROUP;
+      std::uint32_t flags = 0;
+      api.hsa_amd_memory_pool_get_info(pool, HSA_AMD_MEMORY_POOL_INFO_SEGMENT, &segment);
+      if (segment != HSA_AMD_SEGMENT_GLOBAL) return HSA_STATUS_SUCCESS;
+      api.hsa_amd_memory_pool_get_info(pool, HSA_AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS, &flags);
+      if ((flags & HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED) == 0) return HSA_STATUS_SUCCESS;
+      found = pool;
+      return HSA_STATUS_INFO_BREAK;
+    };
+    if (api_.hsa_amd_agent_iterate_memory_pools(gpu, consider, &search) != HSA_STATUS_INFO_BREAK) {
+      fail(Errc::device, "the ROCm device has no pool of device memory. `rocminfo` lists its pools.");
+    }
+    return search.found;
+  }
+
+  const Api api_{};
+
+  std::mutex start_mutex_;
+  std::atomic<bool> started_{false};
+  std::vector<hsa_agent_t> gpus_;
+  hsa_agent_t host_{};
+  bool dmabuf_ = false;
+
+  std::mutex mutex_;
+  std::map<void*, std::uint64_t> allocations_;
+  std::uint64_t last_id_ = 0;
+};
+
+}  // namespace
+}  // namespace rocm
+
+std::unique_ptr<Driver> load_rocm() {
+  // Distributions install the runtime as a dependency of MPI, and loading it takes milliseconds.
+  if (!any_file_exists({"/dev/kfd", "/dev/dxg"}) && !Library::loaded(rocm::library_name)) {
+    fail(Errc::unsupported, "/dev/kfd is missing. If this node has an AMD GPU, load amdgpu or pass it in.");
+  }
+  return std::make_unique<rocm::RocmDriver>();
+}
+
+}  // namespace sennit::memory

@@ -1,0 +1,70 @@
+// An endpoint's peers: who each one is, under whichever names it is known, and when it can be forgotten.
+#pragma once
+
+#include <map>
+
+#include "engine/engine.hpp"
+#include "wireup/connector.hpp"
+
+namespace sennit::runtime {
+
+struct Record {
+  Record(engine::Engine& engine, std::uint64_t number) : peer(engine, this), serial(number) {}
+
+  engine::Peer peer;
+  std::uint64_t serial;                 ///< Names its dials and connections.
+  std::optional<wire::Address> target;  ///< Missing while it is known only because it dialled us.
+  std::optional<wire::Identity> identity;
+  std::vector<Ip> ips;  ///< This and the port are where it listens, once it has told us.
+  std::uint16_t port = 0;
+  bool same_host = false;
+  bool joining = false;    ///< A link's handshake with it is under way.
+  bool greeted = false;    ///< The connector has made its one connection.
+  std::uint8_t links = 0;  ///< Those that both ends have and that are still to be tried.
+  std::string_view link;   ///< This and the reason outlive the channel.
+  std::string reason;
+  os::Time deadline = os::never;  ///< For a link's handshake, or for the receives of a peer that has closed.
+  std::uint64_t last_label = engine::Peer::no_label;  ///< Names it after the face has let go.
+  unsigned holds = 0;
+
+  static Record& of(const engine::Peer& peer) { return *static_cast<Record*>(peer.owner); }
+};
+
+class Directory {
+ public:
+  explicit Directory(engine::Engine& engine) : engine_(engine) {}
+
+  Record& add();
+  /// The living peer that an address names, new if need be. A peer that ended before anyone named it stands
+  /// for as long as messages from it wait.
+  Record& for_address(const wire::Address& address);
+  /// The peer at the other end of a new connection. Records that turn out to name it become its aliases.
+  Record& for_connection(const wireup::Connected& connected);
+  /// A keyed dial has learnt whom it reached.
+  void identify(Record& record, const wire::Identity& identity);
+  /// It has ended, so its identity and its addresses are free for a new peer.
+  void retire(Record& record);
+
+  [[nodiscard]] Record* find(std::uint64_t serial);
+  [[nodiscard]] Record* find(const wire::Identity& identity) const;
+  std::map<std::uint64_t, Record>& all() { return records_; }
+
+  /// Whether nothing can refer to it again.
+  [[nodiscard]] static bool forgettable(const Record& record);
+  void forget(Record& record);
+
+ private:
+  [[nodiscard]] bool listens_at(const Record& record, const wire::Address& keyed);
+  [[nodiscard]] bool is_own(const Ip& ip);
+  void make_alias(Record& alias, Record& actual);
+
+  engine::Engine& engine_;
+  std::map<std::uint64_t, Record> records_;
+  std::map<wire::Identity, Record*> living_;
+  std::map<wire::Identity, Record*> departed_;  ///< The last of each identity that has ended.
+  std::uint64_t serials_ = 0;
+  std::optional<std::vector<Ip>> own_ips_;
+  bool keyed_targets_ = false;
+};
+
+}  // namespace sennit::runtime

@@ -1,0 +1,131 @@
+#include "runtime/progress_thread.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+
+namespace sennit::runtime {
+namespace {
+
+using namespace std::chrono_literals;
+using Served = ProgressThread::Client::Served;
+
+/// Held bytes leave between these two times, unless the program polls first.
+constexpr auto shortest_hold = 250us;
+constexpr auto longest_hold = 700us;
+constexpr auto tick_period = 100ms;
+constexpr auto shortest_patience = 1ms;
+/// With automatic progress, the looks at a program that keeps polling grow this far apart.
+constexpr auto longest_automatic_patience = 8ms;
+
+/// In a build for finding races, the thread looks often, and stands in now and then for a program that polls.
+constexpr bool restless = SENNIT_RESTLESS;
+constexpr auto restless_patience = 200us;
+
+}  // namespace
+
+void ProgressThread::start(int greeter, int worker) {
+  // The program's signals are for its own threads.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int number = 0;
+  try {
+    thread_ = std::thread([this, greeter, worker] { run(greeter, worker); });
+  } catch (const std::exception&) {
+    number = EAGAIN;
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (number != 0) {
+    fail(Errc::exhausted,
+         "cannot start the endpoint's thread. Raise RLIMIT_NPROC (ulimit -u) or RLIMIT_AS (ulimit -v).");
+  }
+}
+
+void ProgressThread::stop() noexcept {
+  if (!thread_.joinable()) return;
+  stopping_.store(true);
+  signal_.raise();
+  thread_.join();
+}
+
+// An expiry costs the program's core tens of microseconds, so a program that keeps polling moves it ahead.
+void ProgressThread::set_timer() {
+  const os::Time now = os::now();
+  if (now + shortest_hold < expiry_) return;
+  expiry_ = now + longest_hold;
+  timer_.start(longest_hold);
+}
+
+void ProgressThread::serve(bool watch) {
+  state_ = client_.serve(signal_, watch, automatic_ && watch);
+  // What still waits, such as injected bytes behind a full ring, is best left to a wake-up.
+  if (state_ == Served::done && !watch && poll_is_wanted()) state_ = client_.serve(signal_, true, false);
+}
+
+void ProgressThread::run(int greeter, int worker) {
+  pthread_setname_np(pthread_self(), "sennit");
+  os::Time now = os::now();
+  os::Time greet_at = now;
+  os::Time tick_at = now + tick_period;
+  os::Time looked_at = now;
+  std::uint64_t polls_seen = 0;
+  std::chrono::milliseconds patience = shortest_patience;
+  while (!stopping_.load()) {
+    const bool watching = state_ == Served::watching;
+    const os::Time look_at = looked_at + (restless             ? restless_patience
+                                          : joining.load() > 0 ? shortest_patience
+                                          : automatic_         ? patience
+                                                               : tick_period);
+    std::array<pollfd, 4> ready{{{greeter, POLLIN},
+                                 {signal_.descriptor(), POLLIN},
+                                 {timer_.descriptor(), POLLIN},
+                                 {watching ? worker : -1, POLLIN}}};
+    os::sleep_on(ready, state_ == Served::busy ? now
+                        : watching             ? std::min(greet_at, wants_ticks.load() ? tick_at : os::never)
+                                               : std::min({greet_at, tick_at, look_at}));
+    now = os::now();
+    try {
+      if (ready[0].revents != 0 || now >= greet_at) greet_at = client_.greet(now);
+      if (ready[1].revents != 0) {
+        signal_.clear();
+        state_ = Served::done;
+        looked_at = now;
+        polls_seen = polls_.load();
+        // An expiry that came while we watched was passed over, and a standing request sets no new timer.
+        if (poll_is_wanted()) timer_.start(longest_hold);
+      }
+      const bool ticks = now >= tick_at;
+      if (ticks) {
+        client_.request_tick();
+        tick_at = now + tick_period;
+      }
+      const bool flushes = ready[2].revents != 0 && timer_.take_expiry() && poll_is_wanted();
+      bool stands_in =
+          state_ == Served::busy || (state_ == Served::watching && (ready[3].revents != 0 || ticks));
+      if (state_ == Served::done && now >= look_at && looked_at != now) {
+        const std::uint64_t polls = polls_.load();
+        const bool stalled = std::exchange(polls_seen, polls) == polls || (restless && polls % 3 == 0);
+        stands_in = stalled && sleepers.load() == 0;
+        patience = stands_in ? shortest_patience
+                             : std::min<std::chrono::milliseconds>(2 * patience, longest_automatic_patience);
+        looked_at = now;
+      }
+      if (stands_in) {
+        serve(true);
+      } else if (state_ == Served::done &&
+                 (flushes || (ticks && wants_ticks.load() && sleepers.load() > 0))) {
+        serve(false);
+      }
+    } catch (const std::exception&) {
+      // Only memory can have run out. The program's own calls report that, and this tries again.
+      state_ = Served::done;
+      greet_at = now + tick_period;
+      std::this_thread::sleep_for(shortest_patience);
+    }
+  }
+}
+
+}  // namespace sennit::runtime

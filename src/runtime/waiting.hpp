@@ -1,0 +1,108 @@
+// How a program's thread waits for one or more workers: spinning politely, then asleep.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "runtime/worker.hpp"
+
+namespace sennit::runtime {
+
+/// Gives the core away when polls find nothing and another thread wants it.
+class YieldPolicy {
+ public:
+  /// Call it outside every lock, after each poll. True if it yielded.
+  bool after_poll(bool worked) {
+    const unsigned idle = worked ? 0 : idle_.load(std::memory_order_relaxed) + 1;
+    idle_.store(idle, std::memory_order_relaxed);
+    if (idle < patience_.load(std::memory_order_relaxed)) [[likely]]
+      return false;
+    yield();
+    return true;
+  }
+
+  [[nodiscard]] bool crowded() const { return patience_.load(std::memory_order_relaxed) < most_patience / 8; }
+
+ private:
+  static constexpr unsigned most_patience = 1024;
+  void yield();
+
+  // Threads that share these may lose each other's updates, which is harmless.
+  std::atomic<unsigned> idle_{0};
+  std::atomic<unsigned> yields_{0};
+  std::atomic<unsigned> patience_{most_patience};
+};
+
+/// How long a wait spins before it sleeps. Where waking takes longer than that, two ends that answer each
+/// other would sleep at every turn for good, so a sleep that was soon over makes the next waits spin longer.
+class Spin {
+ public:
+  [[nodiscard]] std::chrono::nanoseconds time() const { return time_.load(std::memory_order_relaxed); }
+
+  /// `waited` counts from the start of the spinning.
+  void after_wake_up(std::chrono::nanoseconds waited) { set(waited < longest ? 2 * waited : time() / 2); }
+  void after_timeout() { set(time() / 2); }
+
+ private:
+  void set(std::chrono::nanoseconds time) {
+    time_.store(std::clamp(time, shortest, longest), std::memory_order_relaxed);
+  }
+
+  /// A sleep and a wake-up together cost about this much, on a good machine and on a busy virtual one.
+  static constexpr std::chrono::nanoseconds shortest = std::chrono::microseconds(20);
+  static constexpr std::chrono::nanoseconds longest = std::chrono::microseconds(250);
+
+  std::atomic<std::chrono::nanoseconds> time_{shortest};
+};
+
+/// The workers behind one thing that a program waits for, such as a completion queue.
+class WaitSet {
+ public:
+  /// `shared`: the program may use it from several threads at once. interrupt() is always safe.
+  explicit WaitSet(bool shared) : shared_(shared) {}
+
+  /// Held while the set of workers, or a face's list beside it, is used or changed.
+  [[nodiscard]] std::unique_lock<std::mutex> lock() {
+    return shared_ ? std::unique_lock(mutex_) : std::unique_lock<std::mutex>();
+  }
+  void add(Worker& worker);
+  void remove(Worker& worker);
+
+  /// Makes progress on every worker. It does not yield.
+  bool progress();
+
+  /// Makes progress until `ready()`, which is called outside every lock. False if the deadline came first.
+  /// With `interruptible` it also returns false after any sleep, so that the caller can look for signals.
+  bool wait(os::Time deadline, const std::function<bool()>& ready, bool interruptible = false);
+  /// Has every waiter look at its condition again, and makes descriptor() readable.
+  void interrupt();
+
+  /// A descriptor for the program's own event loop. It is made on first use.
+  int descriptor();
+  /// True if the program may now sleep on descriptor(); it must still check its condition after this.
+  bool try_arm();
+
+  YieldPolicy yield_policy;
+
+ private:
+  bool arm(const os::Signal& signal, std::vector<pollfd>& descriptors);
+  void sleep(os::Time deadline, const std::function<bool()>& ready);
+
+  struct Pollable {
+    os::Poller poller;
+    os::Signal signal;
+  };
+
+  const bool shared_;
+  std::mutex mutex_;
+  std::vector<Worker*> workers_;
+  Spin spin_;
+
+  std::mutex signals_mutex_;
+  std::atomic<unsigned> listening_{0};  ///< Sleepers, and the pollable descriptor.
+  std::list<os::Signal> sleeping_;
+  std::list<os::Signal> spare_;
+  std::unique_ptr<Pollable> pollable_;
+};
+
+}  // namespace sennit::runtime

@@ -1,0 +1,237 @@
+// One endpoint, whichever face it wears: an engine, its links, its peers and its background thread.
+#pragma once
+
+#include <memory>
+
+#include "runtime/biased_lock.hpp"
+#include "runtime/directory.hpp"
+#include "runtime/progress_thread.hpp"
+
+namespace sennit::runtime {
+
+/// Work of a face's own that belongs to progress, whichever thread makes it.
+class Assistant {
+ public:
+  /// Called under the lock at each poll while `wanted` is set. It may call the engine. True if it did
+  /// anything.
+  virtual bool assist() = 0;
+  bool wanted = false;
+
+ protected:
+  ~Assistant() = default;
+};
+
+struct WorkerOptions {
+  Settings settings;
+  /// Where to listen for peers that have the user's key. Without it, only the holders of the address get in.
+  std::optional<SocketAddress> chosen;
+  bool shared = false;     ///< The program may call from several threads at once.
+  bool automatic = false;  ///< Peers are served promptly while the program does not call.
+  bool devices = true;     ///< Buffers and regions may be device memory.
+  Assistant* assistant = nullptr;
+};
+
+class Worker final : transport::Host, engine::Environment, ProgressThread::Client {
+ public:
+  /// Closes it. In a forked child it does nothing, since all that the worker has is the parent's.
+  struct Closer {
+    void operator()(Worker* worker) const noexcept;
+  };
+  using Pointer = std::unique_ptr<Worker, Closer>;
+
+  /// The listener and the regions must outlive the worker.
+  static Pointer open(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions);
+
+  // Any thread may call these.
+
+  [[nodiscard]] const Settings& settings() const override { return settings_; }
+  [[nodiscard]] const wire::Address& address() const { return address_; }
+  /// Why there is no NIC link; empty if there is one.
+  [[nodiscard]] std::string_view without_nic() const { return ofi_ ? std::string_view() : ofi_remark_; }
+  /// Readable when an armed worker has work.
+  [[nodiscard]] int descriptor() const { return poller_.descriptor(); }
+  /// It belongs to the parent of this process, and must not be used.
+  [[nodiscard]] bool inherited() const { return generation_ != os::fork_generation(); }
+  BiasedLock& lock() { return lock_; }
+  /// Counts the threads that sleep on descriptor() and will make progress when woken.
+  std::atomic<unsigned>& sleepers() { return thread_.sleepers; }
+
+  /// A call of the program's that only makes progress or looks.
+  class Entry {
+   public:
+    explicit Entry(Worker& worker) : lock_(worker.lock_) { lock_.enter(); }
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry() { lock_.leave(); }
+
+   private:
+    BiasedLock& lock_;
+  };
+
+  /// A call of the program's that changes something, which those who sleep on the worker must then look at.
+  class Post : Entry {
+   public:
+    explicit Post(Worker& worker) : Entry(worker) {
+      worker.posted_ = true;
+      if (worker.armed_) [[unlikely]]
+        worker.wake_all();
+    }
+  };
+
+  /// Like Post, for a thread that the program has not put in order with its other calls.
+  class Visit : BiasedLock::Visit {
+   public:
+    explicit Visit(Worker& worker) : BiasedLock::Visit(worker.lock_) { worker.wake_all(); }
+  };
+
+  // These need one of the three above.
+
+  engine::Engine& engine() { return engine_; }
+
+  /// The peer stays until it is released as often as it was held. Holding sends nothing.
+  engine::Peer& hold(const wire::Address& address);
+  static void hold(const engine::Peer& peer) { ++Record::of(peer).holds; }
+  void release(const engine::Peer& peer);
+  std::map<std::uint64_t, Record>& records() { return directory_.all(); }
+  /// Only until the worker is closed.
+  [[nodiscard]] const wire::Identity& identity() const { return connector_.value().identity(); }
+
+  /// Has the next progress() ask the kernel too, which is how the death of a peer on this host shows.
+  void check_descriptors() { chores_.fetch_or(Chore::read_poller); }
+  /// What a Post does, for an Entry that has changed something after all.
+  void wake_all();
+
+  /// Sends and delivers what it can without waiting. True if anything happened.
+  bool progress() {
+    thread_.note_poll();
+    if (armed_ || chores_.load(std::memory_order_relaxed) != 0) [[unlikely]]
+      return progress_with_chores(false);
+    return poll();
+  }
+
+  /// progress() for a program that asks for `ready()`. If the program is known to wait for an answer to what
+  /// it has just posted, this polls for a moment longer: its own loop around this call would notice one
+  /// later.
+  template <typename Ready>
+  bool progress_towards(Ready ready) {
+    const bool posted = std::exchange(posted_, false);
+    if (watching_habit_) [[unlikely]] {
+      watching_habit_ = false;
+      program_waits_ = !posted;
+    }
+    bool worked = progress();
+    if (!posted || ready() || armed_) return worked;
+    // Now and then the program is left to show again what it does with an empty answer.
+    watching_habit_ = !program_waits_ || ++lingerings_ % 64 == 0;
+    os::Time deadline = os::never;
+    for (unsigned polls = 1; !watching_habit_; ++polls) {
+      thread_.note_poll();
+      worked |= poll();
+      if (ready()) break;
+      if (polls % 16 != 0) continue;
+      const os::Time now = os::now();
+      if (now >= deadline) break;
+      deadline = std::min(deadline, now + std::chrono::nanoseconds(1500));
+    }
+    return worked;
+  }
+
+  /// False if there is work now. Otherwise descriptor() turns readable or `signal` is raised when there is.
+  bool arm(const os::Signal& signal);
+  /// The signal is not raised any more.
+  void disarm(const os::Signal& signal);
+
+  /// Waits, within the close timeout, until what counts as sent has left, and ends every peer.
+  /// The worker is inert afterwards. It needs no entry, and nothing else may be using the worker.
+  void close() noexcept;
+
+ private:
+  Worker(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions);
+  ~Worker() = default;
+
+  enum Chore : unsigned { read_inbox = 1, read_poller = 2, tick = 4 };
+
+  bool poll() {
+    bool worked = false;
+    try {
+      // By index: a link may pass a connection on to one that was not in use.
+      for (std::size_t i = 0; i < active_count_; ++i) worked |= active_[i]->poll();
+    } catch (...) {
+      fail_all(current_error());
+    }
+    worked |= assist();
+    return engine_.progress() || worked;
+  }
+  bool assist() { return assistant_ != nullptr && assistant_->wanted && assistant_->assist(); }
+
+  // worker.cpp
+  void open_links();
+  bool progress_with_chores(bool in_background);
+  void disarm_links();
+  bool arm_links();
+  bool on_tick(os::Time now);
+  void fail_all(const Error& reason);
+  void linger();
+  os::Poller& poller() override { return poller_; }
+  void poll_soon() override { thread_.poll_soon(); }
+  void cancel_poll_soon() override { thread_.cancel_poll_soon(); }
+  os::Time greet(os::Time now) override;
+  void request_tick() override;
+  Served serve(const os::Signal& signal, bool watch, bool spin) override;
+
+  // worker_peers.cpp
+  void post(wireup::ConnectorEvent event);
+  bool read_events();
+  void on_event(const wireup::Identified& event);
+  void on_event(wireup::Connected& event);
+  void on_event(const wireup::DialFailed& event);
+  void on_event(wireup::StreamOffered& event);
+  void adopt(Record& record, transport::Connection connection);
+  void activate(transport::Link& link);
+  void set_joining(Record& record, bool joining);
+  void dial(engine::Peer& peer) override;
+  std::string name_of(const engine::Peer& peer) override;
+  void on_ended(engine::Peer& peer) override;
+  void on_channel(std::uint64_t serial, transport::Channel& channel) override;
+  void on_declined(transport::Connection connection) override;
+  void on_failed(std::uint64_t serial, const Error& reason) override;
+  bool tend_peers(os::Time now);
+  void note_statistics(const Record& record);
+
+  static constexpr std::size_t link_count = 4;
+
+  BiasedLock lock_;
+  bool armed_ = false;
+  bool posted_ = false;  ///< Since the last progress_towards(). The next three are what that has learnt.
+  bool watching_habit_ = false;
+  bool program_waits_ = false;
+  unsigned lingerings_ = 0;
+  std::atomic<unsigned> chores_{0};
+  std::size_t active_count_ = 0;
+  std::array<transport::Link*, link_count> active_{};  ///< The links that have had a connection.
+  Assistant* const assistant_;
+  engine::Engine engine_;
+
+  const Settings settings_;
+  const std::uint32_t generation_ = os::fork_generation();
+  os::Poller poller_;
+  os::Signal inbox_signal_;
+  Directory directory_;
+  std::unique_ptr<transport::Link> self_;
+  std::unique_ptr<transport::Link> shm_;
+  std::unique_ptr<transport::Link> ofi_;
+  std::unique_ptr<transport::Link> tcp_;
+  std::string ofi_remark_;  ///< Why there is no NIC link.
+  std::vector<const os::Signal*> waiters_;
+  std::vector<std::string> statistics_;
+  bool untidy_ = false;  ///< Some record has a deadline, or may be forgotten.
+  bool closed_ = false;
+
+  std::mutex inbox_mutex_;
+  std::vector<wireup::ConnectorEvent> inbox_;
+  std::optional<wireup::Connector> connector_;
+  wire::Address address_;
+  ProgressThread thread_;
+};
+
+}  // namespace sennit::runtime

@@ -1,0 +1,5 @@
+add_subdirectory(contract)
+add_subdirectory(self)
+add_subdirectory(shm)
+add_subdirectory(tcp)
+add_subdirectory(ofi)

@@ -1,0 +1,504 @@
+#include "transport/ofi/ofi_channel.hpp"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "os/socket.hpp"
+
+namespace sennit::transport::ofi {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Up to here a copy costs less than two registrations and the round trips of a pull.
+constexpr std::size_t eager_limit = 64 * KiB;
+/// The socket may outrun the last packets. This is how long after the latest one another is waited for.
+constexpr auto grace = 150ms;
+constexpr auto longest_silence = 1000ms;
+/// A peer that was stopped may answer before it has seen what reached it meanwhile, so one answer is too few.
+constexpr int stalled_answers_needed = 4;
+constexpr std::string_view cut_reason =
+    "the network to it is cut. If it is only slow, raise FI_SENNIT_PEER_TIMEOUT.";
+
+template <std::size_t size>
+std::string_view text_of(const std::array<char, size>& text) {
+  return {text.data(), strnlen(text.data(), size)};
+}
+
+/// Throws, saying why, unless `ours` can talk to what the bytes describe.
+Offer read_offer(Bytes bytes, const Offer& ours) {
+  Offer offer{.version = 0};
+  copy_bytes(&offer, bytes.data(), std::min(bytes.size(), sizeof offer));
+  if (offer.version != Offer::current_version) {
+    fail(Errc::version, "the two ends have versions {} and {} of the ofi link", ours.version, offer.version);
+  }
+  const auto sound = [](const Offer::Rail& rail) {
+    return rail.address.size <= rail.address.bytes.size() &&
+           rail.packet_size >= wire::guaranteed_body + packet_overhead;
+  };
+  if (offer.rail_count == 0 || offer.rail_count > max_rails || bytes.size() != offer.size() ||
+      !std::ranges::all_of(std::span(offer.rails).first(offer.rail_count), sound)) {
+    fail(Errc::protocol, "a description of NICs is malformed");
+  }
+  if (offer.family != ours.family) {
+    fail(Errc::unreachable, "one end has {} and the other {}", text_of(ours.family), text_of(offer.family));
+  }
+  if (offer.endpoint_type != ours.endpoint_type || offer.protocol != ours.protocol ||
+      offer.address_format != ours.address_format) {
+    fail(Errc::unreachable, "the two ends' {} providers differ in protocol or kind of address",
+         text_of(ours.family));
+  }
+  return offer;
+}
+
+/// The rails for packets: the nearest at each end that share a network, or else simply the nearest.
+std::pair<std::size_t, std::size_t> packet_rails(const Offer& leader, const Offer& follower) {
+  for (std::size_t first = 0; first < leader.rail_count; ++first) {
+    for (std::size_t second = 0; second < follower.rail_count; ++second) {
+      if (leader.rails[first].network == follower.rails[second].network) return {first, second};
+    }
+  }
+  return {0, 0};
+}
+
+Record decision(Record::Kind kind, Token token, std::string_view refusal) {
+  Record record{.kind = kind, .refused = !refusal.empty(), .token = token};
+  refusal.copy(record.reason.data(), record.reason.size());
+  return record;
+}
+
+}  // namespace
+
+OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
+    : common_(common),
+      connection_(std::move(connection)),
+      token_(token),
+      bulk_(common.nics, peer_, common.host.settings(), *this),
+      now_(os::now()),
+      deadline_(now_ + common.host.settings().connect_timeout / 2) {
+  try {
+    prepare();
+  } catch (const Error& error) {
+    refusal_ = error.what();
+  }
+  common_.host.poller().add(connection_.socket.get(), EPOLLIN, this);
+  watched_ = true;
+  write(decision(Record::Kind::hello, token_, refusal_));
+  wake();
+}
+
+OfiChannel::~OfiChannel() {
+  unwatch();
+  unlink();
+}
+
+void OfiChannel::prepare() {
+  const Offer& ours = common_.nics.offer();
+  peer_ = read_offer(connection_.peer_offer, ours);
+  std::size_t rail = 0;
+  if (connection_.leader) {
+    std::tie(rail, peer_rail_) = packet_rails(ours, peer_);
+  } else {
+    std::tie(peer_rail_, rail) = packet_rails(peer_, ours);
+  }
+  nic_ = &common_.nics[rail];
+  if (!nic_->rail.failure().empty()) throw Error(Errc::device, nic_->rail.failure());
+  if (!nic_->packets) nic_->packets = std::make_unique<PacketPool>(nic_->rail);
+  // The leader dials once it has the follower's token.
+  if (!connection_.leader)
+    open_flow(nic_->rail.route_table().answer(peer_.rails[peer_rail_].address, token_));
+}
+
+void OfiChannel::open_flow(RoutePointer route) {
+  const std::size_t size =
+      std::min<std::size_t>(nic_->rail.limits().packet, peer_.rails[peer_rail_].packet_size);
+  flow_.emplace(*nic_->packets, std::move(route), size / 8 * 8);
+}
+
+void OfiChannel::on_hello(const Record& record) try {
+  peer_greeted_ = true;
+  if (record.refused != 0) return refuse(text_of(record.reason));
+  if (!refusal_.empty()) return;
+  if (connection_.leader) {
+    open_flow(nic_->rail.route_table().dial(Traffic::packets, peer_.rails[peer_rail_].address, record.token));
+  }
+  flow_->begin(record.token);
+  if (!first_packet_.empty()) on_packet(first_packet_);
+} catch (const Error& error) {
+  refuse(error.what());
+}
+
+void OfiChannel::refuse(std::string_view reason) {
+  if (refusal_.empty()) refusal_ = reason.empty() ? "the peer gave no reason" : reason;
+}
+
+/// Each end writes two records and reads two, so a declined socket is left clean.
+bool OfiChannel::agree() {
+  read_socket();
+  // Nothing is read after the peer's verdict, so its end has to be asked for.
+  if (watched_ && peer_decided_ && !decided_ && os::hung_up(connection_.socket.get()))
+    lose_socket(Errc::peer_lost, "the peer closed its connection or died");
+  if (flow_ && peer_greeted_ && refusal_.empty()) flow_->service();
+  if (!decided_) {
+    if (flow_ && flow_->route().state == Route::State::broken) refuse(flow_->route().failure);
+    if (nic_ != nullptr && !nic_->rail.failure().empty()) refuse(nic_->rail.failure());
+    const auto timeout = common_.host.settings().connect_timeout / 2;
+    if (now_ >= deadline_) refuse(fmt::format("no packet came through in {}", format_duration(timeout)));
+    if (!refusal_.empty() || (peer_greeted_ && flow_->heard())) {
+      write(decision(Record::Kind::verdict, token_, refusal_));
+      decided_ = true;
+      deadline_ = now_ + common_.host.settings().connect_timeout;
+    }
+  } else if (!peer_decided_ && now_ >= deadline_) {
+    lose_socket(Errc::timed_out, "the peer did not say whether its NIC works");
+  }
+
+  if (socket_failure_) {
+    state_ = State::finished;
+    common_.host.on_failed(connection_.serial, *socket_failure_);
+  } else if (decided_ && peer_decided_) {
+    conclude();
+  }
+  return state_ != State::agreeing;
+}
+
+void OfiChannel::conclude() {
+  const std::string& family = common_.nics.family();
+  const std::string earlier = connection_.remarks.empty() ? "" : connection_.remarks + "; ";
+  if (!refusal_.empty()) {
+    const std::string reason =
+        fmt::format("the {} NIC{}{} cannot reach the peer: {}", family, nic_ != nullptr ? " " : "",
+                    nic_ != nullptr ? nic_->rail.name() : "", refusal_);
+    if (common_.host.settings().allows("tcp")) warn_once("ofi-peer", reason + ". Using TCP instead.");
+    connection_.remarks = earlier + reason;
+    unwatch();
+    state_ = State::finished;
+    common_.host.on_declined(std::move(connection_));
+    return;
+  }
+
+  const std::size_t stripes = std::min<std::size_t>(common_.nics.size(), peer_.rail_count);
+  traits_.link = "ofi";
+  traits_.reason = fmt::format("{}both ends have {}; using the NIC {}", earlier, family, nic_->rail.name());
+  if (nic_->rail.limits().read == 0) {
+    traits_.reason += ", which has no RMA, so bulk data is copied through packets";
+  } else if (stripes > 1) {
+    traits_.reason += fmt::format(", and up to {} NICs for bulk data", stripes);
+  }
+  traits_.max_body = flow_->max_body();
+  traits_.eager_limit = eager_limit;
+  state_ = State::open;
+  common_.host.on_channel(connection_.serial, *this);
+  flow_->release(*this);
+}
+
+void OfiChannel::on_ready(std::uint32_t) {
+  read_socket();
+  wake();
+}
+
+void OfiChannel::read_socket() {
+  // What follows the peer's verdict may belong to the next link.
+  while (watched_ && !(state_ == State::agreeing && peer_decided_)) {
+    const ssize_t size =
+        recv(connection_.socket.get(), reinterpret_cast<std::byte*>(&incoming_) + incoming_size_,
+             sizeof incoming_ - incoming_size_, MSG_DONTWAIT);
+    if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (size == 0) return lose_socket(Errc::peer_lost, "the peer closed its connection or died");
+    if (size < 0 && (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH))
+      return lose_socket(Errc::peer_lost, cut_reason);
+    if (size < 0) return lose_socket(Errc::peer_lost, os::system_error("hear from the peer", errno).what());
+    incoming_size_ = (incoming_size_ + size) % sizeof incoming_;
+    if (incoming_size_ == 0) on_record(incoming_);
+  }
+}
+
+void OfiChannel::on_record(const Record& record) {
+  const bool agreeing = state_ == State::agreeing;
+  if (agreeing && !peer_greeted_ && record.kind == Record::Kind::hello) {
+    on_hello(record);
+  } else if (agreeing && peer_greeted_ && record.kind == Record::Kind::verdict) {
+    peer_decided_ = true;
+    if (record.refused != 0) refuse(text_of(record.reason));
+  } else if (!agreeing && record.kind == Record::Kind::query) {
+    status_due_ = true;
+  } else if (!agreeing && record.kind == Record::Kind::status) {
+    on_status(record);
+  } else if (!agreeing && record.kind == Record::Kind::farewell) {
+    farewell_ = record.count;
+    end(Errc::peer_lost, "the peer closed its endpoint");
+  } else {
+    lose_socket(Errc::protocol, "the peer sent a record that the ofi link does not expect");
+  }
+}
+
+void OfiChannel::write(const Record& record) {
+  // Only a few records are ever unread, so the socket always has room. If it has ended, reading finds that
+  // out, after the records that came before.
+  const ssize_t size = send(connection_.socket.get(), &record, sizeof record, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (size != sizeof record && (size >= 0 || errno == EAGAIN)) {
+    lose_socket(Errc::protocol, "the peer does not read its connection");
+  }
+}
+
+void OfiChannel::lose_socket(Errc code, std::string_view reason) {
+  if (!socket_failure_) socket_failure_.emplace(code, std::string(reason));
+  unwatch();
+  end(code, reason);
+  deadline_ = os::now() + grace;
+}
+
+void OfiChannel::unwatch() {
+  if (std::exchange(watched_, false)) common_.host.poller().remove(connection_.socket.get(), this);
+}
+
+void OfiChannel::on_packet(Bytes packet) {
+  if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]] {
+    if (!flow_) first_packet_.assign(packet.begin(), packet.end());
+    return;
+  }
+  if (!flow_->receive(packet, state_ == State::agreeing ? nullptr : this)) break_off("a packet out of turn");
+  if (state_ != State::open || flow_->needs_service()) wait_for_poll();
+}
+
+void OfiChannel::on_frames(Bytes frames) {
+  while (!frames.empty() && (state_ == State::open || state_ == State::ending) && !broken_off_) {
+    if (frames.size() < sizeof(wire::Header)) return break_off("a cut frame");
+    const auto header = load<wire::Header>(frames.data());
+    const std::size_t size = sizeof header + round_up(header.size, 8);
+    if (size > frames.size()) return break_off("a cut frame");
+    const std::byte* body = frames.data() + sizeof header;
+    frames = frames.subspan(size);
+    if (header.type == wire::Type::payload) {
+      receiver_->on_payload({body, header.size});
+    } else if (header.type < wire::Type::first_private) [[likely]] {
+      receiver_->on_frame(header, body);
+    } else {
+      on_notice(header, body);
+    }
+  }
+}
+
+void OfiChannel::on_notice(wire::Header header, const std::byte* body) {
+  if (header.type == notice::finished && header.size == sizeof(TicketHead)) {
+    common_.exposures.on_finished(load<TicketHead>(body));
+  } else if (header.type < notice::finished && header.size == sizeof(Introduction)) {
+    bulk_.on_introduction(header.type, load<Introduction>(body));
+  } else {
+    break_off("an unknown frame");
+  }
+}
+
+void OfiChannel::notify(wire::Type type, Bytes body) {
+  std::byte* room = notices_.empty() ? flow_->reserve(body.size()) : nullptr;
+  if (room != nullptr) {
+    copy_bytes(room, body.data(), body.size());
+    flow_->commit({static_cast<std::uint32_t>(body.size()), type});
+  } else {
+    notices_.push_back({type, {body.begin(), body.end()}});
+  }
+  wake();
+}
+
+void OfiChannel::send_notices() {
+  for (; !notices_.empty(); notices_.pop_front()) {
+    const Notice& notice = notices_.front();
+    std::byte* room = flow_->reserve(notice.body.size());
+    if (room == nullptr) return;
+    copy_bytes(room, notice.body.data(), notice.body.size());
+    flow_->commit({static_cast<std::uint32_t>(notice.body.size()), notice.type});
+  }
+}
+
+std::byte* OfiChannel::reserve(std::size_t size) {
+  std::byte* body = flow_->reserve(size);
+  if (body == nullptr) wake();
+  return body;
+}
+
+void OfiChannel::commit(wire::Header header, bool more) {
+  flow_->commit(header);
+  if (more || !flow_->flush()) wake();
+}
+
+std::size_t OfiChannel::write_payload(memory::Segments segments, bool more) {
+  const std::size_t total = memory::total_size(segments);
+  memory::Cursor cursor(segments, total);
+  while (cursor.left() > 0) {
+    // Payload may be cut anywhere, so it first fills the packet that holds its frame.
+    const std::size_t room = flow_->room();
+    const std::size_t piece = std::min(cursor.left(), room > 0 ? room : traits_.max_body);
+    std::byte* body = reserve(piece);
+    if (body == nullptr) return total - cursor.left();
+    cursor.gather(body, piece);
+    flow_->commit({static_cast<std::uint32_t>(piece), wire::Type::payload});
+  }
+  if (more || !flow_->flush()) wake();
+  return total;
+}
+
+std::optional<transport::ExposureId> OfiChannel::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
+  return common_.exposures.expose(buffer, ticket);
+}
+
+void OfiChannel::withdraw(transport::ExposureId exposure) { common_.exposures.withdraw(exposure); }
+
+bool OfiChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) {
+  if (state_ != State::open || !bulk_.pull(pull, ticket, into)) return false;
+  wake();
+  return true;
+}
+
+void OfiChannel::abandon(transport::PullId pull) {
+  bulk_.abandon(pull);
+  wake();  // Waiting for its reads may have reaped others' completions.
+}
+
+std::size_t OfiChannel::undelivered() {
+  if (state_ != State::open) return 0;
+  const std::size_t bytes = flow_->unconfirmed();
+  if (flow_->needs_service() && !linked()) wake();
+  return bytes;
+}
+
+void OfiChannel::close() {
+  bulk_.abandon_all();
+  notices_.clear();
+  if (state_ == State::open) {
+    flow_->flush();
+    write({.kind = Record::Kind::farewell, .count = flow_->committed()});
+    state_ = State::lingering;
+    deadline_ = os::now() + common_.host.settings().close_timeout;
+  } else {
+    state_ = State::finished;
+  }
+  wake();
+}
+
+void OfiChannel::end(Errc code, std::string_view reason) {
+  if (state_ != State::open) return;
+  state_ = State::ending;
+  reason_.emplace(code, std::string(reason));
+  deadline_ = os::now() + (farewell_ ? common_.host.settings().close_timeout : grace);
+}
+
+void OfiChannel::break_off(std::string_view what) {
+  broken_off_ = true;
+  const std::string reason = fmt::format("the peer's NIC sent {}", what);
+  if (state_ == State::agreeing) return lose_socket(Errc::protocol, reason);
+  end(Errc::protocol, reason);
+}
+
+bool OfiChannel::serve() {
+  bool worked = false;
+  if (state_ == State::agreeing) {
+    worked = agree();
+    if (state_ == State::agreeing) return false;
+  }
+  for (int budget = 32; budget > 0 && state_ == State::open && bulk_.busy() && bulk_.advance(*receiver_);
+       --budget) {
+    worked = true;
+  }
+  const bool sending = state_ == State::open || state_ == State::ending || state_ == State::lingering;
+  if (sending) {
+    if (!notices_.empty()) send_notices();
+    if (state_ == State::lingering) flow_->unconfirmed();
+    worked = flow_->service() || worked;
+    if (flow_->holds_frames()) common_.host.poll_soon();
+    if (std::exchange(status_due_, false)) {
+      write({.kind = Record::Kind::status, .count = flow_->arrived(), .limit = flow_->grant()});
+    }
+  }
+  if (state_ != State::open) worked = settle() || worked;
+  if (state_ == State::open && !bulk_.busy() && notices_.empty() && !flow_->needs_service()) unlink();
+  return worked;
+}
+
+/// Takes the last step of ending or lingering, if its time has come.
+bool OfiChannel::settle() {
+  const bool late = now_ >= deadline_ || broken_off_;
+  if (state_ == State::ending && (late || farewell_ == flow_->arrived())) {
+    state_ = State::finished;
+    bulk_.abandon_all();
+    receiver_->on_closed(*reason_);
+    return true;
+  }
+  if (state_ == State::lingering && (late || socket_failure_ || farewell_ || flow_->unconfirmed() == 0 ||
+                                     flow_->route().state == Route::State::broken)) {
+    state_ = State::finished;
+    return true;
+  }
+  return false;
+}
+
+void OfiChannel::tick(os::Time now) {
+  now_ = now;
+  if (state_ == State::open) {
+    bulk_.tick(now);
+    // The kernel does not probe while a query is in flight. It probes once a second at most.
+    const auto timeout = std::max(common_.host.settings().peer_timeout, 2000ms);
+    if (query_sent_ && os::silence(connection_.socket.get()) + 2 * grace >= timeout)
+      lose_socket(Errc::peer_lost, cut_reason);
+    watch_packets(now);
+  } else if (state_ == State::ending && flow_->arrived() != last_arrived_) {
+    deadline_ = std::max(deadline_, now + grace);
+  }
+  if (flow_) last_arrived_ = flow_->arrived();
+  if (state_ != State::open || bulk_.busy() || flow_->needs_service()) wake();
+}
+
+/// A peer that computes takes no packets, so silence on the NIC proves nothing. Only a peer that keeps
+/// answering over the socket that the packets have not come shows that they are lost.
+void OfiChannel::watch_packets(os::Time now) {
+  const std::string& failure = nic_->rail.failure().empty() ? flow_->route().failure : nic_->rail.failure();
+  if (!failure.empty()) {
+    return end(nic_->rail.failure().empty() ? Errc::peer_lost : Errc::device,
+               fmt::format("the NIC {} lost the peer ({})", nic_->rail.name(), failure));
+  }
+  if (flow_->acknowledged() == flow_->committed() || flow_->acknowledged() != last_acknowledged_) {
+    last_acknowledged_ = flow_->acknowledged();
+    unconfirmed_since_ = stalled_since_ = os::never;
+    stalled_answers_ = 0;
+    return;
+  }
+  unconfirmed_since_ = std::min(unconfirmed_since_, now);
+  const auto silence = std::min(longest_silence, common_.host.settings().peer_timeout / 8);
+  if (!query_sent_ && now - unconfirmed_since_ >= silence) {
+    write({.kind = Record::Kind::query});
+    query_sent_ = true;
+    unconfirmed_since_ = now;
+  }
+}
+
+void OfiChannel::on_status(const Record& record) {
+  query_sent_ = false;
+  if (!flow_->acknowledge(record.count, record.limit)) {
+    return lose_socket(Errc::protocol, "the peer confirmed packets that were never sent");
+  }
+  if (flow_->acknowledged() != last_acknowledged_ || flow_->acknowledged() == flow_->committed()) return;
+  stalled_since_ = std::min(stalled_since_, now_);
+  const auto timeout = common_.host.settings().peer_timeout;
+  if (++stalled_answers_ >= stalled_answers_needed && now_ - stalled_since_ >= timeout) {
+    end(Errc::peer_lost,
+        fmt::format("the peer is alive, but the NIC {} has delivered nothing to it for {}. Check "
+                    "the network, or leave the NICs out with FI_SENNIT_LINKS=shm,tcp",
+                    nic_->rail.name(), format_duration(timeout)));
+  }
+}
+
+void OfiChannel::wait_for_poll() {
+  if (!linked()) common_.waiting.push_back(*this);
+}
+
+void OfiChannel::wake() {
+  wait_for_poll();
+  common_.news = true;
+  common_.host.poll_soon();
+}
+
+}  // namespace sennit::transport::ofi

@@ -1,0 +1,220 @@
+// One NIC, opened through its own libfabric provider. It hides how providers differ, going by what each
+// reports: the rest of the link sees routes, regions and operations.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/list.hpp"
+#include "memory/placement.hpp"
+#include "transport/ofi/format.hpp"
+#include "transport/ofi/library.hpp"
+
+namespace sennit::transport::ofi {
+
+class Rail;
+class Route;
+
+/// Something posted to the NIC. The provider may write to the context until the operation ends.
+struct Operation : fi_context2, ListHook<Route> {
+  class Owner {
+   public:
+    /// Called from wherever the rail is reaped, so it only takes note: it calls neither rail nor engine.
+    virtual void on_done(Operation& operation, std::size_t received, int error) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  Owner* owner = nullptr;
+  Route* route = nullptr;  ///< Null for a receive.
+};
+
+/// The way to one endpoint of a peer: a connection, or an entry in an address vector.
+class Route {
+ public:
+  enum class State : std::uint8_t { opening, open, broken };
+
+  explicit Route(Rail& owner) : rail(owner) {}
+  virtual ~Route() = default;
+
+  /// The peer has called RouteTable::answer, so a dialled route may connect.
+  virtual void start() {}
+  /// Breaks the route and ends its operations, which then touch no memory. Where dialled routes for reads
+  /// share an endpoint, it breaks them all.
+  virtual void stop() = 0;
+  /// Nobody will post to it again.
+  virtual void hang_up() {}
+
+  /// Keeps the first reason.
+  void mark_broken(std::string_view reason);
+  void track(Operation& operation) {
+    operation.route = this;
+    posted.push_back(operation);
+  }
+
+  Rail& rail;
+  fid_ep* endpoint = nullptr;
+  fi_addr_t address = FI_ADDR_UNSPEC;
+  State state = State::opening;
+  bool stopped = false;     ///< It was broken by this end.
+  bool proven = false;      ///< A read has come through.
+  std::uint32_t reads = 0;  ///< Among `posted`.
+  std::string failure;
+  List<Operation, Route> posted;
+
+ protected:
+  void mark_stopped();
+  /// After the endpoint is closed: ends the operations that the provider dropped without a completion.
+  void cancel_posted();
+};
+
+/// A route outlives its user until its operations have ended.
+struct Retire {
+  void operator()(Route* route) const;
+};
+using RoutePointer = std::unique_ptr<Route, Retire>;
+
+/// Reads never share a connection with packets, since a refused read ends the connection that it came over.
+enum class Traffic : std::uint8_t { packets, reads };
+
+enum class Access : std::uint8_t {
+  packets,  ///< Sent from and received into.
+  source,   ///< Read by peers.
+  sink,     ///< Filled by our reads.
+};
+
+/// Registered memory.
+class Region : public ListHook<> {
+ public:
+  Region(Owned<fid_mr> registration, const void* start, bool virtual_addresses);
+  ~Region() { unlink(); }
+
+  /// False once the endpoint that it was bound to has closed.
+  [[nodiscard]] bool usable() const { return registration_ != nullptr; }
+  void close() { registration_.reset(); }
+
+  [[nodiscard]] void* descriptor() const { return descriptor_; }
+  [[nodiscard]] Place place(const void* address) const {
+    return {reinterpret_cast<std::uintptr_t>(address) - origin_, key_};
+  }
+
+ private:
+  Owned<fid_mr> registration_;
+  void* descriptor_;
+  std::uint64_t key_;
+  std::uintptr_t origin_;
+};
+
+/// A rail's endpoints, and how routes are made from them. Calls throw when the provider refuses.
+class RouteTable {
+ public:
+  virtual ~RouteTable() = default;
+
+  /// Where receives are posted.
+  virtual fid_ep* inbox() = 0;
+  /// The endpoint to ask about limits; null if there is none before the first route.
+  virtual fid_ep* sample() = 0;
+  /// What peers must be told about where that traffic comes from. All traffic goes to the one for packets.
+  virtual Address address(Traffic traffic) = 0;
+
+  // One end dials and the other answers, with the same token.
+  virtual RoutePointer dial(Traffic traffic, const Address& peer, Token token) = 0;
+  virtual RoutePointer answer(const Address& peer, Token token) = 0;
+
+  /// For FI_MR_ENDPOINT: the endpoint to bind a region to, and the list of those to close before it.
+  struct Binding {
+    fid_ep* endpoint = nullptr;
+    List<Region>* regions = nullptr;
+  };
+  virtual Binding binding(Access) { return {}; }
+
+  /// Handles connection events. True if there was one.
+  virtual bool poll() { return false; }
+
+  /// Routes wait for events that only poll() brings.
+  bool connecting = false;
+};
+
+std::unique_ptr<RouteTable> make_connectionless(Rail& rail);
+std::unique_ptr<RouteTable> make_connected(Rail& rail);
+
+/// The name of an endpoint, or an error.
+Address address_of(fid* endpoint);
+
+class Rail {
+ public:
+  struct Limits {
+    std::size_t packet = 0;
+    std::size_t inject = 0;
+    std::size_t read = 0;  ///< 0 if the NIC has no RMA.
+    std::size_t receives = 0;
+    bool device = false;  ///< It may be able to reach device memory.
+  };
+  /// The completion queue has room for this many of each at once.
+  static constexpr std::size_t max_receives = 256;
+  static constexpr std::size_t max_sends = 1024;
+  static constexpr std::size_t max_reads = 256;
+
+  /// Throws, naming the call that failed.
+  explicit Rail(Info info);
+  ~Rail();
+
+  /// Closes every endpoint, so that the NIC touches no memory. Routes must be gone; regions may follow.
+  void shut();
+
+  [[nodiscard]] fi_info& info() const { return *info_; }
+  [[nodiscard]] const char* name() const { return info_->domain_attr->name; }
+  [[nodiscard]] const Limits& limits() const { return limits_; }
+  [[nodiscard]] fid_fabric* fabric() const { return fabric_.get(); }
+  [[nodiscard]] fid_domain* domain() const { return domain_.get(); }
+  [[nodiscard]] fid_cq* queue() const { return queue_.get(); }
+  [[nodiscard]] RouteTable& route_table() const { return *route_table_; }
+  /// Not empty once the NIC has failed as a whole.
+  [[nodiscard]] const std::string& failure() const { return failure_; }
+
+  /// Sets what Sennit wants of an endpoint that is not yet enabled.
+  void configure(fid_ep* endpoint);
+
+  /// Whether host memory must be registered before our reads fill it.
+  [[nodiscard]] bool registers_sinks() const { return has(FI_MR_LOCAL); }
+  /// Throws if the NIC cannot reach that memory. `placement` is null for host memory.
+  std::unique_ptr<Region> enrol(MutableBytes memory, Access access,
+                                const memory::Placement* placement = nullptr);
+
+  /// Hands a batch of completions to their owners. True if there was any.
+  bool reap();
+  void retire(Route* route);
+  /// Frees the retired routes whose operations have ended.
+  void sweep();
+
+  /// Negative if the provider has nothing to sleep on.
+  [[nodiscard]] int wait_descriptor() const { return wait_descriptor_; }
+  /// 0 if the descriptor will signal the next completion, -FI_EAGAIN if there is work now, or an error.
+  int try_wait();
+
+ private:
+  [[nodiscard]] bool has(int mode) const { return (info_->domain_attr->mr_mode & mode) != 0; }
+  void open_queue();
+  void find_limits();
+  bool reap_error();
+  Owned<fid_mr> register_memory(MutableBytes memory, Access access, const memory::Placement* placement);
+  int register_with_key(fi_mr_attr& attributes, std::uint64_t flags, fid_mr*& registration);
+
+  Info info_;
+  Owned<fid_fabric> fabric_;
+  Owned<fid_domain> domain_;
+  Owned<fid_cq> queue_;
+  std::unique_ptr<RouteTable> route_table_;
+  std::vector<std::unique_ptr<Route>> retired_;
+  Limits limits_;
+  int wait_descriptor_ = -1;
+  std::uint64_t last_key_;
+  std::uint64_t key_step_;
+  std::string failure_;
+};
+
+std::uint64_t random_word();
+
+}  // namespace sennit::transport::ofi

@@ -1,0 +1,284 @@
+// The two kinds of lower endpoint: connectionless (FI_EP_RDM) and connected (FI_EP_MSG).
+#include <cstdlib>
+#include <map>
+#include <new>
+
+#include "base/error.hpp"
+#include "transport/ofi/rail.hpp"
+
+namespace sennit::transport::ofi {
+namespace {
+
+Owned<fid_ep> open_endpoint(Rail& rail, fi_info& info, fid* first, fid* second) {
+  auto endpoint = open_object<fid_ep>(
+      "fi_endpoint", [&](fid_ep** opened) { return fi_endpoint(rail.domain(), &info, opened, nullptr); });
+  rail.configure(endpoint.get());
+  check("fi_ep_bind", fi_ep_bind(endpoint.get(), first, 0));
+  if (second != nullptr) check("fi_ep_bind", fi_ep_bind(endpoint.get(), second, 0));
+  check("fi_ep_bind", fi_ep_bind(endpoint.get(), &rail.queue()->fid, FI_TRANSMIT | FI_RECV));
+  check("fi_enable", fi_enable(endpoint.get()));
+  return endpoint;
+}
+
+class Entry;
+
+/// A connectionless endpoint with an address vector of its own, since some providers cannot share one.
+struct Port {
+  struct Peer {
+    fi_addr_t address = FI_ADDR_NOTAVAIL;
+    std::size_t routes = 0;
+  };
+
+  explicit Port(Rail& rail) {
+    fi_av_attr attributes{};
+    attributes.type = rail.info().domain_attr->av_type;
+    vector = open_object<fid_av>("fi_av_open", [&](fid_av** opened) {
+      return fi_av_open(rail.domain(), &attributes, opened, nullptr);
+    });
+    endpoint = open_endpoint(rail, rail.info(), &vector->fid, nullptr);
+    address = address_of(&endpoint->fid);
+  }
+  ~Port() { close(); }
+
+  void close() {
+    while (Region* region = regions.pop_front()) region->close();
+    endpoint.reset();
+    vector.reset();
+  }
+
+  Owned<fid_av> vector;
+  Owned<fid_ep> endpoint;
+  Address address;
+  std::map<Address, Peer> peers;
+  List<Entry> routes;
+  List<Region> regions;
+};
+
+class Entry final : public Route, public ListHook<> {
+ public:
+  Entry(Rail& owner, std::shared_ptr<Port> port, const Address& peer) : Route(owner), port_(std::move(port)) {
+    peer_ = port_->peers.try_emplace(peer).first;
+    Port::Peer& known = peer_->second;
+    if (known.routes == 0) {
+      const int count = fi_av_insert(port_->vector.get(), peer.bytes.data(), 1, &known.address, 0, nullptr);
+      if (count != 1) {
+        port_->peers.erase(peer_);
+        check("fi_av_insert", count < 0 ? count : -FI_EADDRNOTAVAIL);
+      }
+    }
+    ++peer_->second.routes;
+    port_->routes.push_back(*this);
+    endpoint = port_->endpoint.get();
+    address = peer_->second.address;
+    state = State::open;
+  }
+
+  ~Entry() override {
+    unlink();
+    if (--peer_->second.routes > 0) return;
+    if (port_->vector) fi_av_remove(port_->vector.get(), &address, 1, 0);
+    port_->peers.erase(peer_);
+  }
+
+  void stop() override {
+    port_->close();
+    port_->routes.for_each([](Entry& route) { route.mark_stopped(); });
+    port_->routes.for_each([](Entry& route) { route.cancel_posted(); });
+  }
+
+ private:
+  std::shared_ptr<Port> port_;
+  std::map<Address, Port::Peer>::iterator peer_;
+};
+
+/// Our reads leave from a second endpoint. No provider cancels a read, so closing the endpoint is the only
+/// certain way to end one, and this way that costs no peer its packets.
+class Connectionless final : public RouteTable {
+ public:
+  explicit Connectionless(Rail& rail) : rail_(rail), main_(std::make_shared<Port>(rail)) {}
+
+  fid_ep* inbox() override { return main_->endpoint.get(); }
+  fid_ep* sample() override { return inbox(); }
+  Address address(Traffic traffic) override { return port(traffic)->address; }
+
+  RoutePointer dial(Traffic traffic, const Address& peer, Token) override {
+    return RoutePointer(new Entry(rail_, port(traffic), peer));
+  }
+  RoutePointer answer(const Address& peer, Token token) override {
+    return dial(Traffic::packets, peer, token);
+  }
+
+  Binding binding(Access access) override {
+    Port& owner = *port(access == Access::sink ? Traffic::reads : Traffic::packets);
+    return {owner.endpoint.get(), &owner.regions};
+  }
+
+ private:
+  const std::shared_ptr<Port>& port(Traffic traffic) {
+    if (traffic == Traffic::packets) return main_;
+    if (!reader_ || !reader_->endpoint) reader_ = std::make_shared<Port>(rail_);
+    return reader_;
+  }
+
+  Rail& rail_;
+  std::shared_ptr<Port> main_;
+  std::shared_ptr<Port> reader_;
+};
+
+class Connected;
+
+class Wire final : public Route, public ListHook<> {
+ public:
+  Wire(Rail& owner, Connected& route_table, Token token, bool dials)
+      : Route(owner), token(token), dials(dials), route_table_(route_table) {}
+  ~Wire() override { unlink(); }
+
+  void start() override;
+  void stop() override {
+    mark_stopped();
+    connection.reset();
+    cancel_posted();
+  }
+  void hang_up() override { stop(); }
+
+  const Token token;
+  const bool dials;
+  Address peer;
+  Owned<fid_ep> connection;
+
+ private:
+  Connected& route_table_;
+};
+
+/// Every connection takes its receives from one shared queue, so memory does not grow with the peers.
+class Connected final : public RouteTable {
+ public:
+  explicit Connected(Rail& rail) : rail_(rail) {
+    fi_eq_attr attributes{};
+    attributes.wait_obj = FI_WAIT_UNSPEC;
+    events_ = open_object<fid_eq>("fi_eq_open", [&](fid_eq** opened) {
+      return fi_eq_open(rail.fabric(), &attributes, opened, nullptr);
+    });
+    inbox_ = open_object<fid_ep>("fi_srx_context", [&](fid_ep** opened) {
+      return fi_srx_context(rail.domain(), rail.info().rx_attr, opened, nullptr);
+    });
+    listener_ = open_object<fid_pep>("fi_passive_ep", [&](fid_pep** opened) {
+      return fi_passive_ep(rail.fabric(), &rail.info(), opened, nullptr);
+    });
+    check("fi_pep_bind", fi_pep_bind(listener_.get(), &events_->fid, 0));
+    check("fi_listen", fi_listen(listener_.get()));
+    address_ = address_of(&listener_->fid);
+  }
+
+  fid_ep* inbox() override { return inbox_.get(); }
+  fid_ep* sample() override { return nullptr; }
+  Address address(Traffic) override { return address_; }
+
+  RoutePointer dial(Traffic, const Address& peer, Token token) override { return add(peer, token, true); }
+  RoutePointer answer(const Address& peer, Token token) override { return add(peer, token, false); }
+
+  bool poll() override {
+    bool any = false;
+    while (next_event()) any = true;
+    connecting = find([](const Wire& wire) { return wire.state == Route::State::opening; }) != nullptr;
+    return any;
+  }
+
+  void connect(Wire& wire) {
+    const Info info = duplicate(&rail_.info());
+    std::free(info->dest_addr);
+    info->dest_addr = std::calloc(1, wire.peer.bytes.size());
+    if (info->dest_addr == nullptr) throw std::bad_alloc();
+    std::memcpy(info->dest_addr, wire.peer.bytes.data(), wire.peer.bytes.size());
+    info->dest_addrlen = wire.peer.size;
+    open(wire, *info);
+    check("fi_connect", fi_connect(wire.endpoint, info->dest_addr, &wire.token, sizeof wire.token));
+  }
+
+ private:
+  RoutePointer add(const Address& peer, Token token, bool dials) {
+    auto* wire = new Wire(rail_, *this, token, dials);
+    wire->peer = peer;
+    wires_.push_back(*wire);
+    connecting = true;
+    return RoutePointer(wire);
+  }
+
+  template <typename Test>
+  Wire* find(Test&& test) const {
+    Wire* wire = wires_.front();
+    while (wire != nullptr && !test(*wire)) wire = wires_.after(*wire);
+    return wire;
+  }
+
+  /// An event may be of an endpoint that has closed since, so its pointer is only compared.
+  Wire* owner_of(const fid* endpoint) const {
+    return find([&](const Wire& wire) { return wire.connection && &wire.connection->fid == endpoint; });
+  }
+
+  void open(Wire& wire, fi_info& info) {
+    info.ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+    wire.connection = open_endpoint(rail_, info, &events_->fid, &inbox_->fid);
+    wire.endpoint = wire.connection.get();
+  }
+
+  bool next_event() {
+    alignas(fi_eq_cm_entry) std::array<std::byte, sizeof(fi_eq_cm_entry) + 256> buffer{};
+    std::uint32_t event = 0;
+    const ssize_t size = fi_eq_read(events_.get(), &event, buffer.data(), buffer.size(), 0);
+    if (size == -FI_EAVAIL) {
+      newer::Padded<fi_eq_err_entry> error{};
+      if (fi_eq_readerr(events_.get(), &error, 0) <= 0) return false;
+      if (Wire* wire = owner_of(error.fid))
+        wire->mark_broken(fmt::format("connecting: {}", explain(error.err)));
+      return true;
+    }
+    if (size <= 0) return false;
+    const auto* entry = reinterpret_cast<const fi_eq_cm_entry*>(buffer.data());
+    if (event == FI_CONNREQ) {
+      accept(Info(entry->info), load<Token>(buffer.data() + sizeof *entry));
+    } else if (Wire* wire = owner_of(entry->fid)) {
+      if (event == FI_SHUTDOWN) wire->mark_broken("the connection ended");
+      if (event == FI_CONNECTED && wire->state == Route::State::opening) wire->state = Route::State::open;
+    }
+    return true;
+  }
+
+  /// Only a peer that was told the token, over the authenticated socket, is let in.
+  void accept(const Info& request, Token token) {
+    Wire* wire = find([&](const Wire& candidate) {
+      return !candidate.dials && candidate.token == token && !candidate.connection &&
+             candidate.state == Route::State::opening;
+    });
+    if (wire == nullptr) {
+      fi_reject(listener_.get(), request->handle, nullptr, 0);
+      return;
+    }
+    try {
+      open(*wire, *request);
+      check("fi_accept", fi_accept(wire->endpoint, nullptr, 0));
+    } catch (const Error& error) {
+      wire->mark_broken(error.what());
+    }
+  }
+
+  Rail& rail_;
+  Owned<fid_eq> events_;
+  Owned<fid_ep> inbox_;
+  Owned<fid_pep> listener_;
+  Address address_;
+  List<Wire> wires_;
+};
+
+void Wire::start() try {
+  if (dials && !connection && state == State::opening) route_table_.connect(*this);
+} catch (const Error& error) {
+  mark_broken(error.what());
+}
+
+}  // namespace
+
+std::unique_ptr<RouteTable> make_connectionless(Rail& rail) { return std::make_unique<Connectionless>(rail); }
+std::unique_ptr<RouteTable> make_connected(Rail& rail) { return std::make_unique<Connected>(rail); }
+
+}  // namespace sennit::transport::ofi

@@ -1,0 +1,157 @@
+// A ring of frames with one writer and one reader. Neither trusts what the other keeps in shared memory.
+#pragma once
+
+#include "transport/shm/layout.hpp"
+
+namespace sennit::transport::shm {
+
+/// One side's position in a ring.
+class Ring {
+ public:
+  Ring(std::byte* memory, Geometry geometry)
+      : control_(reinterpret_cast<Control*>(memory)),
+        slots_(reinterpret_cast<Slot*>(memory + Geometry::slots_offset)),
+        data_(memory + geometry.data_offset()),
+        geometry_(geometry) {}
+
+  [[nodiscard]] Control& control() const { return *control_; }
+  [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+  /// How many bytes of the ring have been passed, slots included.
+  [[nodiscard]] std::uint64_t volume() const { return bytes_ + frames_ * sizeof(Slot); }
+
+  /// Each side calls it right after the frame `moved`. The count of frames jumps so far that the writer finds
+  /// no room until the reader has followed, and starts a lap in which a cleared slot is no frame.
+  void move_to(Geometry geometry) {
+    geometry_ = geometry;
+    data_ = reinterpret_cast<std::byte*>(control_) + geometry.data_offset();
+    frames_ = round_up(frames_ + Geometry::most_slots, std::size_t{1} << 16);
+  }
+
+  static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
+
+ protected:
+  /// The writer takes the lines of a shorter body early, and the reader fetches those of a longer one early.
+  static constexpr std::size_t long_body = least_line_copy + 2 * cache_line;
+
+  [[nodiscard]] Slot& slot() const { return slots_[frames_ & (geometry_.slots - 1)]; }
+  [[nodiscard]] std::uint16_t sequence() const { return static_cast<std::uint16_t>(frames_ + 1); }
+  [[nodiscard]] std::byte* data_at(std::uint64_t position) const {
+    return data_ + (position & (geometry_.bytes - 1));
+  }
+
+  /// Where the next body starts: it skips the end of the data ring if it would not fit there.
+  [[nodiscard]] std::uint64_t start_of(std::size_t size) const {
+    const std::uint64_t to_end = geometry_.bytes - (bytes_ & (geometry_.bytes - 1));
+    return size <= to_end ? bytes_ : bytes_ + to_end;
+  }
+
+  /// A body ends where a line does, so the bytes of a message of a round size start where one does.
+  [[nodiscard]] std::byte* body_at(std::size_t size) const {
+    return data_at(start_of(size)) + (round_up(size, cache_line) - size);
+  }
+
+  void advance(std::size_t size) {
+    ++frames_;
+    if (!fits_slot(size)) bytes_ = start_of(size) + round_up(size, cache_line);
+  }
+
+  Control* control_;
+  Slot* slots_;
+  std::byte* data_;
+  Geometry geometry_;
+  std::uint64_t frames_ = 0;
+  std::uint64_t bytes_ = 0;
+};
+
+class Writer : public Ring {
+ public:
+  using Ring::Ring;
+
+  /// Null if the ring is full.
+  std::byte* reserve(std::size_t size) {
+    if (!has_room(size)) [[unlikely]] {
+      slots_read_ = control_->slots_read.load(std::memory_order_acquire);
+      bytes_read_ = control_->bytes_read.load(std::memory_order_acquire);
+      if (!has_room(size)) return nullptr;
+    }
+    return fits_slot(size) ? slot().body.data() : body_at(size);
+  }
+
+  void commit(wire::Header header) {
+    header.link = sequence();
+    // The reader polls the header alone, so it must be the last store of the frame.
+    slot().header.store(std::bit_cast<std::uint64_t>(header), std::memory_order_release);
+    advance(header.size);
+  }
+
+  /// Takes a later slot's line from the reader's cache now, so that its frame will not wait for that. A
+  /// reader that then looks at that slot too early has to fetch it back, so this is for bursts only.
+  void prepare_burst() const { prefetch_for_write(&slots_[(frames_ + 8) & (geometry_.slots - 1)]); }
+
+  /// Takes the next slot's line while the program reads a message, so that its answer need not wait for that.
+  void prepare_answer() const { prefetch_for_write(&slot()); }
+
+  /// Takes the lines for a short body, so that the next one of that size will not wait for them.
+  void prepare_body(std::size_t size) const {
+    if (fits_slot(size) || size >= long_body || !has_room(size)) return;
+    const std::byte* lines = data_at(start_of(size));
+    for (std::size_t at = 0; at < size; at += cache_line) prefetch_for_write(lines + at);
+  }
+
+ private:
+  [[nodiscard]] bool has_room(std::size_t size) const {
+    return frames_ - slots_read_ < geometry_.slots &&
+           (fits_slot(size) || start_of(size) + round_up(size, cache_line) - bytes_read_ <= geometry_.bytes);
+  }
+
+  // The reader's position when last looked at; the look is rare because it costs a cache miss.
+  std::uint64_t slots_read_ = 0;
+  std::uint64_t bytes_read_ = 0;
+};
+
+class Reader : public Ring {
+ public:
+  using Ring::Ring;
+
+  /// False if the next frame has not been committed yet.
+  bool peek(wire::Header& header) const {
+    header = std::bit_cast<wire::Header>(slot().header.load(std::memory_order_acquire));
+    return header.link == sequence();
+  }
+
+  /// Steps over the frame that peek() found, and gives its body; null if no body can be that large.
+  const std::byte* take(wire::Header header) {
+    if (header.size > geometry_.max_body()) [[unlikely]]
+      return nullptr;
+    const std::byte* body = fits_slot(header.size) ? slot().body.data() : body_at(header.size);
+    advance(header.size);
+    // A long body is on its way while its place is looked for, and the next frame while it is copied.
+    if (header.size >= long_body) {
+      for (std::size_t at = 0; at < least_line_copy; at += cache_line) __builtin_prefetch(body + at);
+      if (header.type == wire::Type::payload) __builtin_prefetch(&slot());
+    }
+    return body;
+  }
+
+  /// In the first lap of the data ring, both ends still pay for each new page.
+  [[nodiscard]] bool is_fresh() const { return bytes_ - first_byte_ < geometry_.bytes; }
+
+  /// The new slots cover what was data, which must not be taken for frames.
+  void follow_to(Geometry geometry) {
+    move_to(geometry);
+    first_byte_ = bytes_;
+    for (Slot& cleared : std::span(slots_, geometry.slots))
+      cleared.header.store(0, std::memory_order_relaxed);
+  }
+
+  /// Gives the room of every frame taken back to the writer.
+  void release() {
+    control_->bytes_read.store(bytes_, std::memory_order_release);
+    control_->slots_read.store(frames_, std::memory_order_release);
+  }
+
+ private:
+  std::uint64_t first_byte_ = 0;  ///< The position at which this geometry began.
+};
+
+}  // namespace sennit::transport::shm

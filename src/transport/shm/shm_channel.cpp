@@ -1,0 +1,356 @@
+#include "transport/shm/shm_channel.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/streaming.hpp"
+#include "os/socket.hpp"
+
+namespace sennit::transport::shm {
+namespace {
+
+constexpr unsigned frames_per_poll = 64;
+/// Up to 32 KiB, announcing payload costs more than its pieces gain. The rest is for the head of a frame.
+constexpr std::size_t largest_frame = 32 * KiB + 2 * cache_line;
+/// The reader copies one piece of payload out while the writer copies the next one in.
+constexpr std::size_t payload_piece = 16 * KiB;
+/// Leaving Attention::polling costs a system call, so a reader enters it only after this many batches.
+constexpr std::uint32_t streak_to_poll = 64;
+constexpr std::size_t max_borrowed = 256;
+
+}  // namespace
+
+ShmChannel::ShmChannel(Owner& owner, os::Poller& poller, Connection connection, Shared shared)
+    : reader_(shared.inbound.data(), shared.inbound_geometry),
+      writer_(shared.outbound.data(), shared.outbound_geometry),
+      owner_(owner),
+      poller_(poller),
+      socket_(std::move(connection.socket)),
+      shared_(std::move(shared)),
+      attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights) {
+  traits_ = {.link = "shm",
+             .reason = shared_.rights.ours
+                           ? "the peer is on this host; large transfers use cross-memory attach or the ring, "
+                             "whichever is measured faster"
+                           : "the peer is on this host; large transfers take two copies because " +
+                                 shared_.attach_remark,
+             .max_body = std::min(largest_frame, writer_.geometry().max_body()),
+             .eager_limit = 128 * KiB,
+             .commit_is_arrival = true,
+             .same_host = true};
+  poller_.add(socket_.get(), EPOLLIN, this);
+}
+
+ShmChannel::~ShmChannel() {
+  if (socket_) poller_.remove(socket_.get(), this);
+}
+
+std::byte* ShmChannel::reserve(std::size_t size) {
+  std::byte* body = writer_.reserve(size);
+  if (body == nullptr) [[unlikely]] {
+    refused_ = size;
+    unsettle();
+  }
+  return body;
+}
+
+void ShmChannel::commit(wire::Header header, bool /*more*/) {
+  writer_.commit(header);
+  if (++burst_ > 1 && header.type != wire::Type::payload) writer_.prepare_burst();
+  notify(false);
+  writer_.prepare_body(header.size);
+}
+
+std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) {
+  const std::size_t total = memory::total_size(segments);
+  if (lender_.is_open()) {
+    const Lender::Outcome outcome = lender_.check(os::now());
+    if (outcome == Lender::Outcome::waiting) return 0;
+    mid_payload_ = outcome == Lender::Outcome::returned;
+    if (!mid_payload_) return total;
+  }
+  // The first piece of what could have been lent names its class, so that the reader can time each way.
+  const unsigned size_class =
+      mid_payload_ || segments.size() > 1 || !attach_.rights().theirs ? 0 : loan_class(total);
+  const Carriage carriage = size_class == 0 ? Carriage::ring : lender_.wanted(size_class);
+  streaming_ = mid_payload_ ? streaming_ && segments.size() == 1 : carriage == Carriage::streamed;
+  if (carriage == Carriage::lent) return lend(segments[0]);
+  auto flags = static_cast<std::uint8_t>(size_class | (carriage == Carriage::streamed ? streamed_flag : 0));
+  const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
+  memory::Cursor cursor(segments, total);
+  while (cursor.left() > 0) {
+    const std::size_t piece = std::min(cursor.left(), largest);
+    std::byte* body = reserve(piece);
+    if (body == nullptr) break;
+    if (streaming_) {
+      const std::byte* from = static_cast<const std::byte*>(segments[0].iov_base) + (total - cursor.left());
+      stream_bytes(body, from, piece, from);
+      finish_streaming();
+      cursor.skip(piece);
+    } else {
+      cursor.gather(body, piece);
+    }
+    commit({static_cast<std::uint32_t>(piece), wire::Type::payload, std::exchange(flags, 0)}, true);
+  }
+  mid_payload_ = cursor.left() > 0 && (mid_payload_ || cursor.left() < total);
+  return total - cursor.left();
+}
+
+std::size_t ShmChannel::lend(const iovec& bytes) {
+  if (std::byte* body = reserve(sizeof(Loan))) {
+    store(body, lender_.open(bytes, os::now()));
+    commit({sizeof(Loan), lent}, false);
+    unsettle();
+  }
+  return 0;
+}
+
+void ShmChannel::reclaim_payload() {
+  lender_.end();
+  mid_payload_ = true;
+}
+
+[[gnu::noinline]] void ShmChannel::on_lent(wire::Header header, const std::byte* body) {
+  const Loan loan = header.size == sizeof(Loan) ? load<Loan>(body) : Loan{};
+  const unsigned size_class = loan_class(loan.size);
+  if (size_class == 0) return end({Errc::protocol, "it lent bytes in a way that breaks the wire format"});
+  const os::Time now = os::now();
+  std::array<iovec, 1> room{};
+  const bool taken = take_loan(reader_.control(), attach_, loan, receiver_->landing(room, loan.size));
+  taken ? loan_chooser_.note(size_class, Carriage::lent, now) : loan_chooser_.note_failure(size_class);
+  publish_loans_wanted();
+  if (taken) receiver_->on_landed(loan.size);
+}
+
+[[gnu::noinline]] void ShmChannel::note_payload(unsigned flags) {
+  const unsigned size_class = flags & ~unsigned{streamed_flag};
+  if (size_class == 0 || size_class > loan_classes || !attach_.rights().ours || reader_.is_fresh()) return;
+  loan_chooser_.note(size_class, flags == size_class ? Carriage::ring : Carriage::streamed, os::now());
+  publish_loans_wanted();
+}
+
+void ShmChannel::publish_loans_wanted() {
+  // The writer reads this line for every frame, so it is stored to only for a change.
+  auto& wanted = reader_.control().loans_wanted;
+  if (wanted.load(std::memory_order_relaxed) != loan_chooser_.wanted())
+    wanted.store(loan_chooser_.wanted(), std::memory_order_relaxed);
+}
+
+void ShmChannel::ring_if_cold(bool only_expectant) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  Control& control = writer_.control();
+  Attention attention = control.attention.load();
+  if (attention != Attention::cold || (only_expectant && control.expectant.load() == 0)) return;
+  if (!control.attention.compare_exchange_strong(attention, Attention::wary)) return;
+  auto& doorbell = *reinterpret_cast<Doorbell*>(shared_.doorbell.data());
+  const std::uint32_t word = shared_.bell / 64;
+  doorbell.words[word].fetch_or(std::uint64_t{1} << (shared_.bell % 64));
+  doorbell.summary.fetch_or(std::uint64_t{1} << (word % 64));
+  // A full socket already holds a wake-up, and a closed one is noticed by reading it.
+  if (doorbell.asleep.load() != 0) os::send_bytes(socket_.get(), bytes_of(std::byte{}));
+}
+
+std::optional<transport::ExposureId> ShmChannel::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
+  unsettle();
+  return attach_.expose(buffer, ticket);
+}
+
+void ShmChannel::withdraw(transport::ExposureId exposure) {
+  attach_.withdraw(exposure);
+  notify(true);
+}
+
+bool ShmChannel::prefers_pull(const memory::Buffer& into) {
+  return attach_.can_pull(into) &&
+         chooser_.begin(into.size, os::now(), reader_.is_fresh()) == Chooser::Way::attach;
+}
+
+void ShmChannel::end_stream(const memory::Buffer& into, bool arrived) {
+  if (attach_.can_pull(into)) note_end(Chooser::Way::ring, into.size, arrived);
+}
+
+void ShmChannel::note_end(Chooser::Way way, std::size_t size, bool arrived) {
+  if (!arrived) chooser_.give_up();
+  if (chooser_.arrived(way, size)) chooser_.end(os::now());
+}
+
+bool ShmChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) {
+  if (hung_up_ || !attach_.pull(pull, ticket, into)) {
+    chooser_.give_up();
+    return false;
+  }
+  unsettle();
+  notify(true);
+  return true;
+}
+
+void ShmChannel::abandon(transport::PullId pull) {
+  attach_.abandon(pull);
+  chooser_.give_up();
+}
+
+std::optional<std::uint32_t> ShmChannel::lend_descriptor(int descriptor) {
+  std::byte carrier{};
+  const iovec segment{&carrier, 1};
+  if (os::send_segments(socket_.get(), {&segment, 1}, {&descriptor, 1}) != 1) return std::nullopt;
+  return lent_++;
+}
+
+int ShmChannel::collect_descriptor(std::uint32_t number) {
+  read_socket();
+  const std::uint32_t index = number - first_borrowed_;
+  if (index >= borrowed_.size() || !borrowed_[index]) return -1;
+  const os::Descriptor descriptor = std::move(borrowed_[index]);
+  return fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0);
+}
+
+void ShmChannel::close() {
+  if (retired()) return;
+  receiver_ = nullptr;
+  lender_.end();
+  poller_.remove(socket_.get(), this);
+  owner_.on_retired();
+}
+
+void ShmChannel::unsettle() {
+  unsettled_ = true;
+  if (!hot) owner_.heat(*this);
+}
+
+bool ShmChannel::work() {
+  if (retired()) return false;
+  bool worked = read_frames();
+  if (!unsettled_ || retired()) [[likely]]
+    return worked;
+  if (hung_up_) {
+    // The peer wrote its last frame before the socket closed, so an empty ring stays empty.
+    if (!worked) end({Errc::peer_lost, "its process ended or closed the connection"});
+    return true;
+  }
+  if (refused_ && writer_.reserve(*refused_) != nullptr && !accept_invitation()) {
+    refused_.reset();
+    worked = true;
+  }
+  if (attach_.active()) worked |= advance_attach();
+  unsettled_ = hung_up_ || refused_ || attach_.active() || lender_.is_open();
+  return worked;
+}
+
+bool ShmChannel::read_frames() {
+  wire::Header header{};
+  unsigned count = 0;
+  std::size_t last_size = 0;
+  receiver_->stop_polling = false;
+  for (; count < frames_per_poll && !retired() && !receiver_->stop_polling && reader_.peek(header); ++count) {
+    const std::byte* body = reader_.take(header);
+    if (body == nullptr) [[unlikely]] {
+      end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
+                     reader_.geometry().max_body()));
+    } else if (header.type == wire::Type::payload) {
+      if (header.flags != 0) note_payload(header.flags);
+      receiver_->on_payload({body, header.size});
+    } else if (header.type == lent) [[unlikely]] {
+      on_lent(header, body);
+    } else if (header.type == moved && invitation_) [[unlikely]] {
+      reader_.follow_to(*invitation_);
+    } else {
+      receiver_->on_frame(header, body);
+    }
+    last_size = header.size;
+    if (last_size >= page) reader_.release();
+  }
+  if (count == 0) return false;
+  // One short frame each way is a conversation, which is likely to go on.
+  if (count == 1 && burst_ == 1 && Ring::fits_slot(last_size)) writer_.prepare_answer();
+  reader_.release();
+  notify(true);
+  used_ = true;
+  burst_ = 0;
+  if (reader_.volume() >= next_growth_) [[unlikely]] {
+    next_growth_ = reader_.volume() + volume_to_grow;
+    owner_.on_busy(*this);
+  }
+  if (!polling_ && shared_.fences && ++streak_ >= streak_to_poll) [[unlikely]] {
+    polling_ = true;
+    reader_.control().attention.store(Attention::polling, std::memory_order_relaxed);
+  }
+  return true;
+}
+
+bool ShmChannel::invite_to(Geometry geometry) {
+  if (invitation_ || reader_.geometry().size() >= geometry.size()) return false;
+  invitation_ = geometry;
+  reader_.control().invitation.store(std::bit_cast<std::uint64_t>(geometry), std::memory_order_relaxed);
+  return true;
+}
+
+/// For a ring that was full and now has a free slot.
+bool ShmChannel::accept_invitation() {
+  const auto geometry = std::bit_cast<Geometry>(writer_.control().invitation.load(std::memory_order_relaxed));
+  if (geometry.size() <= writer_.geometry().size() || geometry.size() > shared_.outbound.size() ||
+      !geometry.valid() || geometry.bytes < writer_.geometry().bytes) {
+    return false;
+  }
+  writer_.commit({0, moved});
+  writer_.move_to(geometry);
+  notify(false);
+  return true;
+}
+
+bool ShmChannel::advance_attach() {
+  const Attach::Step step = attach_.advance();
+  if (step.worked) notify(true);
+  if (!step.ended) return step.worked;
+  note_end(Chooser::Way::attach, step.size, step.succeeded);
+  receiver_->on_pulled(*step.ended, step.succeeded);
+  return step.worked;
+}
+
+bool ShmChannel::look_away() {
+  streak_ = 0;
+  reader_.control().expectant.store(unsettled_ ? 1 : 0, std::memory_order_relaxed);
+  reader_.control().attention.store(Attention::cold, std::memory_order_release);
+  return std::exchange(polling_, false);
+}
+
+bool ShmChannel::has_work() {
+  wire::Header header{};
+  return !retired() && (reader_.peek(header) || hung_up_ || attach_.has_work() || lender_.is_open() ||
+                        (refused_ && writer_.reserve(*refused_) != nullptr));
+}
+
+void ShmChannel::look_back() {
+  if (!polling_) reader_.control().attention.store(Attention::wary, std::memory_order_relaxed);
+}
+
+bool ShmChannel::idle() { return !std::exchange(used_, false) && !unsettled_; }
+
+void ShmChannel::on_ready(std::uint32_t /*events*/) { read_socket(); }
+
+void ShmChannel::read_socket() {
+  std::array<std::byte, 256> discarded{};
+  for (std::size_t reads = 0; reads < 2 * max_borrowed && !hung_up_; ++reads) {
+    const std::size_t before = borrowed_.size();
+    const ssize_t count = os::receive_descriptors(socket_.get(), discarded, borrowed_);
+    if (count == -EAGAIN || count == -EINTR) break;
+    if (count <= 0) {
+      hung_up_ = true;
+      unsettle();
+    }
+    // Only a descriptor cuts a read short of what the socket holds.
+    if (borrowed_.size() == before && count < std::ssize(discarded)) break;
+  }
+  if (borrowed_.size() <= max_borrowed) return;
+  const auto surplus = static_cast<std::uint32_t>(borrowed_.size() - max_borrowed);
+  borrowed_.erase(borrowed_.begin(), borrowed_.begin() + surplus);
+  first_borrowed_ += surplus;
+}
+
+void ShmChannel::end(const Error& reason) {
+  receiver_->on_closed(reason);
+  close();
+}
+
+}  // namespace sennit::transport::shm

@@ -1,0 +1,383 @@
+#include "transport/tcp/tcp_channel.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "base/text.hpp"
+#include "os/socket.hpp"
+
+namespace sennit::transport::tcp {
+namespace {
+
+constexpr std::size_t header_size = sizeof(wire::Header);
+/// Gathered bytes leave as soon as they fill the largest segment that the kernel builds.
+constexpr std::size_t flush_size = 60 * KiB;
+/// From this size, payload is cheaper to send by a call of its own than by one more copy.
+constexpr std::size_t direct_size = 32 * KiB;
+/// From this size, it is also cheaper to receive by a call of its own.
+constexpr std::size_t landing_size = 128 * KiB;
+/// This much payload stays in the cache from its warming to its copy.
+constexpr std::size_t burst_piece = 256 * KiB;
+constexpr std::size_t max_payload = 4 * MiB;
+constexpr std::size_t bulk_read_ahead = 256;
+constexpr std::size_t max_segments = 256;
+constexpr unsigned reads_per_poll = 8;
+
+wire::Header payload_header(std::size_t size) {
+  return {static_cast<std::uint32_t>(size), wire::Type::payload};
+}
+
+}  // namespace
+
+TcpChannel::TcpChannel(Common& common, Connection connection)
+    : common_(common),
+      socket_(std::move(connection.socket)),
+      local_(connection.local),
+      dialled_(connection.dialled) {
+  const auto remote = os::remote_address(socket_.get());
+  std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
+  if (!connection.remarks.empty()) reason += "; " + connection.remarks;
+  traits_ = {.link = "tcp", .reason = std::move(reason), .max_body = max_body, .eager_limit = MiB};
+  if (!local_) choose_pacing(socket_.get(), common_.host.settings());
+  common_.host.poller().add(socket_.get(), events_, this);
+}
+
+TcpChannel::~TcpChannel() { close(); }
+
+void TcpChannel::close() {
+  if (!socket_) return;
+  flush();
+  receiver_ = nullptr;
+  watched_ = false;
+  set_full(false);
+  update_events();
+  unlink();
+  if (lanes_ && lanes_->full()) --common_.full;
+  // The lanes live as long as the channel, since this may run inside an event of theirs.
+  if (lanes_) lanes_->close();
+  common_.lanes -= lanes_ ? lanes_->count() : 0;
+  socket_.reset();
+  common_.retirements = true;
+  if (common_.last_heard == this) common_.last_heard = nullptr;
+}
+
+void TcpChannel::end(const Error& reason) {
+  broken_ = true;
+  receiver_->on_closed(reason);
+  close();
+}
+
+void TcpChannel::set_watched(bool watched) {
+  watched_ = watched;
+  update_events();
+}
+
+void TcpChannel::set_full(bool full) {
+  if (full == full_) return;
+  full_ = full;
+  common_.full += full ? 1 : -1;
+  update_events();
+}
+
+void TcpChannel::update_events() {
+  const std::uint32_t events = (watched_ && !awaiting_lane_ ? EPOLLIN : 0U) | (full_ ? EPOLLOUT : 0U);
+  common_.host.poller().update(socket_.get(), events_, events, this);
+  events_ = events;
+}
+
+void TcpChannel::on_ready(std::uint32_t events) {
+  if ((events & EPOLLOUT) != 0) {
+    judge_network(false);
+    set_full(false);
+    flush();
+  }
+  if ((events & ~EPOLLOUT) != 0) read();
+}
+
+// Output
+
+std::byte* TcpChannel::room(std::size_t size) {
+  if (!output_) [[unlikely]] {
+    if (common_.spare_outputs.empty()) {
+      output_ = std::make_unique_for_overwrite<Storage::element_type>();
+    } else {
+      output_ = std::move(common_.spare_outputs.back());
+      common_.spare_outputs.pop_back();
+    }
+  }
+  // Unless the socket is full, flush_size keeps the end of the buffer far away.
+  return end_ + size <= buffer_size ? output_->bytes.data() + end_ : nullptr;
+}
+
+std::byte* TcpChannel::reserve(std::size_t size) {
+  std::byte* frame = owed_ == 0 && !full_ ? room(header_size + size) : nullptr;
+  return frame == nullptr ? nullptr : frame + header_size;
+}
+
+bool TcpChannel::gathering(bool more) const {
+  return more || common_.polling || sent_in_poll_ == common_.polls;
+}
+
+void TcpChannel::hold() {
+  if (linked()) return;
+  common_.holding.push_back(*this);
+  asked_ = !common_.polling;
+  if (asked_) common_.host.poll_soon();
+}
+
+void TcpChannel::stop_holding() {
+  unlink();
+  if (std::exchange(asked_, false) && !common_.polling) common_.host.cancel_poll_soon();
+}
+
+void TcpChannel::commit(wire::Header header, bool more) {
+  store(output_->bytes.data() + end_, header);
+  end_ += header_size + header.size;
+  // A frame that announces payload must not leave without it, however full the buffer is.
+  if (gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
+    hold();
+  } else {
+    flush();
+  }
+}
+
+std::size_t TcpChannel::copy_payload(memory::Segments segments, std::size_t total, bool more) {
+  std::byte* frame = room(header_size + total);
+  if (frame == nullptr) return 0;
+  memory::Cursor(segments, total).gather(frame + header_size, total);
+  commit(payload_header(total), more);
+  return total;
+}
+
+void TcpChannel::announce_payload(const iovec& first) {
+  const auto source = reinterpret_cast<std::uintptr_t>(first.iov_base);
+  const std::size_t fillers =
+      first.iov_len > max_body ? fillers_before_payload(end_ - begin_ + header_size, source) : 0;
+  std::byte* frame = room((fillers + 1) * header_size);
+  for (std::size_t i = 0; i < fillers; ++i) frame = store(frame, payload_header(0));
+  store(frame, payload_header(owed_));
+  end_ += (fillers + 1) * header_size;
+}
+
+std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
+  if (full_) return 0;
+  const std::size_t total = memory::total_size(segments);
+  if (owed_ == 0 && total < direct_size && gathering(more)) return copy_payload(segments, total, more);
+  if (!pending_control_.empty()) [[unlikely]]
+    append_control_frames();
+  // A lone message of middling size would only be delayed by its markers.
+  if (striping_ && owed_ == 0 &&
+      (total > burst_piece || (total >= direct_size && sent_in_poll_ == common_.polls)))
+    return stripe(segments, total);
+
+  std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  if (owed_ == 0) {
+    owed_ = std::min(total, max_payload);
+    announce_payload(segments.front());
+  }
+  // In a burst the short segment at the end of each call is worth joining to the next.
+  const bool cork = !local_ && gathering(more);
+  const bool warms = cork && memory::warming_pays();
+  const memory::Segments payload =
+      memory::Cursor(segments, total)
+          .peek(std::span(parts).subspan(1), warms ? std::min(owed_, burst_piece) : owed_);
+  if (warms) memory::warm_for_kernel(payload);
+  const std::size_t held = end_ - begin_;
+  parts[0] = {held > 0 ? output_->bytes.data() + begin_ : nullptr, held};
+  const std::size_t sent = send(std::span(parts).first(payload.size() + 1), cork);
+  // A whole segment's worth has pushed out whatever was corked before.
+  if (!cork || sent >= 64 * KiB) stop_holding();
+  consume(std::min(sent, held));
+  const std::size_t taken = sent - std::min(sent, held);
+  owed_ -= taken;
+  // A short count promises a wake-up, also where the limits above were the cause.
+  if ((taken < total && !full_) || corked_ || !pending_control_.empty()) hold();
+  return taken;
+}
+
+/// Returns how many bytes need not be offered again.
+std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
+  const std::size_t total = memory::total_size(segments);
+  if (broken_) return total;
+  sent_in_poll_ = common_.polling ? 0 : common_.polls;
+  unanswered_ = !local_;
+  corked_ = cork;
+  const ssize_t count =
+      cork ? os::send_corked(socket_.get(), segments)
+      : segments.size() == 1
+          ? os::send_bytes(socket_.get(), {static_cast<std::byte*>(segments[0].iov_base), total})
+          : os::send_segments(socket_.get(), segments);
+  if (count < 0 && count != -EAGAIN && count != -EINTR) {
+    break_off();
+    return total;
+  }
+  const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+  if (sent < total) {
+    set_full(true);
+    judge_network(true);
+  }
+  return sent;
+}
+
+void TcpChannel::break_off() {
+  broken_ = true;
+  // After an error of our own, such as a want of memory, the socket is healthy and no read would end.
+  shutdown(socket_.get(), SHUT_RDWR);
+}
+
+void TcpChannel::consume(std::size_t size) {
+  begin_ += size;
+  if (begin_ < end_) return;
+  begin_ = end_ = 0;
+  if (output_ && common_.spare_outputs.size() < common_.spare_outputs.capacity()) {
+    common_.spare_outputs.push_back(std::move(output_));
+  }
+  output_.reset();
+}
+
+void TcpChannel::flush() {
+  stop_holding();
+  if (!pending_control_.empty()) [[unlikely]]
+    append_control_frames();
+  if (begin_ == end_ && std::exchange(corked_, false)) os::push_corked(socket_.get());
+  if (begin_ == end_ || full_) return;
+  const iovec held{output_->bytes.data() + begin_, end_ - begin_};
+  consume(send({&held, 1}));
+}
+
+std::size_t TcpChannel::undelivered() {
+  if (broken_) return 0;
+  // What a Unix socket holds survives this process.
+  return end_ - begin_ + (local_ ? 0 : unacknowledged());
+}
+
+std::size_t TcpChannel::unacknowledged() const {
+  return os::unacknowledged(socket_.get()) + (striping_ ? lanes_->unacknowledged() : 0);
+}
+
+// The kernel's own probes stop while it has bytes to send, and its limit on those would also end a peer
+// that is merely stopped. A stopped peer's kernel still sends probes, so silence means a cut.
+bool TcpChannel::check_network(std::chrono::milliseconds elapsed) {
+  if (!unanswered_ || retired()) return false;
+  const std::uint32_t received = os::segments_received(socket_.get());
+  unanswered_ = unacknowledged() > 0;
+  const bool heard = std::exchange(segments_received_, received) != received;
+  if (!unanswered_) {
+    silence_.reset();
+    return false;
+  }
+  // The cut may be older than these bytes, and the kernel has stopped counting its probes.
+  silence_ = !silence_ ? os::silence(socket_.get())
+             : heard   ? std::chrono::milliseconds(0)
+                       : *silence_ + elapsed;
+  // Probes come once a second at most.
+  const auto timeout = std::max(common_.host.settings().peer_timeout, std::chrono::milliseconds(2000));
+  if (*silence_ + 2 * elapsed < timeout) return true;
+  end(make_error(Errc::peer_lost,
+                 "its host has been silent for {}. If the network is only slow, raise "
+                 "FI_SENNIT_PEER_TIMEOUT.",
+                 format_duration(timeout)));
+  return false;
+}
+
+// Input
+
+bool TcpChannel::read() {
+  bool drained = false;
+  // No event would bring us back to markers that have been read already.
+  for (unsigned reads = 0; ((reads < reads_per_poll && !drained) || lane_left_ > 0) && !retired(); ++reads) {
+    if (lane_left_ > 0 && reads >= 4 * reads_per_poll) {
+      await_lane(true);
+      break;
+    }
+    const ssize_t count = lane_left_ > 0 ? read_lane() : read_once(drained);
+    if (count > 0) continue;
+    if (count == -EAGAIN || count == -EINTR) return reads > 0;
+    if (count == -ETIMEDOUT || count == -EHOSTUNREACH || count == -ENETUNREACH) {
+      end(make_error(Errc::peer_lost,
+                     "the network to it is cut ({}). If it is only slow, raise "
+                     "FI_SENNIT_PEER_TIMEOUT.",
+                     std::generic_category().message(static_cast<int>(-count))));
+    } else if (count == 0 || count == -ECONNRESET) {
+      end({Errc::peer_lost, "its process ended or closed the connection"});
+    } else {
+      end(os::system_error("read from it", static_cast<int>(-count)));
+    }
+  }
+  return true;
+}
+
+ssize_t TcpChannel::read_once(bool& drained) {
+  std::byte* input = common_.input->bytes.data();
+  // The end of a partial frame is read behind room for its start, which is copied in only if bytes come.
+  const MutableBytes ahead(input + partial_.size(), bulk_ && payload_left_ == 0 && partial_.empty()
+                                                        ? bulk_read_ahead
+                                                        : buffer_size - partial_.size());
+  std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  const memory::Segments landing =
+      payload_left_ > 0 && bulk_ ? receiver_->landing(std::span(parts).first(max_segments), payload_left_)
+                                 : memory::Segments();
+  const std::size_t direct = memory::total_size(landing);
+  std::size_t wanted = ahead.size();
+  ssize_t count = 0;
+  if (direct == 0) {
+    count = os::receive_bytes(socket_.get(), ahead);
+  } else {
+    if (landing.data() != parts.data()) std::ranges::copy(landing, parts.begin());
+    parts[landing.size()] = {input, bulk_read_ahead};
+    wanted = direct + bulk_read_ahead;
+    count = os::receive_segments(socket_.get(), std::span(parts).first(landing.size() + 1));
+  }
+  if (count <= 0) return count;
+
+  common_.last_heard = this;
+  const auto size = static_cast<std::size_t>(count);
+  const std::size_t landed = std::min(size, direct);
+  drained = size < wanted;
+  if (landed > 0) {
+    payload_left_ -= landed;
+    receiver_->on_landed(landed);
+  }
+  copy_bytes(input, partial_.data(), partial_.size());
+  if (size > landed) parse({input, partial_.size() + size - landed});
+  return count;
+}
+
+void TcpChannel::parse(Bytes bytes) {
+  const bool was_bulk = std::exchange(bulk_, bulk_ && payload_left_ > 0);
+  const bool short_read = bytes.size() < bulk_read_ahead;
+  while (!bytes.empty() && lane_left_ == 0 && !retired()) {
+    if (payload_left_ > 0) {
+      const std::size_t piece = std::min(payload_left_, bytes.size());
+      payload_left_ -= piece;
+      receiver_->on_payload(bytes.first(piece));
+      bytes = bytes.subspan(piece);
+      continue;
+    }
+    if (bytes.size() < header_size) break;
+    const auto header = load<wire::Header>(bytes.data());
+    if (header.type == wire::Type::payload) {
+      payload_left_ = header.size;
+      bulk_ = header.size >= landing_size;
+      bytes = bytes.subspan(header_size);
+    } else if (header.size > max_body) {
+      end(make_error(Errc::protocol, "it sent a frame of {} bytes, over the limit of {}", header.size,
+                     max_body));
+    } else if (bytes.size() >= header_size + header.size) {
+      if (header.type < wire::Type::first_private) [[likely]] {
+        receiver_->on_frame(header, bytes.data() + header_size);
+      } else if (!on_private(header, bytes.data() + header_size)) {
+        end({Errc::protocol, "it sent a frame about further streams that breaks the wire format"});
+      }
+      bytes = bytes.subspan(header_size + header.size);
+    } else {
+      break;
+    }
+  }
+  // A lone acknowledgement between large messages does not end the pattern.
+  bulk_ = bulk_ || (was_bulk && short_read) || lane_left_ > 0;
+  partial_.assign(bytes.begin(), bytes.end());
+}
+
+}  // namespace sennit::transport::tcp

@@ -1,0 +1,74 @@
+"""Unmodified programs under Debian's Open MPI 4.1, started with `sennit run`."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import unittest
+from collections import Counter
+from pathlib import Path
+
+BUILD = Path(os.environ["SENNIT_BUILD"])
+ROOT = Path(__file__).resolve().parents[3]
+MPIRUN = ["mpirun.openmpi", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+TOUR_BLOCK = 4 << 20
+
+
+class Jobs(unittest.TestCase):
+    def launch(self, *words, hosts="testhost", cwd=None, **variables):
+        """Gives the job's output, and the bytes that Sennit says each link carried."""
+        spread = ["--oversubscribe"] if hosts == "testhost" else []
+        result = subprocess.run(
+            [ROOT / "tools" / hosts, BUILD / "bin/sennit", "run", *MPIRUN, *spread, *words],
+            env=os.environ | {"FI_SENNIT_STATS": "1"} | variables,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        carried = Counter()
+        for link, size in re.findall(
+            r"^sennit: peer \S+ link (\w+) messages \d+ bytes (\d+)", result.stderr, re.M
+        ):
+            carried[link] += int(size)
+        del carried["self"]
+        return result.stdout, +carried
+
+    def test_one_host_uses_shared_memory_unless_held_to_tcp(self):
+        for link, variables in (("shm", {}), ("tcp", {"FI_SENNIT_LINKS": "tcp"})):
+            with self.subTest(link):
+                output, carried = self.launch("-n", "2", BUILD / "bin/mpi_tour", "10", **variables)
+                self.assertIn("are right", output)
+                self.assertEqual(carried.keys(), {link})
+
+    def test_two_hosts_use_both_links(self):
+        output, carried = self.launch("-n", "4", BUILD / "bin/mpi_tour", "10", hosts="twohosts")
+        self.assertIn("4 ranks", output)
+        self.assertEqual(carried.keys(), {"shm", "tcp"})
+        # On one host each rank swaps a block with its neighbour, and half of them put a block there too.
+        self.assertGreaterEqual(carried["shm"], 6 * TOUR_BLOCK)
+
+    def test_settings_reach_the_other_host_beside_the_users_own(self):
+        show = 'echo "$(hostname) $FI_PROVIDER $FI_SENNIT_TCP_STREAMS $MINE"'
+        words = ("-x", "MINE=mine", "-n", "2", "--map-by", "node", "sh", "-c", show)
+        output, _ = self.launch(*words, hosts="twohosts", FI_SENNIT_TCP_STREAMS="2")
+        self.assertEqual(sorted(output.splitlines()), ["hosta sennit 2 mine", "hostb sennit 2 mine"])
+
+    def test_threads_call_at_once(self):
+        output, carried = self.launch("-n", "3", BUILD / "bin/mpi_threads", hosts="twohosts")
+        self.assertIn("are right", output)
+        self.assertEqual(carried.keys(), {"shm", "tcp"})
+
+    def test_hpcc_succeeds_on_two_hosts(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        shutil.copy(ROOT / "bench/mpi/hpccinf.txt", folder)
+        _, carried = self.launch("-n", "4", "hpcc", hosts="twohosts", cwd=folder)
+        self.assertIn("\nSuccess=1\n", (folder / "hpccoutf.txt").read_text())
+        self.assertEqual(carried.keys(), {"shm", "tcp"})
+
+
+if __name__ == "__main__":
+    unittest.main()

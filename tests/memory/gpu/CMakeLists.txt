@@ -1,0 +1,42 @@
+# sennit_gpu_support gives any suite device memory, backed by the doubles. A program that is not built here gets
+# them from LD_PRELOAD=BUILD/gpu-doubles/libcuda.so.1 (or libhsa-runtime64.so.1).
+set(doubles ${PROJECT_BINARY_DIR}/gpu-doubles)
+
+add_library(sennit_gpu_support STATIC support.cpp)
+target_include_directories(sennit_gpu_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(sennit_gpu_support PRIVATE SENNIT_DOUBLES="${doubles}")
+target_link_libraries(sennit_gpu_support PUBLIC sennit_memory PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(sennit_gpu_board OBJECT doubles/board.cpp)
+set(cuda_library cuda)
+set(hsa_library hsa-runtime64)
+foreach(vendor cuda hsa)
+  if(TARGET sennit_${vendor}_headers)
+    add_library(sennit_${vendor}_double SHARED doubles/${vendor}.cpp)
+    target_link_libraries(sennit_${vendor}_double PRIVATE sennit_gpu_board sennit_${vendor}_headers)
+    # LeakSanitizer can crash on the dynamic thread storage of a library that was loaded at run time.
+    target_compile_options(sennit_${vendor}_double PRIVATE -ftls-model=initial-exec)
+    set_target_properties(sennit_${vendor}_double PROPERTIES OUTPUT_NAME ${${vendor}_library} SOVERSION 1
+                                                             LIBRARY_OUTPUT_DIRECTORY ${doubles})
+    target_link_libraries(sennit_gpu_support PRIVATE sennit_${vendor}_headers)
+    add_dependencies(sennit_gpu_support sennit_${vendor}_double)
+  endif()
+endforeach()
+
+sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp trouble_test.cpp
+            USES sennit_gpu_support sennit_runtime sennit_os LABELS gpu)
+set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
+set(programs gpu_test)
+
+if(TARGET sennit-fi)
+  sennit_test(gpu_fabric_test SOURCES fabric_test.cpp
+              USES sennit_gpu_support sennit_runtime provider_harness strict-fi LABELS gpu)
+  target_compile_definitions(gpu_fabric_test PRIVATE RAIL_FOLDER="$<TARGET_FILE_DIR:strict-fi>")
+  list(APPEND programs gpu_fabric_test)
+endif()
+
+# The same programs against the real drivers, outside any namespace. The benchmark fails if there is no GPU.
+foreach(program IN LISTS programs ITEMS gpu_bench)
+  list(APPEND commands COMMAND ${CMAKE_COMMAND} -E env SENNIT_TEST_REAL_GPU=1 GTEST_BRIEF=1 $<TARGET_FILE:${program}>)
+endforeach()
+add_custom_target(test_real_gpu ${commands} USES_TERMINAL)

@@ -1,0 +1,37 @@
+if(NOT TARGET sennit_transport_ofi)
+  return()
+endif()
+
+set(strict_folder ${PROJECT_BINARY_DIR}/rail-double)
+add_library(strict-fi SHARED strict/objects.cpp strict/transfers.cpp)
+target_link_libraries(strict-fi PRIVATE PkgConfig::libfabric ${CMAKE_DL_LIBS})
+set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_folder}
+                                           INTERPROCEDURAL_OPTIMIZATION OFF)
+
+sennit_test(rail_test SOURCES link_test.cpp endpoint_test.cpp
+            USES link_contract provider_harness sennit_transport_ofi sennit_gpu_support strict-fi
+            LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
+set_target_properties(strict-fi rail_test PROPERTIES UNITY_BUILD ON)
+
+# The provider's own tests with every peer behind a NIC. The double serves one process, and the longest cases
+# say nothing about a link.
+set(cases "Link/Messages.*:Link/Memory.*:Link/Atomics.*:Link/Waiting.*-*Gibibytes*:*NoWakeUpIsLost*")
+function(provider_test_over rail label)
+  add_test(NAME provider_test_over_${rail}
+           COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost $<TARGET_FILE:provider_test> --gtest_brief=1 ${ARGN})
+  set_tests_properties(provider_test_over_${rail} PROPERTIES LABELS ${label} TIMEOUT 400
+    ENVIRONMENT "SENNIT_TEST_LINK=ofi;FI_SENNIT_RAIL=${rail};FI_PROVIDER_PATH=${strict_folder}")
+endfunction()
+# That NIC has nothing to sleep on, so an idle wait does wake to look.
+provider_test_over(strict-efa-direct rail --gtest_filter=${cases}:*AnIdleWait*)
+provider_test_over(tcp links --gtest_filter=Link/Processes.*:${cases})
+
+if(MPI_C_FOUND)
+  add_test(NAME rail_mpi_test COMMAND ${PROJECT_SOURCE_DIR}/tools/twohosts python3 -B
+                                      ${CMAKE_CURRENT_SOURCE_DIR}/mpi_test.py ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
+  set_tests_properties(rail_mpi_test PROPERTIES LABELS links TIMEOUT 400)
+
+  add_test(NAME soft_roce_test COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce
+                                       ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
+  set_tests_properties(soft_roce_test PROPERTIES LABELS rdma TIMEOUT 480 ENVIRONMENT SOFT_ROCE_TIMEOUT=420)
+endif()

@@ -1,0 +1,564 @@
+// The ofi link over the strict provider: the link contract on each profile, and what only NICs bring.
+#include <sched.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <deque>
+#include <fstream>
+
+#include "memory/gpu/support.hpp"
+#include "transport/contract/site.hpp"
+#include "transport/ofi/discovery.hpp"
+#include "transport/ofi/format.hpp"
+#include "transport/ofi/ofi_link.hpp"
+#include "transport/ofi/support.hpp"
+
+namespace sennit::test {
+namespace {
+
+using namespace std::chrono_literals;
+using strict::snapshot;
+using transport::PullId;
+
+Rig rig(const std::string& profile) {
+  return {.name = identifier(profile),
+          .make = transport::make_ofi_link,
+          .pulls = profile != "efa-direct-plain",
+          .rail = "strict-" + profile};
+}
+
+INSTANTIATE_TEST_SUITE_P(Strict, LinkContract,
+                         testing::Values(rig("efa"), rig("efa-direct"), rig("efa-direct-plain"), rig("cxi")),
+                         testing::PrintToStringParamName());
+
+/// Two connected sites.
+struct Pair {
+  explicit Pair(const Rig& rig, const Settings& settings = {}) : here(rig, settings), there(rig, settings) {}
+
+  /// Has the far end pull from the near one. False if either refuses or the pull fails.
+  bool pull(const std::vector<iovec>& source, const memory::Buffer& sink,
+            const memory::Placement* placement = nullptr) {
+    const Exposed exposed(near, source, placement);
+    if (!exposed || !far.channel->pull(PullId{1}, exposed.ticket, sink)) return false;
+    const bool succeeded = far.outcome(PullId{1});
+    round_trip();  // As the engine does, the source withdraws once it has heard from the sink.
+    return succeeded;
+  }
+
+  bool pull(std::size_t size) {
+    std::string source = noise(size, size);
+    const Sink sink(size);
+    const bool succeeded = pull({{source.data(), size}}, sink.buffer());
+    EXPECT_TRUE(!succeeded || sink.bytes == source);
+    return succeeded;
+  }
+
+  void round_trip() {
+    for (const auto& [from, to] : {std::pair(&far, &near), std::pair(&near, &far)}) {
+      to->frames.clear();
+      from->send("ping");
+      until([to = to] { return !to->frames.empty(); }, "a frame");
+    }
+  }
+
+  Site here;
+  Site there;
+  Ends ends = connect(here, there);
+  End& near = ends.near;
+  End& far = ends.far;
+};
+
+std::string error_of(const std::string& rail) {
+  try {
+    const Site site({.make = transport::make_ofi_link, .rail = rail});
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "none";
+}
+
+TEST(Opening, GivesNoLinkOnAHostWithoutANic) {
+  if (transport::ofi::host_has_nic()) GTEST_SKIP();
+  Site site(rig("efa"));
+  const_cast<Settings&>(site.settings()).rail.clear();
+  EXPECT_EQ(transport::make_ofi_link(site), nullptr);
+}
+
+TEST(Opening, SaysWhyARailCannotBeHad) {
+  EXPECT_PRED2(contains, error_of("nonesuch"), "FI_SENNIT_RAIL is 'nonesuch'");
+  EXPECT_PRED2(contains, error_of("strict-nonesuch"), "no such NIC");
+  EXPECT_PRED2(contains, error_of("strict"), "no such NIC");
+  EXPECT_PRED2(contains, error_of("Sennit"), "names the provider under Sennit");
+  EXPECT_PRED2(contains, error_of(":nic0"), "cannot be");
+  EXPECT_PRED2(contains, error_of("strict-cxi:nic0,nic7"), "'nic7'");
+  STRICT(nics[0].opens = false);
+  EXPECT_PRED2(contains, error_of("strict-cxi"),
+               "cannot open the strict-cxi NIC nic0: fi_domain: Permission denied");
+}
+
+TEST(Opening, TakesTheNamedNicsAndThoseThatOpen) {
+  STRICT(nic_count = 3);
+  STRICT(nics[1].opens = false);
+  const Pair pair({.make = transport::make_ofi_link, .rail = "Strict-CXI:nic1, nic2"});
+  EXPECT_PRED2(contains, pair.near.channel->traits().reason, "using the NIC nic2");
+}
+
+/// Both ends must pass on a socket that is as the greeting left it.
+void expect_declined(const Ends& ends, const std::string& reason) {
+  ASSERT_TRUE(ends.near.declined && ends.far.declined);
+  EXPECT_PRED2(contains, ends.near.declined->remarks, reason);
+  EXPECT_PRED2(contains, ends.far.declined->remarks, reason);
+  for (const auto& [from, to] : {std::pair(&ends.near, &ends.far), std::pair(&ends.far, &ends.near)}) {
+    ASSERT_EQ(send(from->declined->socket.get(), "next", 4, 0), 4);
+    idle(1ms);
+    char received[8] = {};
+    until([&, to = to] { return recv(to->declined->socket.get(), received, 7, 0) > 0; },
+          "the next link's bytes");
+    EXPECT_STREQ(received, "next");
+  }
+}
+
+TEST(Agreement, DeclinesAPeerWithAnotherKindOfNic) {
+  Site here(rig("efa"));
+  Site there(rig("cxi"));
+  expect_declined(adopt(here, there, greet(here, there, false)), "one end has strict-");
+}
+
+TEST(Agreement, DeclinesAnOfferThatIsCutOrOfAnotherVersion) {
+  Site here(rig("efa"));
+  Site there(rig("efa"));
+  Sockets cut = greet(here, there, false);
+  cut.leader.peer_offer.pop_back();
+  expect_declined(adopt(here, there, std::move(cut)), "malformed");
+  Sockets newer = greet(here, there, false);
+  newer.follower.peer_offer[0] = std::byte{2};
+  expect_declined(adopt(here, there, std::move(newer)), "versions 1 and 2");
+}
+
+TEST(Agreement, DeclinesWhenPacketsGetThroughOneWayOrNotAtAll) {
+  STRICT(nic_count = 2);
+  Site here({.make = transport::make_ofi_link, .rail = "strict-cxi:nic0"}, {.connect_timeout = 1s});
+  Site there({.make = transport::make_ofi_link, .rail = "strict-cxi:nic1"}, {.connect_timeout = 1s});
+  STRICT(nics[1].drops_packets = true);
+  expect_declined(adopt(here, there, greet(here, there, false)), "no packet came through in 500");
+  STRICT(nics[1] = {.network = 1});
+  expect_declined(adopt(here, there, greet(here, there, false)), "no packet came through");
+}
+
+TEST(Agreement, SurvivesAPacketThatOutrunsTheSocket) {
+  Site leader(rig("cxi"));
+  Site follower(rig("cxi"));
+  Sockets sockets = greet(leader, follower, false);
+  const End& near = leader.adopt(std::move(sockets.leader));
+  const End& far = follower.adopt(std::move(sockets.follower));
+  leader.paused = true;
+  until([] { return snapshot().nics[0].bytes_sent > 0; }, "the follower's packet");
+  leader.link->poll();  // With no event dispatched, the NIC is read before the socket.
+  leader.paused = false;
+  until([&] { return (near.channel != nullptr && far.channel != nullptr) || near.declined; },
+        "the agreement");
+  EXPECT_FALSE(near.declined);
+}
+
+TEST(Agreement, FailsIfThePeerEndsRightAfterItsVerdict) {
+  for (const bool packet_arrives : {true, false}) {
+    STRICT(nic_count = 2);
+    Site leader({.make = transport::make_ofi_link, .rail = "strict-cxi:nic0"});
+    Site follower({.make = transport::make_ofi_link, .rail = "strict-cxi:nic1"});
+    STRICT(nics[0].drops_packets = !packet_arrives);
+    const std::size_t before = snapshot().nics[1].bytes_sent;
+    Sockets sockets = greet(leader, follower, false);
+    leader.adopt(std::move(sockets.leader));
+    const End& far = follower.adopt(std::move(sockets.follower));
+    leader.paused = true;
+    until([&] { return snapshot().nics[1].bytes_sent > before; }, "the follower's packet");
+    for (int polls = 0; polls < 100; ++polls) leader.poll();
+    leader.link.reset();
+    until([&] { return far.failed || far.declined || far.closed; }, "the end");
+    ASSERT_TRUE(far.failed || far.closed);
+    EXPECT_EQ((far.failed ? far.failed : far.closed)->code(), Errc::peer_lost);
+  }
+}
+
+TEST(Packets, AreReorderedAndNeverOutrunTheReceives) {
+  Pair pair(rig("efa-direct"));
+  const std::string payload = noise(1 * MiB, 1);
+  pair.near.send_payload(payload);
+  until([&] { return pair.far.payload.size() == payload.size(); }, "the payload");
+  EXPECT_TRUE(pair.far.payload == payload);
+  EXPECT_GT(snapshot().overtaken, 0U);
+  EXPECT_EQ(snapshot().unexpected, 0U);
+  EXPECT_EQ(snapshot().largest_send, 8192U);
+}
+
+TEST(Packets, FromManyPeersShareTheReceives) {
+  Site hub(rig("efa-direct"));
+  std::deque<Site> sites;
+  std::vector<Ends> peers;
+  for (int index = 0; index < 12; ++index) sites.emplace_back(rig("efa-direct"));
+  for (Site& site : sites) peers.push_back(connect(site, hub));
+  // The first peers were granted more than their final share, so they spend that first.
+  for (const Ends& ends : peers) {
+    for (int frame = 0; frame < 70; ++frame) ends.near.send("spend");
+    until([&] { return ends.far.frames.size() == 70; }, "frames");
+  }
+  idle(10ms);
+  hub.paused = true;
+  for (int round = 0; round < 100; ++round) {
+    for (const Ends& ends : peers) ends.near.try_send(noise(5000, round));
+    idle(0ms);
+  }
+  EXPECT_EQ(snapshot().unexpected, 0U);
+}
+
+class Profiles : public testing::TestWithParam<Rig> {};
+INSTANTIATE_TEST_SUITE_P(Strict, Profiles, testing::Values(rig("efa"), rig("efa-direct"), rig("cxi")),
+                         testing::PrintToStringParamName());
+
+TEST_P(Profiles, ReadsInPiecesWithinTheLimitAndCopiesNothing) {
+  STRICT(read_limit = 100'000);
+  Pair pair(GetParam());
+  EXPECT_TRUE(pair.pull(4 * MiB));
+  EXPECT_EQ(snapshot().largest_read, 100'000U);
+  EXPECT_LT(snapshot().nics[0].bytes_sent, 4 * KiB);
+}
+
+TEST_P(Profiles, KeepsAThousandRegionsAliveAndNoneAfterwards) {
+  Pair pair(GetParam());
+  ASSERT_TRUE(pair.pull(100));
+  const std::size_t before = snapshot().live_regions;
+  std::deque<std::string> sources;
+  std::deque<Exposed> exposures;
+  for (int index = 0; index < 1000; ++index)
+    ASSERT_TRUE(exposures.emplace_back(pair.near, sources.emplace_back(noise(100, index))));
+  EXPECT_EQ(snapshot().live_regions, before + 1000);
+  for (int index = 0; index < 1000; ++index) {
+    const Sink sink(100);
+    ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposures[index].ticket, sink.buffer()) &&
+                pair.far.outcome(PullId{1}));
+    ASSERT_EQ(sink.bytes, sources[index]);
+  }
+  exposures.clear();
+  EXPECT_EQ(snapshot().live_regions, before);
+}
+
+TEST_P(Profiles, FailsAPullOfAWithdrawnBufferThatTheProviderStillServes) {
+  STRICT(caches_keys = true);
+  Pair pair(GetParam());
+  std::string source = noise(100'000, 1);
+  Exposed exposed(pair.near, source);
+  exposed.withdraw();
+  const Exposed in_the_same_slot(pair.near, source);
+  const Sink sink(source.size());
+  ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
+  EXPECT_FALSE(pair.far.outcome(PullId{1}));
+  EXPECT_GE(snapshot().nics[0].bytes_read, source.size());
+  EXPECT_TRUE(sink.bytes == std::string(source.size(), 0));
+}
+
+TEST_P(Profiles, AbandonsAReadThatNeverEndsWithoutHarmToOtherPeers) {
+  Pair pair(GetParam());
+  Site third(GetParam());
+  const Ends other = connect(third, pair.there);
+  std::string source = noise(100'000, 1);
+  const Exposed first(pair.near, source);
+  const Exposed second(other.near, source);
+  const Sink sinks[] = {Sink(source.size()), Sink(source.size())};
+  ASSERT_TRUE(pair.pull(100));
+  ASSERT_TRUE(other.far.channel->pull(PullId{2}, second.ticket, sinks[1].buffer()) &&
+              other.far.outcome(PullId{2}));
+
+  STRICT(nics[0].holds_reads = true);
+  ASSERT_TRUE(pair.far.channel->pull(PullId{1}, first.ticket, sinks[0].buffer()));
+  ASSERT_TRUE(other.far.channel->pull(PullId{2}, second.ticket, sinks[1].buffer()));
+  idle(5ms);
+  pair.far.channel->abandon(PullId{1});
+  STRICT(nics[0].holds_reads = false);
+  // The other pull ends, to be streamed if it must, and the next one works.
+  other.far.outcome(PullId{2});
+  EXPECT_TRUE(other.far.channel->pull(PullId{3}, second.ticket, sinks[1].buffer()) &&
+              other.far.outcome(PullId{3}));
+  EXPECT_EQ(sinks[0].bytes.find(source.substr(0, 16)), std::string::npos);
+  EXPECT_TRUE(pair.pull(100));
+}
+
+TEST_P(Profiles, RefusesBuffersThatCannotBeRegistered) {
+  Pair pair(GetParam());
+  ASSERT_TRUE(pair.pull(100));
+  std::string source = noise(100'000, 1);
+  const Exposed exposed(pair.near, source);
+  STRICT(refuses_host_buffers = true);
+  EXPECT_FALSE(Exposed(pair.near, source));
+  const Sink sink(source.size());
+  const bool pulled =
+      pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()) && pair.far.outcome(PullId{1});
+  EXPECT_EQ(pulled, GetParam().name == "cxi") << "only cxi needs no registration to read into";
+  STRICT(refuses_host_buffers = false);
+  EXPECT_TRUE(pair.pull(100'000));
+}
+
+TEST(Failure, OfReadsFailsThePullAndLeavesTheChannel) {
+  for (const auto fault : {&strict::Nic::fails_reads, &strict::Nic::holds_reads}) {
+    Pair pair(rig("efa-direct"), {.peer_timeout = 1500ms});
+    ASSERT_TRUE(pair.pull(100));
+    STRICT(nics[0].*fault = true);
+    EXPECT_FALSE(pair.pull(100'000));
+    STRICT(nics[0].*fault = false);
+    EXPECT_TRUE(pair.pull(100'000));
+  }
+}
+
+TEST(Failure, OfPacketsEndsTheChannelAtBothEnds) {
+  const std::pair<bool strict::Nic::*, const char*> faults[] = {
+      {&strict::Nic::fails_sends, "No route to host"},
+      {&strict::Nic::queue_is_broken, "fi_cq_read"},
+      {&strict::Nic::drops_packets, "the peer is alive"}};
+  for (const auto& [fault, reason] : faults) {
+    Pair pair(rig("efa-direct"), {.peer_timeout = 400ms});
+    strict::with_state([fault = fault](strict::State& state) { state.nics[0].*fault = true; });
+    pair.near.send("into the void");
+    until([&] { return pair.near.closed && pair.far.closed; }, "the end");
+    EXPECT_PRED2(contains, pair.near.closed->what(), reason);
+    EXPECT_PRED2(contains, pair.near.closed->what(), "nic0");
+    STRICT(nics[0] = {});
+  }
+}
+
+TEST(Failure, OfOnePacketIsFoundThoughLaterOnesArrive) {
+  Pair pair(rig("cxi"), {.peer_timeout = 400ms});
+  STRICT(nics[0].drops_packets = true);
+  pair.near.send("lost");
+  until([] { return strict::snapshot().nics[0].packets_lost > 0; }, "the loss");
+  STRICT(nics[0].drops_packets = false);
+  pair.near.send("after the gap");
+  until([&] { return pair.near.closed && pair.far.closed; }, "the end");
+  EXPECT_TRUE(pair.far.frames.empty());
+}
+
+TEST(Failure, IsNotSuspectedOfAPeerThatOnlyComputes) {
+  Pair pair(rig("cxi"), {.peer_timeout = 100ms});
+  pair.there.paused = true;
+  pair.near.send("when you have time");
+  idle(500ms);
+  pair.there.paused = false;
+  idle(300ms);
+  EXPECT_EQ(pair.far.frames.size(), 1U);
+  EXPECT_FALSE(pair.near.closed || pair.far.closed);
+}
+
+TEST(Failure, OfThePeerToKeepTheFormatEndsTheChannel) {
+  for (const wire::Type type :
+       {transport::ofi::notice::introduce, transport::ofi::notice::finished, wire::Type{200}}) {
+    Pair pair(rig("cxi"));
+    ASSERT_NE(pair.near.channel->reserve(0), nullptr);
+    pair.near.channel->commit({0, type}, false);
+    pair.near.send("after it");
+    until([&] { return pair.far.closed.has_value(); }, "the end");
+    EXPECT_EQ(pair.far.closed->code(), Errc::protocol);
+    EXPECT_TRUE(pair.far.frames.empty());
+  }
+}
+
+/// Has hwloc see two sockets. GPU 0 and nic0 share a switch on the one that this thread does not run on;
+/// GPU 1 and nic1 share a switch on the other.
+class TwoSockets {
+ public:
+  TwoSockets() {
+    sched_getaffinity(0, sizeof before_, &before_);
+    const int processor = sched_getcpu();
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(processor, &one);
+    sched_setaffinity(0, sizeof one, &one);
+    std::ofstream(path_) << fmt::format(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">\n<object type=\"Machine\" "
+        "os_index=\"0\" {0}>"
+        "<object type=\"NUMANode\" os_index=\"0\" {0}/>{1}{2}</object></topology>\n",
+        sets({processor, processor + 1}), socket(1, processor), socket(0, processor + 1));
+    setenv("HWLOC_XMLFILE", path_.c_str(), 1);
+  }
+  ~TwoSockets() {
+    unsetenv("HWLOC_XMLFILE");
+    unlink(path_.c_str());
+    sched_setaffinity(0, sizeof before_, &before_);
+  }
+
+ private:
+  static std::string sets(std::initializer_list<int> processors) {
+    std::vector<std::uint32_t> words(std::max(processors) / 32 + 1);
+    for (const int processor : processors) words[processor / 32] |= 1U << processor % 32;
+    std::string mask;
+    for (const std::uint32_t word : words)
+      mask = fmt::format("{:#010x}{}{}", word, mask.empty() ? "" : ",", mask);
+    return fmt::format(R"(cpuset="{0}" complete_cpuset="{0}" nodeset="0x1" complete_nodeset="0x1")", mask);
+  }
+
+  static std::string socket(int number, int processor) {
+    return fmt::format(
+        R"(<object type="Package" os_index="{0}" {1}><object type="PU" os_index="{2}" {1}/>)"
+        R"(<object type="Bridge" bridge_type="0-1" depth="0" bridge_pci="0000:[{3:x}-{4:x}]">)"
+        R"(<object type="PCIDev" pci_busid="0000:{3:x}:00.0" pci_type="0302 [0000:0000] [0000:0000] 00"/>)"
+        R"(<object type="PCIDev" pci_busid="0000:{4:x}:00.0" pci_type="0207 [0000:0000] [0000:0000] 00"/>)"
+        "</object></object>",
+        number, sets({processor}), processor, 0x10 * (number + 1), 0x10 * (number + 1) + 1);
+  }
+
+  std::string path_ = testing::TempDir() + "sennit-topology-" + std::to_string(getpid()) + ".xml";
+  cpu_set_t before_{};
+};
+
+TEST(SeveralNics, SendByTheNearestAndStripeBulkDataOverAll) {
+  const TwoSockets host;
+  STRICT(nic_count = 3);
+  Pair pair(rig("efa-direct"));
+  EXPECT_PRED2(contains, pair.near.channel->traits().reason, "the NIC nic1, and up to 3 NICs");
+  ASSERT_TRUE(pair.pull(100'000));
+  EXPECT_EQ(snapshot().nics[0].bytes_read + snapshot().nics[2].bytes_read, 0U);
+
+  for (int count = 0; count < 8; ++count) ASSERT_TRUE(pair.pull(6 * MiB));
+  for (std::size_t nic = 0; nic < 3; ++nic) {
+    EXPECT_GE(snapshot().nics[nic].bytes_read, 6 * MiB) << "nic" << nic;
+    EXPECT_EQ(snapshot().nics[nic].bytes_sent > 0, nic == 1);
+  }
+}
+
+TEST(SeveralNics, DoWithoutOneThatCannotRead) {
+  const TwoSockets host;
+  STRICT(nic_count = 2);
+  for (const auto fault : {&strict::Nic::fails_reads, &strict::Nic::holds_reads}) {
+    STRICT(nics[0] = {});
+    STRICT(nics[0].*fault = true);
+    Pair pair(rig("cxi"));
+    EXPECT_TRUE(pair.pull(2 * MiB));
+    EXPECT_TRUE(pair.pull(2 * MiB));
+  }
+}
+
+/// Device memory with a pattern, and what Sennit knows of it.
+struct OnDevice {
+  OnDevice(memory::Kind kind, std::size_t size, unsigned seed, int device = 0,
+           gpu::Flavour flavour = gpu::Flavour::plain)
+      : memory(kind, size + 512, device, flavour), segments{{memory.data() + 256, size}} {
+    memory.fill(seed, size, 256);
+    EXPECT_TRUE(memory::locate(memory.data(), placement));
+  }
+  [[nodiscard]] memory::Buffer buffer() const { return {segments, segments[0].iov_len, &placement}; }
+  [[nodiscard]] bool holds(unsigned seed) const { return memory.holds(seed, segments[0].iov_len, 256); }
+
+  gpu::Memory memory;
+  std::vector<iovec> segments;
+  memory::Placement placement;
+};
+
+class Devices : public testing::TestWithParam<memory::Kind> {
+ protected:
+  void SetUp() override {
+    for (const memory::Kind vendor : gpu::vendors()) ASSERT_GT(gpu::start(vendor), 1);
+    memory::discover_devices();
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Strict, Devices, testing::ValuesIn(gpu::vendors()),
+                         [](const auto& vendor) { return std::string(memory::name(vendor.param)); });
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Devices);
+
+TEST_P(Devices, AreReadAndFilledByTheNicAndRegisteredOnce) {
+  for (const char* profile : {"efa", "efa-direct", "cxi"}) {
+    Pair pair(rig(profile));
+    STRICT(device_registrations = state.dmabuf_registrations = 0);
+    const OnDevice source(GetParam(), 1 * MiB, 1);
+    const OnDevice sink(GetParam(), 1 * MiB, 2, 1);
+    for (int round = 0; round < 3; ++round)
+      ASSERT_TRUE(pair.pull(source.segments, sink.buffer(), &source.placement));
+    EXPECT_TRUE(sink.holds(1));
+    EXPECT_EQ(snapshot().device_registrations, 2U);
+    EXPECT_EQ(snapshot().dmabuf_registrations,
+              transport::ofi::library().version >= FI_VERSION(1, 20) ? 2U : 0U);
+  }
+}
+
+TEST_P(Devices, AreRegisteredAnewWhenFreedAndLetGoWhenIdle) {
+  Pair pair(rig("efa-direct"));
+  ASSERT_TRUE(pair.pull(100));
+  const std::size_t regions = snapshot().live_regions;
+  const Sink sink(100'000);
+  for (unsigned seed = 1; seed <= 3; ++seed) {
+    const OnDevice source(GetParam(), sink.bytes.size(), seed);
+    ASSERT_TRUE(pair.pull(source.segments, sink.buffer(), &source.placement));
+    EXPECT_EQ(std::memcmp(sink.bytes.data(), gpu::pattern(seed, sink.bytes.size()).data(), sink.bytes.size()),
+              0);
+    EXPECT_EQ(snapshot().device_registrations, seed);
+  }
+  EXPECT_GT(snapshot().live_regions, regions);
+  pair.here.link->tick(os::now());
+  pair.here.link->tick(os::now() + 2s);
+  EXPECT_EQ(snapshot().live_regions, regions);
+}
+
+TEST_P(Devices, AreOutOfThePeersReachOnceWithdrawnUnread) {
+  Pair pair(rig("efa-direct"));
+  const OnDevice source(GetParam(), 100'000, 1);
+  Exposed exposed(pair.near, source.segments, &source.placement);
+  exposed.withdraw();
+  const Sink sink(100'000);
+  ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
+  EXPECT_FALSE(pair.far.outcome(PullId{1}));
+  EXPECT_LT(snapshot().nics[0].bytes_read, 100U);
+}
+
+TEST_P(Devices, AreRefusedByANicThatCannotReachThem) {
+  using strict::Gpu;
+  for (const Gpu reach : {Gpu::not_offered, Gpu::bounced, Gpu::refused, Gpu::no_descriptor}) {
+    STRICT(gpu = reach);
+    Pair pair(rig("efa"));
+    const OnDevice device(GetParam(), 100'000, 1);
+    const Sink host(100'000);
+    EXPECT_FALSE(pair.pull(device.segments, host.buffer(), &device.placement));
+    EXPECT_FALSE(pair.pull({host.segment}, device.buffer()));
+    EXPECT_TRUE(device.holds(1));
+    EXPECT_TRUE(pair.pull(100'000));
+  }
+}
+
+TEST_P(Devices, GoByTheNicNearestToThem) {
+  const TwoSockets host;
+  STRICT(nic_count = 2);
+  Pair pair(rig("efa-direct"));
+  for (const int device : {0, 1}) {
+    STRICT(nics = {});
+    const OnDevice source(GetParam(), 100'000, 1, device);
+    const OnDevice sink(GetParam(), 100'000, 2, device);
+    const Exposed exposed(pair.near, source.segments, &source.placement);
+    // The offer lists nic1 first, as the nearest to the process.
+    EXPECT_EQ(
+        load<transport::ofi::TicketRail>(exposed.ticket.data() + transport::ofi::ticket_size(1, 0)).rail,
+        1U - device);
+    ASSERT_TRUE(pair.pull(source.segments, sink.buffer(), &source.placement));
+    EXPECT_GE(snapshot().nics[device].bytes_read, 100'000U);
+    EXPECT_EQ(snapshot().nics[1 - device].bytes_read, 0U);
+  }
+}
+
+TEST(TheProvider, NotesRulesThatAreBroken) {
+  using namespace transport::ofi;
+  const Info info = std::move(discover("strict-cxi").nics.front());
+  const auto fabric = open_object<fid_fabric>(
+      "fabric", [&](auto made) { return library().fabric(info->fabric_attr, made, nullptr); });
+  const auto domain = open_object<fid_domain>(
+      "domain", [&](auto made) { return fi_domain(fabric.get(), info.get(), made, nullptr); });
+  const Sink memory(100);
+  fi_mr_attr attributes{.mr_iov = &memory.segment, .iov_count = 1, .access = FI_REMOTE_READ};
+  const auto region = open_object<fid_mr>(
+      "region", [&](auto made) { return fi_mr_regattr(domain.get(), &attributes, 0, made); });
+  EXPECT_EQ(fi_mr_key(region.get()), FI_KEY_NOTAVAIL);
+  fid_mr* second = nullptr;
+  EXPECT_EQ(fi_mr_regattr(domain.get(), &attributes, 0, &second), -FI_ENOKEY);
+  attributes.requested_key = std::uint64_t{1} << 32;
+  EXPECT_EQ(fi_mr_regattr(domain.get(), &attributes, 0, &second), -FI_EKEYREJECTED);
+  EXPECT_EQ(fi_mr_enable(region.get()), -FI_EINVAL);
+  EXPECT_EQ(fi_close(&domain->fid), -FI_EBUSY);
+  EXPECT_EQ(snapshot().violations.size(), 4U);
+  STRICT(violations.clear());
+}
+
+}  // namespace
+}  // namespace sennit::test

@@ -1,0 +1,135 @@
+// Loans of payload, and the choice of when to ask for them, on a clock that the test drives.
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "transport/shm/loan_chooser.hpp"
+
+namespace sennit::transport::shm {
+namespace {
+
+using namespace std::chrono_literals;
+using Outcome = Lender::Outcome;
+
+class Lending : public testing::Test {
+ protected:
+  void SetUp() override { ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), 0); }
+  void TearDown() override {
+    for (const int socket : sockets) close(socket);
+  }
+
+  bool take(const Loan& loan, std::size_t size) {
+    Attach attach(*control, *control, sockets[0], {.process = getpid(), .ours = true});
+    const iovec into{room.data(), size};
+    return take_loan(*control, attach, loan, {&into, 1});
+  }
+  Loan open() { return lender.open({bytes.data(), bytes.size()}, now); }
+
+  std::unique_ptr<Control> control = std::make_unique<Control>();
+  Lender lender{*control};
+  std::array<int, 2> sockets{};
+  std::string bytes = std::string(20'000, 'x');
+  std::string room = std::string(20'000, '.');
+  os::Time now = os::Time() + 1s;
+};
+
+TEST_F(Lending, ATakenLoanStaysTaken) {
+  const Loan loan = open();
+  EXPECT_EQ(lender.check(now), Outcome::waiting);
+  EXPECT_TRUE(take(loan, room.size()));
+  EXPECT_EQ(room, bytes);
+  lender.end();
+  EXPECT_EQ(lender.check(now + 1s), Outcome::taken);
+  EXPECT_FALSE(lender.is_open());
+}
+
+TEST_F(Lending, NobodyTakesALoanThatHasEndedOrExpired) {
+  const Loan ended = open();
+  lender.end();
+  EXPECT_FALSE(take(ended, room.size()));
+  EXPECT_EQ(lender.check(now), Outcome::returned);
+  const Loan expired = open();
+  EXPECT_EQ(lender.check(now + 1ms), Outcome::returned);
+  open();
+  EXPECT_FALSE(take(expired, room.size()));
+  EXPECT_EQ(lender.check(now), Outcome::waiting) << "an old frame must not touch the next loan";
+  EXPECT_EQ(room, std::string(room.size(), '.'));
+}
+
+TEST_F(Lending, ALoanComesBackIfItDoesNotFitOrItsWriterHasGone) {
+  EXPECT_FALSE(take(open(), room.size() - 1));
+  EXPECT_EQ(lender.check(now), Outcome::returned);
+  shutdown(sockets[1], SHUT_RDWR);
+  EXPECT_FALSE(take(open(), room.size()));
+}
+
+class ChoosingLoans : public testing::Test {
+ protected:
+  static constexpr unsigned size_class = loan_class(64 * KiB);
+
+  using Paces = std::array<std::chrono::microseconds, carriages>;
+
+  /// How many payloads come by `counted`, when they come that far apart by the ring, lent and streamed.
+  unsigned count_of_many(Carriage counted, const Paces& paces, unsigned many = 10'000) {
+    unsigned count = 0;
+    for (unsigned i = 0; i < many; ++i) {
+      Carriage carriage = carriage_in(chooser.wanted(), size_class);
+      if (carriage == Carriage::lent && loans_fail) {
+        chooser.note_failure(size_class);
+        carriage = Carriage::ring;
+      } else {
+        chooser.note(size_class, carriage, now);
+      }
+      now += paces[static_cast<unsigned>(carriage)];
+      count += carriage == counted ? 1 : 0;
+    }
+    return count;
+  }
+  unsigned lent_of_many(std::chrono::microseconds lent, std::chrono::microseconds by_ring,
+                        unsigned many = 10'000) {
+    return count_of_many(Carriage::lent, {by_ring, lent, by_ring}, many);
+  }
+
+  bool loans_fail = false;
+  LoanChooser chooser;
+  os::Time now = os::Time() + 1s;
+};
+
+TEST_F(ChoosingLoans, FollowsTheFasterWayWhenThatChanges) {
+  EXPECT_LT(lent_of_many(15us, 8us), 100U);
+  EXPECT_GT(lent_of_many(20us, 60us), 9800U);
+  EXPECT_LT(lent_of_many(110us, 90us), 200U);
+}
+
+TEST_F(ChoosingLoans, StreamsOnlyWhileThatIsFastest) {
+  EXPECT_GT(count_of_many(Carriage::ring, {3us, 11us, 7us}), 9800U);
+  EXPECT_GT(count_of_many(Carriage::streamed, {13us, 11us, 7us}), 9700U);
+  EXPECT_GT(count_of_many(Carriage::ring, {3us, 11us, 7us}, 100'000), 90'000U);
+}
+
+TEST_F(ChoosingLoans, StreamsEvenIfEveryLoanFails) {
+  loans_fail = true;
+  EXPECT_GT(count_of_many(Carriage::streamed, {13us, 1us, 7us}), 9800U);
+}
+
+TEST_F(ChoosingLoans, LeavesAProgramThatComputesWithTheRing) { EXPECT_EQ(lent_of_many(500us, 1000us), 0U); }
+
+TEST_F(ChoosingLoans, ForgivesATrialThatMetAPause) {
+  EXPECT_LT(lent_of_many(100ms, 60us, 100), 10U);
+  EXPECT_GT(lent_of_many(20us, 60us), 5000U);
+}
+
+TEST_F(ChoosingLoans, EarnsNoTrialByPausing) {
+  unsigned lent = 0;
+  for (int burst = 0; burst < 100; ++burst, now += 1s) lent += lent_of_many(15us, 8us, 100);
+  EXPECT_LT(lent, 100U);
+}
+
+TEST_F(ChoosingLoans, StopsAskingAfterAFailure) {
+  lent_of_many(20us, 60us);
+  chooser.note_failure(size_class);
+  EXPECT_EQ(chooser.wanted(), 0U);
+}
+
+}  // namespace
+}  // namespace sennit::transport::shm
