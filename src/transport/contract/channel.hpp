@@ -55,7 +55,8 @@ struct Traits {
   std::size_t max_body = wire::guaranteed_body;
   std::size_t eager_limit = 0;     ///< Larger transfers wait until their destination is known.
   bool commit_is_arrival = false;  ///< A committed frame no longer depends on this process or a network.
-  bool same_host = false;
+  /// The peer's host takes bytes with no help from its process, and Channel::undelivered() shows that.
+  bool host_acknowledges = false;
 };
 
 class Channel {
@@ -106,6 +107,7 @@ class Channel {
   virtual std::atomic<std::uint64_t>* recalls(End /*end*/) { return nullptr; }
 
   /// How many committed bytes would be lost if this process ended now. Close waits while it shrinks.
+  /// It is also asked during Receiver::on_closed, and then counts what the peer never got.
   [[nodiscard]] virtual std::size_t undelivered() { return 0; }
 
   /// The engine is done with the channel, and has withdrawn and abandoned everything. The receiver is not

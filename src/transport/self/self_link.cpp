@@ -17,8 +17,7 @@ class SelfLink final : public Link, transport::Channel {
                .reason = "the peer is this endpoint",
                .max_body = 8 * KiB,
                .eager_limit = 64 * KiB,
-               .commit_is_arrival = true,
-               .same_host = true};
+               .commit_is_arrival = true};
   }
 
   [[nodiscard]] std::string_view name() const override { return traits_.link; }

@@ -38,7 +38,11 @@ TcpChannel::TcpChannel(Common& common, Connection connection)
   const auto remote = os::remote_address(socket_.get());
   std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
   if (!connection.remarks.empty()) reason += "; " + connection.remarks;
-  traits_ = {.link = "tcp", .reason = std::move(reason), .max_body = max_body, .eager_limit = MiB};
+  traits_ = {.link = "tcp",
+             .reason = std::move(reason),
+             .max_body = max_body,
+             .eager_limit = MiB,
+             .host_acknowledges = true};
   if (!local_) choose_pacing(socket_.get(), common_.host.settings());
   common_.host.poller().add(socket_.get(), events_, this);
 }
@@ -199,7 +203,10 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
 /// Returns how many bytes need not be offered again.
 std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
   const std::size_t total = memory::total_size(segments);
-  if (broken_) return total;
+  if (broken_) {
+    dropped_ += total;
+    return total;
+  }
   sent_in_poll_ = common_.polling ? 0 : common_.polls;
   unanswered_ = !local_;
   corked_ = cork;
@@ -210,6 +217,7 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
           : os::send_segments(socket_.get(), segments);
   if (count < 0 && count != -EAGAIN && count != -EINTR) {
     break_off();
+    dropped_ += total;
     return total;
   }
   const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
@@ -247,9 +255,8 @@ void TcpChannel::flush() {
 }
 
 std::size_t TcpChannel::undelivered() {
-  if (broken_) return 0;
   // What a Unix socket holds survives this process.
-  return end_ - begin_ + (local_ ? 0 : unacknowledged());
+  return dropped_ + end_ - begin_ + (local_ ? 0 : unacknowledged());
 }
 
 std::size_t TcpChannel::unacknowledged() const {

@@ -108,7 +108,8 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   Storage output_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
-  std::size_t owed_ = 0;  ///< Payload that a header has announced, but that the socket has not taken.
+  std::size_t owed_ = 0;     ///< Payload that a header has announced, but that the socket has not taken.
+  std::size_t dropped_ = 0;  ///< Output that came after a write had failed.
   std::uint64_t sent_in_poll_ = 0;
 
   std::vector<std::byte> partial_;  ///< The start of a frame whose end has not arrived.
