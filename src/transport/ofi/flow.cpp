@@ -1,6 +1,7 @@
 #include "transport/ofi/flow.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.hpp"
 
@@ -11,6 +12,8 @@ constexpr std::size_t sends_in_slab = 32;
 constexpr std::size_t least_window = 4;
 /// Credit packets and requests for them need receives too.
 constexpr std::size_t control_allowance = 4;
+/// A provider may lose a packet while it connects, so only a later knock's failure shows that it cannot.
+constexpr int forgiven_knocks = 3;
 
 }  // namespace
 
@@ -51,22 +54,15 @@ Packet* PacketPool::take() {
 }
 
 bool PacketPool::send(Route& route, Packet& packet) {
-  if (route.state != Route::State::open) return false;
-  const bool inject = packet.size <= rail_.limits().inject;
-  if (!inject && sending_ == Rail::max_sends) return false;
-  const ssize_t result = inject ? fi_inject(route.endpoint, packet.data, packet.size, route.address)
-                                : fi_send(route.endpoint, packet.data, packet.size, packet.descriptor,
-                                          route.address, static_cast<fi_context2*>(&packet));
+  if (route.state != Route::State::open || sending_ == Rail::max_sends) return false;
+  const ssize_t result = fi_send(route.endpoint, packet.data, packet.size, packet.descriptor, route.address,
+                                 static_cast<fi_context2*>(&packet));
   if (result != 0) [[unlikely]] {
     if (result != -FI_EAGAIN) route.mark_broken(fmt::format("fi_send: {}", explain(result)));
     return false;
   }
-  if (inject) {
-    give(packet);
-  } else {
-    ++sending_;
-    route.track(packet);
-  }
+  ++sending_;
+  route.track(packet);
   return true;
 }
 
@@ -114,8 +110,13 @@ Flow::~Flow() {
 
 void Flow::begin(Token peer) {
   peer_ = peer;
-  credit_due_ = true;
   route_->start();
+}
+
+bool Flow::knock() {
+  if (!route_->posted.empty() || !send_control(PacketHeader::Kind::ask)) return false;
+  ++knocks_;
+  return true;
 }
 
 std::size_t Flow::room() const {
@@ -134,9 +135,8 @@ bool Flow::open_next() {
 
 bool Flow::flush() {
   if (open_ == nullptr) return true;
-  const std::size_t size = open_->size;
   if (!before(sent_, limit_) || !send(*open_, PacketHeader::Kind::frames)) return false;
-  sizes_[sent_++ % max_window] = static_cast<std::uint16_t>(size - sizeof(PacketHeader));
+  sizes_[sent_++ % max_window] = static_cast<std::uint16_t>(std::exchange(open_bytes_, 0));
   open_ = nullptr;
   return true;
 }
@@ -150,12 +150,11 @@ bool Flow::send(Packet& packet, PacketHeader::Kind kind) {
   const std::uint32_t told = granted_;
   store(packet.data, PacketHeader{peer_, kind, sent_, expected_, grant()});
   // Credit for a peer that has just closed may fail, which must not cut off the frames that it sent before.
-  packet.essential = kind == PacketHeader::Kind::frames || !heard_;
+  packet.essential = kind == PacketHeader::Kind::frames || (!heard_ && knocks_ >= forgiven_knocks);
   if (!pool_.send(*route_, packet)) {
     granted_ = told;
     return false;
   }
-  credit_due_ = false;
   if (asked_ && !before(expected_, asked_for_)) asked_ = false;
   return true;
 }
@@ -195,7 +194,7 @@ bool Flow::acknowledge(std::uint32_t arrived, std::uint32_t limit) {
 }
 
 std::size_t Flow::unconfirmed() {
-  std::size_t bytes = open_ == nullptr ? 0 : open_->size - sizeof(PacketHeader);
+  std::size_t bytes = open_bytes_;
   for (std::uint32_t sequence = acknowledged_; sequence != sent_; ++sequence)
     bytes += sizes_[sequence % max_window];
   confirming_ = bytes > 0;
@@ -214,6 +213,7 @@ bool Flow::receive(Bytes packet, Reader* reader) {
     return true;
   }
 
+  if (deaf_) return true;
   const std::uint64_t bit = std::uint64_t{1} << (header.sequence % max_window);
   if (header.sequence - expected_ >= granted_ - expected_ || (early_mask_ & bit) != 0) return false;
   if (header.sequence == expected_ && reader != nullptr) [[likely]] {
@@ -229,7 +229,7 @@ bool Flow::receive(Bytes packet, Reader* reader) {
 }
 
 void Flow::release(Reader& reader) {
-  for (std::uint32_t slot = expected_ % max_window; (early_mask_ >> slot & 1) != 0;
+  for (std::uint32_t slot = expected_ % max_window; !deaf_ && (early_mask_ >> slot & 1) != 0;
        slot = expected_ % max_window) {
     early_mask_ &= ~(std::uint64_t{1} << slot);
     ++expected_;

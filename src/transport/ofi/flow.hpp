@@ -91,8 +91,10 @@ class Flow {
   [[nodiscard]] Route& route() const { return *route_; }
   [[nodiscard]] std::size_t max_body() const { return capacity_ - packet_overhead; }
 
-  /// Names this flow at the other end, and sends the first credit.
+  /// Names this flow at the other end.
   void begin(Token peer);
+  /// Asks the other end for its first packet. False if the NIC is busy, or still has the last knock.
+  bool knock();
   /// A packet has come from the other end, so the NIC reaches us.
   [[nodiscard]] bool heard() const { return heard_; }
 
@@ -105,7 +107,9 @@ class Flow {
   }
   void commit(wire::Header header) {
     store(open_->data + open_->size, header);
-    open_->size += sizeof header + round_up(header.size, 8);
+    const std::size_t size = sizeof header + round_up(header.size, 8);
+    open_->size += size;
+    if (header.type < wire::Type::first_private) open_bytes_ += size;
   }
   /// The largest body that fits in the packet being filled; 0 if there is none.
   [[nodiscard]] std::size_t room() const;
@@ -117,6 +121,8 @@ class Flow {
   bool receive(Bytes packet, Reader* reader);
   /// Hands over the frames that were kept and whose turn has come.
   void release(Reader& reader);
+  /// Nobody will read further frames, so the peer is never told that they arrived.
+  void stop_receiving() { deaf_ = true; }
 
   /// Sends whatever waits: frames, credit, a request for credit. True if a blocked writer can go on.
   bool service();
@@ -135,7 +141,7 @@ class Flow {
   [[nodiscard]] std::uint32_t acknowledged() const { return acknowledged_; }
   /// Packets sent or being filled.
   [[nodiscard]] std::uint32_t committed() const { return sent_ + (open_ != nullptr ? 1 : 0); }
-  /// The bytes that the peer has not confirmed. It will be asked to.
+  /// The bytes of the engine's frames that the peer has not confirmed. It will be asked to.
   std::size_t unconfirmed();
 
  private:
@@ -144,8 +150,7 @@ class Flow {
   }
 
   [[nodiscard]] bool owes_credit() const {
-    return granted_ - expected_ <= pool_.window() / 2 || credit_due_ ||
-           (asked_ && !before(expected_, asked_for_));
+    return granted_ - expected_ <= pool_.window() / 2 || (asked_ && !before(expected_, asked_for_));
   }
   [[nodiscard]] bool owes_ask() const { return confirming_ && confirmed_to_ != sent_; }
 
@@ -165,13 +170,16 @@ class Flow {
   std::uint32_t confirmed_to_ = 0;  ///< The last count that the peer was asked about.
   bool confirming_ = false;
   bool starved_ = false;
+  int knocks_ = 0;
+  // The bytes of the engine's frames: in the packet being filled, and in each that was sent.
+  std::size_t open_bytes_ = 0;
   std::array<std::uint16_t, max_window> sizes_{};
 
   std::uint32_t expected_ = 0;
   std::uint32_t granted_ = 0;
   std::uint32_t asked_for_ = 0;
   bool asked_ = false;
-  bool credit_due_ = false;
+  bool deaf_ = false;
   bool heard_ = false;
   /// Packets that came before their turn are copied, so that they hold up no other peer's receives.
   std::vector<std::vector<std::byte>> early_;

@@ -33,7 +33,7 @@ struct Offer {
     std::uint32_t packet_size = 0;
     Address address;
   };
-  static constexpr std::uint16_t current_version = 1;
+  static constexpr std::uint16_t current_version = 2;
 
   std::uint16_t version = current_version;
   std::uint8_t endpoint_type = 0;
@@ -52,15 +52,16 @@ struct Record {
     hello = 1,  ///< The first record, with the sender's token.
     verdict,    ///< The second: whether a packet came through.
     query,      ///< Asks for a status.
-    status,     ///< `count` packets have arrived, and those below `limit` may be sent.
-    farewell,   ///< The sender has closed, after `count` packets.
+    status,     ///< So many packets have `arrived`, and those below `limit` may be sent.
+    farewell,   ///< The last status: the sender has closed, after it has `sent` so many.
   };
   Kind kind{};
-  std::uint32_t count = 0;
+  std::uint32_t arrived = 0;
   std::uint32_t limit = 0;
   std::uint32_t refused = 0;  ///< In a hello or a verdict: not zero if `reason` says why the NIC is no use.
   Token token{};
-  std::array<char, 232> reason{};
+  std::uint32_t sent = 0;
+  std::array<char, 228> reason{};
 };
 static_assert(sizeof(Record) == 256);
 

@@ -65,7 +65,6 @@ constexpr int cuda_api_permitted = 10;
 constexpr int shared_memory_permitted = 11;
 constexpr int max_message_size = 12;
 constexpr int max_rma_size = 14;
-constexpr int inject_message_size = 16;
 
 constexpr std::uint32_t dmabuf_version = FI_VERSION(1, 20);
 constexpr std::uint64_t dmabuf_flag = std::uint64_t{1} << 40;

@@ -128,7 +128,6 @@ void OfiChannel::on_hello(const Record& record) try {
     open_flow(nic_->rail.route_table().dial(Traffic::packets, peer_.rails[peer_rail_].address, record.token));
   }
   flow_->begin(record.token);
-  if (!first_packet_.empty()) on_packet(first_packet_);
 } catch (const Error& error) {
   refuse(error.what());
 }
@@ -137,13 +136,24 @@ void OfiChannel::refuse(std::string_view reason) {
   if (refusal_.empty()) refusal_ = reason.empty() ? "the peer gave no reason" : reason;
 }
 
+/// The follower sends nothing before it has heard the leader, since a provider that connects on first use
+/// may drop a connection, with its packets, when both ends begin at once. The leader knocks until answered.
+void OfiChannel::make_contact() {
+  if (flow_->heard()) {
+    flow_->service();
+  } else if (connection_.leader && now_ >= next_knock_ && flow_->knock()) {
+    next_knock_ = now_ + knock_pause_;
+    knock_pause_ *= 2;
+  }
+}
+
 /// Each end writes two records and reads two, so a declined socket is left clean.
 bool OfiChannel::agree() {
   read_socket();
   // Nothing is read after the peer's verdict, so its end has to be asked for.
   if (watched_ && peer_decided_ && !decided_ && os::hung_up(connection_.socket.get()))
-    lose_socket(Errc::peer_lost, "the peer closed its connection or died");
-  if (flow_ && peer_greeted_ && refusal_.empty()) flow_->service();
+    lose_socket("the peer closed its connection or died");
+  if (flow_ && peer_greeted_ && refusal_.empty()) make_contact();
   if (!decided_) {
     if (flow_ && flow_->route().state == Route::State::broken) refuse(flow_->route().failure);
     if (nic_ != nullptr && !nic_->rail.failure().empty()) refuse(nic_->rail.failure());
@@ -155,7 +165,7 @@ bool OfiChannel::agree() {
       deadline_ = now_ + common_.host.settings().connect_timeout;
     }
   } else if (!peer_decided_ && now_ >= deadline_) {
-    lose_socket(Errc::timed_out, "the peer did not say whether its NIC works");
+    socket_failure_.emplace(Errc::timed_out, "the peer did not say whether its NIC works");
   }
 
   if (socket_failure_) {
@@ -209,10 +219,10 @@ void OfiChannel::read_socket() {
         recv(connection_.socket.get(), reinterpret_cast<std::byte*>(&incoming_) + incoming_size_,
              sizeof incoming_ - incoming_size_, MSG_DONTWAIT);
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    if (size == 0) return lose_socket(Errc::peer_lost, "the peer closed its connection or died");
+    if (size == 0) return lose_socket("the peer closed its connection or died");
     if (size < 0 && (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH))
-      return lose_socket(Errc::peer_lost, cut_reason);
-    if (size < 0) return lose_socket(Errc::peer_lost, os::system_error("hear from the peer", errno).what());
+      return lose_socket(cut_reason);
+    if (size < 0) return lose_socket(os::system_error("hear from the peer", errno).what());
     incoming_size_ = (incoming_size_ + size) % sizeof incoming_;
     if (incoming_size_ == 0) on_record(incoming_);
   }
@@ -230,10 +240,11 @@ void OfiChannel::on_record(const Record& record) {
   } else if (!agreeing && record.kind == Record::Kind::status) {
     on_status(record);
   } else if (!agreeing && record.kind == Record::Kind::farewell) {
-    farewell_ = record.count;
-    end(Errc::peer_lost, "the peer closed its endpoint");
+    flow_->acknowledge(record.arrived, record.limit);
+    farewell_ = record.sent;
+    end("the peer closed its endpoint");
   } else {
-    lose_socket(Errc::protocol, "the peer sent a record that the ofi link does not expect");
+    lose_socket("the peer sent a record that the ofi link does not expect");
   }
 }
 
@@ -242,14 +253,14 @@ void OfiChannel::write(const Record& record) {
   // out, after the records that came before.
   const ssize_t size = send(connection_.socket.get(), &record, sizeof record, MSG_DONTWAIT | MSG_NOSIGNAL);
   if (size != sizeof record && (size >= 0 || errno == EAGAIN)) {
-    lose_socket(Errc::protocol, "the peer does not read its connection");
+    lose_socket("the peer does not read its connection");
   }
 }
 
-void OfiChannel::lose_socket(Errc code, std::string_view reason) {
-  if (!socket_failure_) socket_failure_.emplace(code, std::string(reason));
+void OfiChannel::lose_socket(std::string_view reason) {
+  if (!socket_failure_) socket_failure_.emplace(Errc::peer_lost, std::string(reason));
   unwatch();
-  end(code, reason);
+  end(reason);
   deadline_ = os::now() + grace;
 }
 
@@ -258,10 +269,8 @@ void OfiChannel::unwatch() {
 }
 
 void OfiChannel::on_packet(Bytes packet) {
-  if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]] {
-    if (!flow_) first_packet_.assign(packet.begin(), packet.end());
+  if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]]
     return;
-  }
   if (!flow_->receive(packet, state_ == State::agreeing ? nullptr : this)) break_off("a packet out of turn");
   if (state_ != State::open || flow_->needs_service()) wait_for_poll();
 }
@@ -360,9 +369,8 @@ void OfiChannel::abandon(transport::PullId pull) {
 }
 
 std::size_t OfiChannel::undelivered() {
-  if (state_ != State::open) return 0;
   const std::size_t bytes = flow_->unconfirmed();
-  if (flow_->needs_service() && !linked()) wake();
+  if (state_ == State::open && flow_->needs_service() && !linked()) wake();
   return bytes;
 }
 
@@ -371,7 +379,11 @@ void OfiChannel::close() {
   notices_.clear();
   if (state_ == State::open) {
     flow_->flush();
-    write({.kind = Record::Kind::farewell, .count = flow_->committed()});
+    flow_->stop_receiving();
+    write({.kind = Record::Kind::farewell,
+           .arrived = flow_->arrived(),
+           .limit = flow_->grant(),
+           .sent = flow_->committed()});
     state_ = State::lingering;
     deadline_ = os::now() + common_.host.settings().close_timeout;
   } else {
@@ -380,18 +392,18 @@ void OfiChannel::close() {
   wake();
 }
 
-void OfiChannel::end(Errc code, std::string_view reason) {
+void OfiChannel::end(std::string_view reason) {
   if (state_ != State::open) return;
   state_ = State::ending;
-  reason_.emplace(code, std::string(reason));
+  reason_.emplace(Errc::peer_lost, std::string(reason));
   deadline_ = os::now() + (farewell_ ? common_.host.settings().close_timeout : grace);
 }
 
 void OfiChannel::break_off(std::string_view what) {
   broken_off_ = true;
   const std::string reason = fmt::format("the peer's NIC sent {}", what);
-  if (state_ == State::agreeing) return lose_socket(Errc::protocol, reason);
-  end(Errc::protocol, reason);
+  if (state_ == State::agreeing) return lose_socket(reason);
+  end(reason);
 }
 
 bool OfiChannel::serve() {
@@ -411,7 +423,7 @@ bool OfiChannel::serve() {
     worked = flow_->service() || worked;
     if (flow_->holds_frames()) common_.host.poll_soon();
     if (std::exchange(status_due_, false)) {
-      write({.kind = Record::Kind::status, .count = flow_->arrived(), .limit = flow_->grant()});
+      write({.kind = Record::Kind::status, .arrived = flow_->arrived(), .limit = flow_->grant()});
     }
   }
   if (state_ != State::open) worked = settle() || worked;
@@ -442,8 +454,7 @@ void OfiChannel::tick(os::Time now) {
     bulk_.tick(now);
     // The kernel does not probe while a query is in flight. It probes once a second at most.
     const auto timeout = std::max(common_.host.settings().peer_timeout, 2000ms);
-    if (query_sent_ && os::silence(connection_.socket.get()) + 2 * grace >= timeout)
-      lose_socket(Errc::peer_lost, cut_reason);
+    if (query_sent_ && os::silence(connection_.socket.get()) + 2 * grace >= timeout) lose_socket(cut_reason);
     watch_packets(now);
   } else if (state_ == State::ending && flow_->arrived() != last_arrived_) {
     deadline_ = std::max(deadline_, now + grace);
@@ -457,8 +468,7 @@ void OfiChannel::tick(os::Time now) {
 void OfiChannel::watch_packets(os::Time now) {
   const std::string& failure = nic_->rail.failure().empty() ? flow_->route().failure : nic_->rail.failure();
   if (!failure.empty()) {
-    return end(nic_->rail.failure().empty() ? Errc::peer_lost : Errc::device,
-               fmt::format("the NIC {} lost the peer ({})", nic_->rail.name(), failure));
+    return end(fmt::format("the NIC {} lost the peer ({})", nic_->rail.name(), failure));
   }
   if (flow_->acknowledged() == flow_->committed() || flow_->acknowledged() != last_acknowledged_) {
     last_acknowledged_ = flow_->acknowledged();
@@ -477,14 +487,14 @@ void OfiChannel::watch_packets(os::Time now) {
 
 void OfiChannel::on_status(const Record& record) {
   query_sent_ = false;
-  if (!flow_->acknowledge(record.count, record.limit)) {
-    return lose_socket(Errc::protocol, "the peer confirmed packets that were never sent");
+  if (!flow_->acknowledge(record.arrived, record.limit)) {
+    return lose_socket("the peer confirmed packets that were never sent");
   }
   if (flow_->acknowledged() != last_acknowledged_ || flow_->acknowledged() == flow_->committed()) return;
   stalled_since_ = std::min(stalled_since_, now_);
   const auto timeout = common_.host.settings().peer_timeout;
   if (++stalled_answers_ >= stalled_answers_needed && now_ - stalled_since_ >= timeout) {
-    end(Errc::peer_lost,
+    end(
         fmt::format("the peer is alive, but the NIC {} has delivered nothing to it for {}. Check "
                     "the network, or leave the NICs out with FI_SENNIT_LINKS=shm,tcp",
                     nic_->rail.name(), format_duration(timeout)));

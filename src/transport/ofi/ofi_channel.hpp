@@ -71,6 +71,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   void prepare();
   void open_flow(RoutePointer route);
   void on_hello(const Record& record);
+  void make_contact();
   bool agree();
   void refuse(std::string_view reason);
   void conclude();
@@ -79,13 +80,13 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   void on_record(const Record& record);
   void on_status(const Record& record);
   void write(const Record& record);
-  void lose_socket(Errc code, std::string_view reason);
+  void lose_socket(std::string_view reason);
   void unwatch();
 
   void on_notice(wire::Header header, const std::byte* body);
   void send_notices();
   void watch_packets(os::Time now);
-  void end(Errc code, std::string_view reason);
+  void end(std::string_view reason);
   void break_off(std::string_view what);
   bool settle();
   void wake();
@@ -107,7 +108,8 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   bool watched_ = false;
   std::optional<Error> socket_failure_;
 
-  std::vector<std::byte> first_packet_;  ///< If it outran the peer's hello.
+  os::Time next_knock_;
+  std::chrono::milliseconds knock_pause_{50};
   bool peer_greeted_ = false;
   bool peer_decided_ = false;
   bool decided_ = false;

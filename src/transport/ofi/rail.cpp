@@ -96,8 +96,7 @@ void Rail::shut() {
 void Rail::open_queue() {
   fi_cq_attr attributes{};
   attributes.format = FI_CQ_FORMAT_MSG;
-  // Some NICs do not guard against overrun, and an inject takes an entry too, though we never see it.
-  attributes.size = max_receives + max_sends + max_reads + std::min<std::size_t>(info_->tx_attr->size, 4096);
+  attributes.size = max_receives + max_sends + max_reads;
   attributes.wait_obj = FI_WAIT_FD;
   fid_cq* queue = nullptr;
   if (fi_cq_open(domain(), &attributes, &queue, nullptr) == 0) {
@@ -116,7 +115,6 @@ void Rail::find_limits() {
   const std::size_t largest = info_->ep_attr->max_msg_size;
   const std::size_t send = size_option(endpoint, newer::max_message_size, largest);
   limits_.packet = std::min(send, largest_packet) / 8 * 8;
-  limits_.inject = size_option(endpoint, newer::inject_message_size, info_->tx_attr->inject_size);
   limits_.receives = std::min(info_->rx_attr->size, max_receives);
   if ((info_->caps & FI_RMA) != 0 && info_->domain_attr->mr_key_size <= sizeof(std::uint64_t)) {
     limits_.read = size_option(endpoint, newer::max_rma_size, largest);
@@ -233,7 +231,6 @@ bool Rail::reap_error() {
   const ssize_t count = fi_cq_readerr(queue(), &entry, 0);
   if (count == -FI_EAGAIN || count == 0) return false;
   if (count < 0) failure_ = fmt::format("fi_cq_readerr: {}", explain(count));
-  // A failed inject names nothing. Its channel finds out by asking the peer what has arrived.
   if (count > 0 && entry.op_context != nullptr)
     finish(entry.op_context, 0, entry.err != 0 ? entry.err : FI_EIO);
   return true;

@@ -130,8 +130,8 @@ class RouteTable {
   };
   virtual Binding binding(Access) { return {}; }
 
-  /// Handles connection events. True if there was one.
-  virtual bool poll() { return false; }
+  /// Empties the event queue. True if a route may have changed.
+  virtual bool poll() = 0;
 
   /// Routes wait for events that only poll() brings.
   bool connecting = false;
@@ -147,12 +147,12 @@ class Rail {
  public:
   struct Limits {
     std::size_t packet = 0;
-    std::size_t inject = 0;
     std::size_t read = 0;  ///< 0 if the NIC has no RMA.
     std::size_t receives = 0;
     bool device = false;  ///< It may be able to reach device memory.
   };
-  /// The completion queue has room for this many of each at once.
+  /// The completion queue has room for this many of each at once. Some NICs do not guard against an overrun,
+  /// so nothing is posted that is not counted here. That rules out fi_inject, which takes an entry unseen.
   static constexpr std::size_t max_receives = 256;
   static constexpr std::size_t max_sends = 1024;
   static constexpr std::size_t max_reads = 256;

@@ -9,12 +9,17 @@
 namespace sennit::transport::ofi {
 namespace {
 
-Owned<fid_ep> open_endpoint(Rail& rail, fi_info& info, fid* first, fid* second) {
+/// `needed` is what the endpoint cannot work without: an address vector, or the shared receive queue.
+Owned<fid_ep> open_endpoint(Rail& rail, fi_info& info, fid_eq* events, fid* needed) {
   auto endpoint = open_object<fid_ep>(
       "fi_endpoint", [&](fid_ep** opened) { return fi_endpoint(rail.domain(), &info, opened, nullptr); });
   rail.configure(endpoint.get());
-  check("fi_ep_bind", fi_ep_bind(endpoint.get(), first, 0));
-  if (second != nullptr) check("fi_ep_bind", fi_ep_bind(endpoint.get(), second, 0));
+  if (events != nullptr) {
+    const int result = fi_ep_bind(endpoint.get(), &events->fid, 0);
+    // A connectionless provider that refuses the queue has nothing to put there.
+    if (info.ep_attr->type == FI_EP_MSG) check("fi_ep_bind", result);
+  }
+  check("fi_ep_bind", fi_ep_bind(endpoint.get(), needed, 0));
   check("fi_ep_bind", fi_ep_bind(endpoint.get(), &rail.queue()->fid, FI_TRANSMIT | FI_RECV));
   check("fi_enable", fi_enable(endpoint.get()));
   return endpoint;
@@ -29,13 +34,13 @@ struct Port {
     std::size_t routes = 0;
   };
 
-  explicit Port(Rail& rail) {
+  Port(Rail& rail, fid_eq* events) {
     fi_av_attr attributes{};
     attributes.type = rail.info().domain_attr->av_type;
     vector = open_object<fid_av>("fi_av_open", [&](fid_av** opened) {
       return fi_av_open(rail.domain(), &attributes, opened, nullptr);
     });
-    endpoint = open_endpoint(rail, rail.info(), &vector->fid, nullptr);
+    endpoint = open_endpoint(rail, rail.info(), events, &vector->fid);
     address = address_of(&endpoint->fid);
   }
   ~Port() { close(); }
@@ -95,7 +100,16 @@ class Entry final : public Route, public ListHook<> {
 /// certain way to end one, and this way that costs no peer its packets.
 class Connectionless final : public RouteTable {
  public:
-  explicit Connectionless(Rail& rail) : rail_(rail), main_(std::make_shared<Port>(rail)) {}
+  explicit Connectionless(Rail& rail) : rail_(rail) {
+    // efa reports failures of its own packets on an event queue, and aborts the process if it has none.
+    fi_eq_attr attributes{};
+    attributes.wait_obj = FI_WAIT_NONE;
+    fid_eq* events = nullptr;
+    const int result = fi_eq_open(rail.fabric(), &attributes, &events, nullptr);
+    if (result != -FI_ENOSYS) check("fi_eq_open", result);
+    if (result == 0) events_.reset(events);
+    main_ = std::make_shared<Port>(rail, events_.get());
+  }
 
   fid_ep* inbox() override { return main_->endpoint.get(); }
   fid_ep* sample() override { return inbox(); }
@@ -113,14 +127,27 @@ class Connectionless final : public RouteTable {
     return {owner.endpoint.get(), &owner.regions};
   }
 
+  /// An event names no operation, and a peer's death is enough to cause one. It is only taken off the queue:
+  /// an operation that it leaves unfinished ends by its deadline.
+  bool poll() override {
+    for (bool more = events_ != nullptr; more;) {
+      newer::Padded<fi_eq_err_entry> entry{};
+      std::uint32_t event = 0;
+      const ssize_t size = fi_eq_read(events_.get(), &event, &entry, sizeof entry, 0);
+      more = (size == -FI_EAVAIL ? fi_eq_readerr(events_.get(), &entry, 0) : size) > 0;
+    }
+    return false;
+  }
+
  private:
   const std::shared_ptr<Port>& port(Traffic traffic) {
     if (traffic == Traffic::packets) return main_;
-    if (!reader_ || !reader_->endpoint) reader_ = std::make_shared<Port>(rail_);
+    if (!reader_ || !reader_->endpoint) reader_ = std::make_shared<Port>(rail_, events_.get());
     return reader_;
   }
 
   Rail& rail_;
+  Owned<fid_eq> events_;
   std::shared_ptr<Port> main_;
   std::shared_ptr<Port> reader_;
 };
@@ -218,7 +245,7 @@ class Connected final : public RouteTable {
 
   void open(Wire& wire, fi_info& info) {
     info.ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
-    wire.connection = open_endpoint(rail_, info, &events_->fid, &inbox_->fid);
+    wire.connection = open_endpoint(rail_, info, events_.get(), &inbox_->fid);
     wire.endpoint = wire.connection.get();
   }
 

@@ -8,7 +8,7 @@ target_link_libraries(strict-fi PRIVATE PkgConfig::libfabric ${CMAKE_DL_LIBS})
 set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_folder}
                                            INTERPROCEDURAL_OPTIMIZATION OFF)
 
-sennit_test(rail_test SOURCES link_test.cpp endpoint_test.cpp
+sennit_test(rail_test SOURCES link_test.cpp trouble_test.cpp endpoint_test.cpp
             USES link_contract provider_harness sennit_transport_ofi sennit_gpu_support strict-fi
             LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
 set_target_properties(strict-fi rail_test PROPERTIES UNITY_BUILD ON)

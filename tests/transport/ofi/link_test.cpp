@@ -1,16 +1,14 @@
 // The ofi link over the strict provider: the link contract on each profile, and what only NICs bring.
 #include <sched.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <deque>
 #include <fstream>
 
 #include "memory/gpu/support.hpp"
-#include "transport/contract/site.hpp"
 #include "transport/ofi/discovery.hpp"
 #include "transport/ofi/format.hpp"
-#include "transport/ofi/ofi_link.hpp"
+#include "transport/ofi/pair.hpp"
 #include "transport/ofi/support.hpp"
 
 namespace sennit::test {
@@ -18,55 +16,10 @@ namespace {
 
 using namespace std::chrono_literals;
 using strict::snapshot;
-using transport::PullId;
-
-Rig rig(const std::string& profile) {
-  return {.name = identifier(profile),
-          .make = transport::make_ofi_link,
-          .pulls = profile != "efa-direct-plain",
-          .rail = "strict-" + profile};
-}
 
 INSTANTIATE_TEST_SUITE_P(Strict, LinkContract,
                          testing::Values(rig("efa"), rig("efa-direct"), rig("efa-direct-plain"), rig("cxi")),
                          testing::PrintToStringParamName());
-
-/// Two connected sites.
-struct Pair {
-  explicit Pair(const Rig& rig, const Settings& settings = {}) : here(rig, settings), there(rig, settings) {}
-
-  /// Has the far end pull from the near one. False if either refuses or the pull fails.
-  bool pull(const std::vector<iovec>& source, const memory::Buffer& sink,
-            const memory::Placement* placement = nullptr) {
-    const Exposed exposed(near, source, placement);
-    if (!exposed || !far.channel->pull(PullId{1}, exposed.ticket, sink)) return false;
-    const bool succeeded = far.outcome(PullId{1});
-    round_trip();  // As the engine does, the source withdraws once it has heard from the sink.
-    return succeeded;
-  }
-
-  bool pull(std::size_t size) {
-    std::string source = noise(size, size);
-    const Sink sink(size);
-    const bool succeeded = pull({{source.data(), size}}, sink.buffer());
-    EXPECT_TRUE(!succeeded || sink.bytes == source);
-    return succeeded;
-  }
-
-  void round_trip() {
-    for (const auto& [from, to] : {std::pair(&far, &near), std::pair(&near, &far)}) {
-      to->frames.clear();
-      from->send("ping");
-      until([to = to] { return !to->frames.empty(); }, "a frame");
-    }
-  }
-
-  Site here;
-  Site there;
-  Ends ends = connect(here, there);
-  End& near = ends.near;
-  End& far = ends.far;
-};
 
 std::string error_of(const std::string& rail) {
   try {
@@ -103,83 +56,6 @@ TEST(Opening, TakesTheNamedNicsAndThoseThatOpen) {
   EXPECT_PRED2(contains, pair.near.channel->traits().reason, "using the NIC nic2");
 }
 
-/// Both ends must pass on a socket that is as the greeting left it.
-void expect_declined(const Ends& ends, const std::string& reason) {
-  ASSERT_TRUE(ends.near.declined && ends.far.declined);
-  EXPECT_PRED2(contains, ends.near.declined->remarks, reason);
-  EXPECT_PRED2(contains, ends.far.declined->remarks, reason);
-  for (const auto& [from, to] : {std::pair(&ends.near, &ends.far), std::pair(&ends.far, &ends.near)}) {
-    ASSERT_EQ(send(from->declined->socket.get(), "next", 4, 0), 4);
-    idle(1ms);
-    char received[8] = {};
-    until([&, to = to] { return recv(to->declined->socket.get(), received, 7, 0) > 0; },
-          "the next link's bytes");
-    EXPECT_STREQ(received, "next");
-  }
-}
-
-TEST(Agreement, DeclinesAPeerWithAnotherKindOfNic) {
-  Site here(rig("efa"));
-  Site there(rig("cxi"));
-  expect_declined(adopt(here, there, greet(here, there, false)), "one end has strict-");
-}
-
-TEST(Agreement, DeclinesAnOfferThatIsCutOrOfAnotherVersion) {
-  Site here(rig("efa"));
-  Site there(rig("efa"));
-  Sockets cut = greet(here, there, false);
-  cut.leader.peer_offer.pop_back();
-  expect_declined(adopt(here, there, std::move(cut)), "malformed");
-  Sockets newer = greet(here, there, false);
-  newer.follower.peer_offer[0] = std::byte{2};
-  expect_declined(adopt(here, there, std::move(newer)), "versions 1 and 2");
-}
-
-TEST(Agreement, DeclinesWhenPacketsGetThroughOneWayOrNotAtAll) {
-  STRICT(nic_count = 2);
-  Site here({.make = transport::make_ofi_link, .rail = "strict-cxi:nic0"}, {.connect_timeout = 1s});
-  Site there({.make = transport::make_ofi_link, .rail = "strict-cxi:nic1"}, {.connect_timeout = 1s});
-  STRICT(nics[1].drops_packets = true);
-  expect_declined(adopt(here, there, greet(here, there, false)), "no packet came through in 500");
-  STRICT(nics[1] = {.network = 1});
-  expect_declined(adopt(here, there, greet(here, there, false)), "no packet came through");
-}
-
-TEST(Agreement, SurvivesAPacketThatOutrunsTheSocket) {
-  Site leader(rig("cxi"));
-  Site follower(rig("cxi"));
-  Sockets sockets = greet(leader, follower, false);
-  const End& near = leader.adopt(std::move(sockets.leader));
-  const End& far = follower.adopt(std::move(sockets.follower));
-  leader.paused = true;
-  until([] { return snapshot().nics[0].bytes_sent > 0; }, "the follower's packet");
-  leader.link->poll();  // With no event dispatched, the NIC is read before the socket.
-  leader.paused = false;
-  until([&] { return (near.channel != nullptr && far.channel != nullptr) || near.declined; },
-        "the agreement");
-  EXPECT_FALSE(near.declined);
-}
-
-TEST(Agreement, FailsIfThePeerEndsRightAfterItsVerdict) {
-  for (const bool packet_arrives : {true, false}) {
-    STRICT(nic_count = 2);
-    Site leader({.make = transport::make_ofi_link, .rail = "strict-cxi:nic0"});
-    Site follower({.make = transport::make_ofi_link, .rail = "strict-cxi:nic1"});
-    STRICT(nics[0].drops_packets = !packet_arrives);
-    const std::size_t before = snapshot().nics[1].bytes_sent;
-    Sockets sockets = greet(leader, follower, false);
-    leader.adopt(std::move(sockets.leader));
-    const End& far = follower.adopt(std::move(sockets.follower));
-    leader.paused = true;
-    until([&] { return snapshot().nics[1].bytes_sent > before; }, "the follower's packet");
-    for (int polls = 0; polls < 100; ++polls) leader.poll();
-    leader.link.reset();
-    until([&] { return far.failed || far.declined || far.closed; }, "the end");
-    ASSERT_TRUE(far.failed || far.closed);
-    EXPECT_EQ((far.failed ? far.failed : far.closed)->code(), Errc::peer_lost);
-  }
-}
-
 TEST(Packets, AreReorderedAndNeverOutrunTheReceives) {
   Pair pair(rig("efa-direct"));
   const std::string payload = noise(1 * MiB, 1);
@@ -209,6 +85,24 @@ TEST(Packets, FromManyPeersShareTheReceives) {
     idle(0ms);
   }
   EXPECT_EQ(snapshot().unexpected, 0U);
+}
+
+TEST(Packets, ToManyPeersWithNoPollFitInTheCompletionQueue) {
+  Site hub(rig("efa"));
+  std::deque<Site> sites;
+  std::vector<Ends> peers;
+  for (int index = 0; index < 44; ++index) sites.emplace_back(rig("efa"));
+  for (Site& site : sites) peers.push_back(connect(hub, site));
+  hub.paused = true;
+  for (const Ends& ends : peers) {
+    for (int frame = 0; frame < 64; ++frame) ASSERT_TRUE(ends.near.try_send(noise(8, frame)));
+    idle(0ms);
+  }
+  hub.paused = false;
+  for (const Ends& ends : peers) {
+    until([&] { return ends.far.frames.size() == 64; }, "frames");
+    for (int frame = 0; frame < 64; ++frame) ASSERT_EQ(ends.far.frames[frame].body, noise(8, frame));
+  }
 }
 
 class Profiles : public testing::TestWithParam<Rig> {};
@@ -295,68 +189,6 @@ TEST_P(Profiles, RefusesBuffersThatCannotBeRegistered) {
   EXPECT_EQ(pulled, GetParam().name == "cxi") << "only cxi needs no registration to read into";
   STRICT(refuses_host_buffers = false);
   EXPECT_TRUE(pair.pull(100'000));
-}
-
-TEST(Failure, OfReadsFailsThePullAndLeavesTheChannel) {
-  for (const auto fault : {&strict::Nic::fails_reads, &strict::Nic::holds_reads}) {
-    Pair pair(rig("efa-direct"), {.peer_timeout = 1500ms});
-    ASSERT_TRUE(pair.pull(100));
-    STRICT(nics[0].*fault = true);
-    EXPECT_FALSE(pair.pull(100'000));
-    STRICT(nics[0].*fault = false);
-    EXPECT_TRUE(pair.pull(100'000));
-  }
-}
-
-TEST(Failure, OfPacketsEndsTheChannelAtBothEnds) {
-  const std::pair<bool strict::Nic::*, const char*> faults[] = {
-      {&strict::Nic::fails_sends, "No route to host"},
-      {&strict::Nic::queue_is_broken, "fi_cq_read"},
-      {&strict::Nic::drops_packets, "the peer is alive"}};
-  for (const auto& [fault, reason] : faults) {
-    Pair pair(rig("efa-direct"), {.peer_timeout = 400ms});
-    strict::with_state([fault = fault](strict::State& state) { state.nics[0].*fault = true; });
-    pair.near.send("into the void");
-    until([&] { return pair.near.closed && pair.far.closed; }, "the end");
-    EXPECT_PRED2(contains, pair.near.closed->what(), reason);
-    EXPECT_PRED2(contains, pair.near.closed->what(), "nic0");
-    STRICT(nics[0] = {});
-  }
-}
-
-TEST(Failure, OfOnePacketIsFoundThoughLaterOnesArrive) {
-  Pair pair(rig("cxi"), {.peer_timeout = 400ms});
-  STRICT(nics[0].drops_packets = true);
-  pair.near.send("lost");
-  until([] { return strict::snapshot().nics[0].packets_lost > 0; }, "the loss");
-  STRICT(nics[0].drops_packets = false);
-  pair.near.send("after the gap");
-  until([&] { return pair.near.closed && pair.far.closed; }, "the end");
-  EXPECT_TRUE(pair.far.frames.empty());
-}
-
-TEST(Failure, IsNotSuspectedOfAPeerThatOnlyComputes) {
-  Pair pair(rig("cxi"), {.peer_timeout = 100ms});
-  pair.there.paused = true;
-  pair.near.send("when you have time");
-  idle(500ms);
-  pair.there.paused = false;
-  idle(300ms);
-  EXPECT_EQ(pair.far.frames.size(), 1U);
-  EXPECT_FALSE(pair.near.closed || pair.far.closed);
-}
-
-TEST(Failure, OfThePeerToKeepTheFormatEndsTheChannel) {
-  for (const wire::Type type :
-       {transport::ofi::notice::introduce, transport::ofi::notice::finished, wire::Type{200}}) {
-    Pair pair(rig("cxi"));
-    ASSERT_NE(pair.near.channel->reserve(0), nullptr);
-    pair.near.channel->commit({0, type}, false);
-    pair.near.send("after it");
-    until([&] { return pair.far.closed.has_value(); }, "the end");
-    EXPECT_EQ(pair.far.closed->code(), Errc::protocol);
-    EXPECT_TRUE(pair.far.frames.empty());
-  }
 }
 
 /// Has hwloc see two sockets. GPU 0 and nic0 share a switch on the one that this thread does not run on;

@@ -32,6 +32,7 @@ struct Profile {
   bool sleeps;            ///< It has FI_WAIT_FD.
   bool own_shm;           ///< It opens shared memory of its own unless told not to.
   bool reads_need_entry;  ///< The reader must be in the target's address vector.
+  bool needs_events;      ///< It aborts on an error of its own if the endpoint has no event queue.
 };
 
 constexpr std::size_t queue_depth = 512;
@@ -66,6 +67,13 @@ struct Queue : Object, fid_cq {
   int signal = -1;
   std::size_t users = 0;
   std::deque<fi_cq_err_entry> entries;
+  std::size_t unseen = 0;  ///< As on verbs, an inject holds an entry until the queue is next read.
+};
+
+struct Events : Object, fid_eq {
+  Fabric* fabric;
+  std::size_t users = 0;
+  std::deque<int> errors;
 };
 
 struct Vector : Object, fid_av {
@@ -103,6 +111,7 @@ struct Work {
   std::uint64_t address = 0;
   std::uint64_t key = 0;
   std::vector<std::byte> copy;  ///< Of what is sent, as it was when posted.
+  bool forgotten = false;       ///< A read that its target will never answer.
 };
 
 struct Endpoint : Object, fid_ep {
@@ -110,6 +119,8 @@ struct Endpoint : Object, fid_ep {
   std::uint64_t number;
   Queue* queue = nullptr;
   Vector* vector = nullptr;
+  Events* events = nullptr;
+  std::set<std::uint64_t> connected;
   bool enabled = false;
   bool shared_memory = true;
   std::size_t regions = 0;
@@ -146,5 +157,6 @@ void drop_work(Endpoint& endpoint);
 extern fi_ops_msg message_calls;
 extern fi_ops_rma rma_calls;
 extern fi_ops_cq queue_calls;
+extern fi_ops_eq event_calls;
 
 }  // namespace strict

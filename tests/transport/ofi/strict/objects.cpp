@@ -39,7 +39,8 @@ constexpr Profile efa_direct{.name = "strict-efa-direct",
                              .send_limit = 8192,
                              .inject_limit = 32,
                              .size_options = true,
-                             .reads_need_entry = true};
+                             .reads_need_entry = true,
+                             .needs_events = true};
 constexpr std::array profiles{
     Profile{.name = "strict-efa",
             .mr_mode = efa_regions,
@@ -47,14 +48,16 @@ constexpr std::array profiles{
             .send_limit = SIZE_MAX,
             .inject_limit = 4096,
             .size_options = true,
-            .own_shm = true},
+            .own_shm = true,
+            .needs_events = true},
     efa_direct,
     Profile{.name = "strict-efa-direct-plain",
             .mode = FI_CONTEXT2,
             .mr_mode = efa_regions,
             .send_limit = efa_direct.send_limit,
             .inject_limit = efa_direct.inject_limit,
-            .size_options = true},
+            .size_options = true,
+            .needs_events = true},
     Profile{.name = "strict-cxi",
             .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED,
             .rma = true,
@@ -276,6 +279,28 @@ int try_wait(fid_fabric*, fid** handles, int) {
   return queue.entries.empty() ? 0 : -FI_EAGAIN;
 }
 
+// Event queues
+
+int open_events(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result, void*) {
+  static fi_ops calls{.size = sizeof(fi_ops), .close = [](fid* handle) {
+                        const Lock lock(world().mutex);
+                        const auto& events = object_of<Events, fid_eq>(handle);
+                        if (events.users > 0)
+                          return violation("an event queue is closed before its endpoint", FI_EBUSY);
+                        --events.fabric->children;
+                        delete &events;
+                        return 0;
+                      }};
+  const Lock lock(world().mutex);
+  if (attributes->wait_obj == FI_WAIT_FD) return violation("cxi's event queue has no descriptor", FI_ENOSYS);
+  auto* events = make<Events>(FI_CLASS_EQ, calls);
+  events->ops = &event_calls;
+  events->fabric = static_cast<Fabric*>(fabric);
+  ++events->fabric->children;
+  *result = events;
+  return 0;
+}
+
 // Endpoints
 
 int close_endpoint(fid* handle) {
@@ -286,6 +311,7 @@ int close_endpoint(fid* handle) {
   drop_work(endpoint);
   if (endpoint.queue != nullptr) --endpoint.queue->users;
   if (endpoint.vector != nullptr) --endpoint.vector->users;
+  if (endpoint.events != nullptr) --endpoint.events->users;
   world().endpoints.erase(endpoint.number);
   return destroy(endpoint);
 }
@@ -296,6 +322,11 @@ int bind_endpoint(fid* handle, fid* to, std::uint64_t) {
   if (to->fclass == FI_CLASS_CQ) {
     endpoint.queue = &object_of<Queue, fid_cq>(to);
     ++endpoint.queue->users;
+    return 0;
+  }
+  if (to->fclass == FI_CLASS_EQ) {
+    endpoint.events = &object_of<Events, fid_eq>(to);
+    ++endpoint.events->users;
     return 0;
   }
   endpoint.vector = &object_of<Vector, fid_av>(to);
@@ -310,6 +341,8 @@ int enable_endpoint(fid* handle, int command, void*) {
   }
   if (endpoint.domain->profile->own_shm && endpoint.shared_memory)
     violation("the provider's own shared memory is left on");
+  if (endpoint.domain->profile->needs_events && endpoint.events == nullptr)
+    violation("an endpoint has no event queue, so efa would abort on an error of its own");
   endpoint.enabled = true;
   return 0;
 }
@@ -397,7 +430,7 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void*) {
 
 int open_fabric(fi_fabric_attr* attributes, fid_fabric** result, void*) {
   static fi_ops_fabric fabric_calls{
-      .size = sizeof(fi_ops_fabric), .domain = open_domain, .trywait = try_wait};
+      .size = sizeof(fi_ops_fabric), .domain = open_domain, .eq_open = open_events, .trywait = try_wait};
   static fi_ops calls{.size = sizeof(fi_ops), .close = [](fid* handle) {
                         const Lock lock(world().mutex);
                         const auto& fabric = object_of<Fabric, fid_fabric>(handle);

@@ -3,7 +3,7 @@
 //
 // Each profile is a fabric, so FI_SENNIT_RAIL selects it as it selects efa-direct:
 //
-//   strict-efa               any size, no order, local registration, nothing to sleep on
+//   strict-efa               any size, no order, local registration, nothing to sleep on, an event queue
 //   strict-efa-direct        no order, 8 KiB sends, FI_CONTEXT2, reads only from known addresses
 //   strict-efa-direct-plain  the same without RMA
 //   strict-cxi               the caller's 32-bit keys, offsets, regions bound to endpoints, no size options
@@ -35,6 +35,7 @@ struct Nic {
   int network = 0;             ///< NICs on different networks lose what they send each other.
   bool drops_packets = false;  ///< Its sends succeed and go nowhere.
   bool fails_sends = false;    ///< Its sends end in errors.
+  int fails_next = 0;          ///< So many of its next sends do.
   bool holds_reads = false;    ///< Its reads make no progress.
   bool fails_reads = false;
   bool queue_is_broken = false;  ///< fi_cq_read fails.
@@ -51,12 +52,20 @@ struct State {
   std::size_t read_limit = std::size_t{1} << 30;
   bool refuses_host_buffers = false;  ///< As when the limit on locked memory is reached.
   bool caches_keys = false;           ///< A closed region can still be read, as under a provider's own cache.
+  /// As on efa without RDMA reads: a refused read never ends, and is an error on the target's event queue.
+  bool emulates_reads = false;
+  /// As on tcp: if two endpoints' first packets to each other cross, the connection is made anew without
+  /// them.
+  bool connects_on_first_send = false;
 
   std::vector<std::string> violations;
   std::size_t largest_send = 0;
   std::size_t largest_read = 0;
   std::size_t overtaken = 0;   ///< Packets that arrived before an earlier one.
   std::size_t unexpected = 0;  ///< Times that a packet found no receive posted.
+  std::size_t crossed = 0;     ///< First packets that were lost because they crossed.
+  std::size_t events = 0;      ///< Errors that were put on an event queue.
+  std::size_t events_taken = 0;
   std::size_t live_objects = 0;
   std::size_t live_regions = 0;
   std::size_t device_registrations = 0;

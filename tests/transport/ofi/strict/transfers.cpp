@@ -51,9 +51,12 @@ void wake(const Queue& queue) {
 }
 
 void complete(const Endpoint& endpoint, const Work& work, std::size_t size, int error) {
-  if (work.kind == Work::Kind::inject && error == 0) return;
   Queue& queue = *endpoint.queue;
-  if (queue.entries.size() >= queue.size) violation("the completion queue overran");
+  if (queue.entries.size() + queue.unseen >= queue.size) violation("the completion queue overran");
+  if (work.kind == Work::Kind::inject && error == 0) {
+    ++queue.unseen;
+    return;
+  }
   if (work.context != nullptr && (endpoint.domain->profile->mode & FI_CONTEXT2) != 0) {
     const auto* bytes = static_cast<const unsigned char*>(work.context);
     if (std::count(bytes, bytes + sizeof(fi_context2), scribble) != sizeof(fi_context2)) {
@@ -110,6 +113,20 @@ ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
   return 0;
 }
 
+void report_event(const Endpoint& endpoint, int error) {
+  ++world().events;
+  if (endpoint.events != nullptr) endpoint.events->errors.push_back(error);
+}
+
+/// Connects two endpoints if they are not. False if the packet that did so is lost.
+bool connect(Endpoint& from, Endpoint& to) {
+  if (!world().connects_on_first_send || !from.connected.insert(to.number).second) return true;
+  to.connected.insert(from.number);
+  if (std::ranges::count(to.outgoing, from.number, &Work::peer) == 0) return true;
+  ++world().crossed;
+  return false;
+}
+
 /// False if it has to wait.
 bool deliver(Endpoint& from, Endpoint& to, const Work& work) {
   Nic& nic = world().nics[from.domain->nic];
@@ -122,6 +139,9 @@ bool deliver(Endpoint& from, Endpoint& to, const Work& work) {
   world().largest_send = std::max(world().largest_send, work.size);
   if (work.size > from.domain->profile->send_limit) {
     complete(from, work, 0, -violation("a send is over the limit", FI_EMSGSIZE));
+  } else if (nic.fails_next > 0 || !connect(from, to)) {
+    nic.fails_next = std::max(nic.fails_next - 1, 0);
+    complete(from, work, 0, FI_ENOTCONN);
   } else if (nic.fails_sends || nic.drops_packets) {
     ++nic.packets_lost;
     complete(from, work, 0, nic.fails_sends ? FI_EHOSTUNREACH : 0);
@@ -186,7 +206,7 @@ int read_from(Endpoint& reader, Endpoint& target, const Work& work) {
 }
 
 /// False if it has to wait.
-bool perform(Endpoint& endpoint, const Work& work) {
+bool perform(Endpoint& endpoint, Work& work) {
   const auto found = world().endpoints.find(work.peer);
   if (found == world().endpoints.end()) {
     complete(endpoint, work, 0, FI_EHOSTUNREACH);
@@ -197,8 +217,15 @@ bool perform(Endpoint& endpoint, const Work& work) {
   if (nic.network != world().nics[peer.domain->nic].network) return false;
   if (work.kind != Work::Kind::read) return deliver(endpoint, peer, work);
   if (nic.holds_reads) return false;
-  complete(endpoint, work, 0, read_from(endpoint, peer, work));
-  return true;
+  if (work.forgotten) return false;
+  const int error = read_from(endpoint, peer, work);
+  work.forgotten = error != 0 && world().emulates_reads;
+  if (work.forgotten) {
+    report_event(peer, error);
+  } else {
+    complete(endpoint, work, 0, error);
+  }
+  return !work.forgotten;
 }
 
 ssize_t read_queue(fid_cq* handle, void* buffer, std::size_t count) {
@@ -206,6 +233,7 @@ ssize_t read_queue(fid_cq* handle, void* buffer, std::size_t count) {
   auto& queue = static_cast<Queue&>(*handle);
   if (world().nics[queue.domain->nic].queue_is_broken) return -FI_EIO;
   run_wire(false);
+  queue.unseen = 0;
   if (queue.entries.empty()) return -FI_EAGAIN;
   ssize_t taken = 0;
   for (; static_cast<std::size_t>(taken) < count && !queue.entries.empty() && queue.entries.front().err == 0;
@@ -226,6 +254,21 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, std::uint64_t) {
   world().contexts.erase(entry->op_context);
   queue.entries.pop_front();
   return 1;
+}
+
+ssize_t read_event(fid_eq* handle, std::uint32_t*, void*, std::size_t, std::uint64_t) {
+  const Lock lock(world().mutex);
+  return static_cast<Events&>(*handle).errors.empty() ? -FI_EAGAIN : -FI_EAVAIL;
+}
+
+ssize_t read_event_error(fid_eq* handle, fi_eq_err_entry* entry, std::uint64_t) {
+  const Lock lock(world().mutex);
+  std::deque<int>& errors = static_cast<Events&>(*handle).errors;
+  if (errors.empty()) return -FI_EAGAIN;
+  *entry = {.err = errors.front()};
+  errors.pop_front();
+  ++world().events_taken;
+  return sizeof *entry;
 }
 
 std::byte* bytes(const void* buffer) { return static_cast<std::byte*>(const_cast<void*>(buffer)); }
@@ -313,5 +356,6 @@ fi_ops_rma rma_calls{
 };
 
 fi_ops_cq queue_calls{.size = sizeof(fi_ops_cq), .read = read_queue, .readerr = read_error};
+fi_ops_eq event_calls{.size = sizeof(fi_ops_eq), .read = read_event, .readerr = read_event_error};
 
 }  // namespace strict
