@@ -39,7 +39,7 @@ std::vector<std::byte> Names::write(const wire::Address& address) const {
   if (ip == address.ips.end()) fail(Errc::invalid_argument, "there is no IPv4 address. Use FI_SOCKADDR_IN6.");
   sockaddr_storage storage{};
   Bytes name = bytes_of(storage).first(os::to_sockaddr({*ip, address.port}, storage));
-  const sockaddr_in6 mapped{AF_INET6, htons(address.port), 0, std::bit_cast<in6_addr>(*ip)};
+  const sockaddr_in6 mapped{AF_INET6, htons(address.port), 0, std::bit_cast<in6_addr>(ip->octets), ip->scope};
   if (format_ == FI_SOCKADDR_IN6) name = bytes_of(mapped);
   return {name.begin(), name.end()};
 }

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
+#include <net/if.h>
 
 #include <algorithm>
 
@@ -39,6 +40,8 @@ bool Ip::is_loopback() const {
   return is_v4() ? octets[v4_prefix.size()] == IN_LOOPBACKNET : *this == from(bytes_of(in6addr_loopback));
 }
 
+bool Ip::is_link_local() const { return octets[0] == 0xfe && (octets[1] & 0xc0) == 0x80; }
+
 Bytes Ip::bytes() const { return bytes_of(octets).subspan(is_v4() ? v4_prefix.size() : 0); }
 
 bool Ip::in_network(const Ip& network, std::size_t prefix_bits) const {
@@ -54,7 +57,10 @@ bool Ip::in_network(const Ip& network, std::size_t prefix_bits) const {
 std::string Ip::text() const {
   std::array<char, INET6_ADDRSTRLEN> text{};
   inet_ntop(is_v4() ? AF_INET : AF_INET6, bytes().data(), text.data(), text.size());
-  return text.data();
+  if (scope == 0) return text.data();
+  std::array<char, IF_NAMESIZE> name{};
+  return if_indextoname(scope, name.data()) != nullptr ? fmt::format("{}%{}", text.data(), name.data())
+                                                       : fmt::format("{}%{}", text.data(), scope);
 }
 
 std::string SocketAddress::text() const {

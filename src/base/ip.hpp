@@ -13,6 +13,8 @@ namespace sennit {
 /// An IPv6 address, or an IPv4 address in its mapped form (::ffff:a.b.c.d).
 struct Ip {
   std::array<std::uint8_t, 16> octets{};
+  /// For a link-local address, the index of this host's interface that leads to it; 0 if that is not known.
+  std::uint32_t scope = 0;
 
   /// From 4 or 16 bytes in network order.
   static Ip from(Bytes bytes);
@@ -23,6 +25,7 @@ struct Ip {
   /// 0.0.0.0 or ::, which stand for every address of a host.
   [[nodiscard]] bool is_any() const;
   [[nodiscard]] bool is_loopback() const;
+  [[nodiscard]] bool is_link_local() const;
   /// The 4 or 16 bytes in network order.
   [[nodiscard]] Bytes bytes() const;
   [[nodiscard]] bool in_network(const Ip& network, std::size_t prefix_bits) const;

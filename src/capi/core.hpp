@@ -170,7 +170,7 @@ class Core final : engine::Listener, runtime::Assistant {
 
   // messages.cpp. Those that take a task need the lock.
 
-  Peer connect(const wire::Address& address, Timeout timeout);
+  Peer connect(wireup::Target target, Timeout timeout);
   std::vector<Peer> peers();
   bool alive(const Peer& peer);
   void send(Task& task, engine::Peer& peer, ConstBuffer message, std::uint64_t tag, engine::Space space);

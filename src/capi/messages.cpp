@@ -7,27 +7,37 @@ namespace sennit::native {
 using engine::Space;
 using PeerState = engine::Peer::State;
 
-Peer Core::connect(const wire::Address& address, Timeout timeout) {
+Peer Core::connect(wireup::Target target, Timeout timeout) {
+  runtime::Dial dial;
+  const os::Time now = os::now();
+  {
+    const Call call(*this);
+    worker_->connect(
+        dial, std::move(target),
+        timeout == forever ? std::nullopt : std::optional(now + std::min<Timeout>(timeout, os::never - now)));
+  }
+  std::exception_ptr failure;
+  try {
+    wait(forever, [&] {
+      const runtime::Worker::Entry entry(*worker_);
+      return closed_ || dial.done;
+    });
+  } catch (...) {
+    failure = std::current_exception();
+  }
   Peer peer;
   {
-    const Call call(*this);
-    // "HOST:PORT" must not be taken for the dead endpoint that listened there before.
-    look_around();
-    engine::Peer& held = worker_->hold(address);
-    share(held, peer);
-    worker_->release(held);
-    worker_->engine().reach(held.actual());
+    const runtime::Worker::Post post(*worker_);
+    worker_->cancel(dial);
+    if (dial.peer != nullptr) {
+      share(*dial.peer, peer);
+      worker_->release(*dial.peer);
+    }
+    if (closed_) fail_as_closed();
   }
-  const bool settled = wait(timeout, [&] {
-    const runtime::Worker::Entry entry(*worker_);
-    return closed_ || inner(peer).state() != PeerState::connecting;
-  });
-  if (!settled) fail(Errc::timed_out, "the peer has not answered yet. Check that it runs, or wait longer.");
-  {
-    const Call call(*this);
-    // A peer that was reached may have sent all that it had and closed by now.
-    if (runtime::Record::of(inner(peer)).link.empty()) throw Error(inner(peer).failure().value());
-  }
+  if (failure) std::rethrow_exception(failure);
+  if (dial.failure) throw Error(*dial.failure);
+  if (!dial.done) fail(Errc::timed_out, "the wait for the peer was interrupted");
   return peer;
 }
 

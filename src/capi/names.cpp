@@ -30,11 +30,14 @@ SocketAddress parse_listening_address(std::string_view text) {
   return {parts->host.empty() ? Ip{} : os::resolve(parts->host).front(), parts->port};
 }
 
-wire::Address parse_peer_address(std::string_view text) {
+wireup::Target parse_peer_address(std::string_view text) {
   const auto parts = split(text);
-  if (parts && !parts->host.empty() && parts->port != 0)
-    return wire::Address::keyed_at(os::resolve(parts->host), parts->port);
-  if (trim(text).starts_with(wire::Address::scheme)) return wire::Address::parse(text);
+  if (parts && !parts->host.empty() && parts->port != 0 &&
+      parts->host.find_first_of(" /") == std::string::npos) {
+    if (const auto ip = Ip::parse(parts->host)) return {wire::Address::keyed_at({*ip}, parts->port)};
+    return {wire::Address::keyed_at({}, parts->port), parts->host};
+  }
+  if (trim(text).starts_with(wire::Address::scheme)) return {wire::Address::parse(text)};
   fail(Errc::invalid_argument,
        "'{}' is not an address. Give an endpoint's address, which starts with 'sennit:', or HOST:PORT.",
        text.substr(0, 100));

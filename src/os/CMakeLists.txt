@@ -1,1 +1,3 @@
-sennit_layer(os SOURCES barrier.cpp descriptor.cpp interfaces.cpp mapping.cpp poller.cpp process.cpp socket.cpp USES sennit_base)
+sennit_layer(os
+  SOURCES barrier.cpp descriptor.cpp interfaces.cpp mapping.cpp poller.cpp process.cpp resolver.cpp socket.cpp thread.cpp
+  USES sennit_base)

@@ -18,9 +18,6 @@ namespace {
 /// IFF_LOWER_UP, whose header clashes with the C library's.
 constexpr unsigned has_carrier = 1U << 16;
 
-/// A link-local address means nothing without an interface name of the host that dials.
-bool is_link_local(const Ip& ip) { return ip.in_network(Ip::parse("fe80::").value(), 10); }
-
 /// Empty if there is none of that type.
 Bytes attribute(Bytes attributes, std::uint16_t type) {
   while (attributes.size() >= sizeof(rtattr)) {
@@ -70,7 +67,7 @@ std::set<unsigned> interfaces_with_neighbours() {
   read_table<ndmsg>(RTM_GETNEIGH, [&](const ndmsg& neighbour, Bytes attributes) {
     const Bytes ip = attribute(attributes, NDA_DST);
     if ((neighbour.ndm_state & (NUD_REACHABLE | NUD_STALE | NUD_DELAY | NUD_PROBE | NUD_PERMANENT)) != 0 &&
-        (ip.size() == 4 || (ip.size() == 16 && !is_link_local(Ip::from(ip))))) {
+        (ip.size() == 4 || (ip.size() == 16 && !Ip::from(ip).is_link_local()))) {
       indices.insert(static_cast<unsigned>(neighbour.ndm_ifindex));
     }
   });
@@ -123,7 +120,7 @@ std::vector<Interface> list_interfaces() {
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
     const auto address = from_sockaddr(entry->ifa_addr, sizeof(sockaddr_storage));
-    if (!address || is_link_local(address->ip)) continue;
+    if (!address || address->ip.is_link_local()) continue;
     const std::string name = entry->ifa_name;
     const unsigned index = if_nametoindex(entry->ifa_name);
     const Rank rank{.loopback = address->ip.is_loopback(),
@@ -145,6 +142,17 @@ std::vector<Interface> list_interfaces() {
     std::rotate(interfaces.begin() + last_place, interfaces.begin() + way_out,
                 interfaces.begin() + way_out + 1);
   return interfaces;
+}
+
+bool is_own_address(const Ip& ip) {
+  if (ip.is_loopback() || ip.is_any()) return true;
+  // To connect a datagram socket sends nothing, and shows the source address that the route gives.
+  sockaddr_storage storage{};
+  const socklen_t size = to_sockaddr({ip, 1}, storage);
+  const auto probe =
+      Descriptor::try_open([&] { return socket(storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  return probe && connect(probe.get(), reinterpret_cast<const sockaddr*>(&storage), size) == 0 &&
+         local_address(probe.get()).ip == ip;
 }
 
 }  // namespace sennit::os

@@ -16,4 +16,7 @@ struct Interface {
 /// it.
 std::vector<Interface> list_interfaces();
 
+/// Whether packets for that address stay on this host.
+bool is_own_address(const Ip& ip);
+
 }  // namespace sennit::os

@@ -13,6 +13,29 @@
 #include "os/descriptor.hpp"
 
 namespace sennit::os {
+namespace {
+
+/// The letter that /proc shows, or '?'.
+char state_of_thread(pid_t process, pid_t thread) noexcept {
+  std::array<char, 256> text{};
+  // A /proc that was mounted for another PID namespace describes other processes under these numbers.
+  if (readlink("/proc/self", text.data(), text.size() - 1) <= 0 ||
+      std::strtol(text.data(), nullptr, 10) != getpid()) {
+    return '?';
+  }
+  std::snprintf(text.data(), text.size(), "/proc/%d/task/%d/stat", process, thread);
+  const int file = open(text.data(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return '?';
+  const ssize_t size = read(file, text.data(), text.size());
+  close(file);
+  // The state follows the thread's name, which is in parentheses and may contain some.
+  const std::string_view line(text.data(), size > 0 ? static_cast<std::size_t>(size) : 0);
+  const std::size_t end = line.rfind(") ");
+  if (end == std::string_view::npos || end + 2 >= line.size()) return '?';
+  return line[end + 2];
+}
+
+}  // namespace
 
 std::uint64_t pid_namespace() noexcept {
   struct stat status {};
@@ -22,22 +45,11 @@ std::uint64_t pid_namespace() noexcept {
 pid_t this_thread() noexcept { return gettid(); }
 
 bool may_be_running(pid_t process, pid_t thread) noexcept {
-  std::array<char, 256> text{};
-  // A /proc that was mounted for another PID namespace describes other processes under these numbers.
-  if (readlink("/proc/self", text.data(), text.size() - 1) <= 0 ||
-      std::strtol(text.data(), nullptr, 10) != getpid()) {
-    return true;
-  }
-  std::snprintf(text.data(), text.size(), "/proc/%d/task/%d/stat", process, thread);
-  const int file = open(text.data(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return true;
-  const ssize_t size = read(file, text.data(), text.size());
-  close(file);
-  // The state follows the thread's name, which is in parentheses and may contain some.
-  const std::string_view line(text.data(), size > 0 ? static_cast<std::size_t>(size) : 0);
-  const std::size_t end = line.rfind(") ");
-  if (end == std::string_view::npos || end + 2 >= line.size()) return true;
-  return line[end + 2] == 'R' || line[end + 2] == 'D';
+  return std::string_view("?RD").find(state_of_thread(process, thread)) != std::string_view::npos;
+}
+
+bool may_be_stopped(pid_t process) noexcept {
+  return std::string_view("?Tt").find(state_of_thread(process, process)) != std::string_view::npos;
 }
 
 ssize_t read_process(pid_t process, const iovec& local, const iovec* remote) noexcept {

@@ -116,7 +116,9 @@ std::optional<SocketAddress> from_sockaddr(const void* address, std::size_t size
   }
   if (size >= sizeof(sockaddr_in6) && load<sa_family_t>(bytes) == AF_INET6) {
     const auto v6 = load<sockaddr_in6>(bytes);
-    return SocketAddress{Ip::from(bytes_of(v6.sin6_addr)), ntohs(v6.sin6_port)};
+    Ip ip = Ip::from(bytes_of(v6.sin6_addr));
+    if (ip.is_link_local()) ip.scope = v6.sin6_scope_id;
+    return SocketAddress{ip, ntohs(v6.sin6_port)};
   }
   return std::nullopt;
 }
@@ -124,9 +126,10 @@ std::optional<SocketAddress> from_sockaddr(const void* address, std::size_t size
 socklen_t to_sockaddr(const SocketAddress& address, sockaddr_storage& storage) {
   auto* bytes = reinterpret_cast<std::byte*>(&storage);
   const std::byte* ip = address.ip.bytes().data();
-  const std::byte* end =
-      address.ip.is_v4() ? store(bytes, sockaddr_in{AF_INET, htons(address.port), load<in_addr>(ip)})
-                         : store(bytes, sockaddr_in6{AF_INET6, htons(address.port), 0, load<in6_addr>(ip)});
+  const std::byte* end = address.ip.is_v4()
+                             ? store(bytes, sockaddr_in{AF_INET, htons(address.port), load<in_addr>(ip)})
+                             : store(bytes, sockaddr_in6{AF_INET6, htons(address.port), 0, load<in6_addr>(ip),
+                                                         address.ip.scope});
   return static_cast<socklen_t>(end - bytes);
 }
 
@@ -183,7 +186,16 @@ Descriptor listen_unix(const std::string& name) {
 Descriptor connect_tcp(const SocketAddress& address) {
   sockaddr_storage storage{};
   const socklen_t size = to_sockaddr(address, storage);
-  return connect_to(open_tcp_socket(storage.ss_family), generic(storage), size);
+  Descriptor socket = connect_to(open_tcp_socket(storage.ss_family), generic(storage), size);
+  // While nobody listens on a port of this host, the kernel may pick that same port for our end, and TCP then
+  // joins the socket to itself. A reset frees the port for the server at once.
+  if (socket && local_address(socket.get()) == address) {
+    const linger reset{.l_onoff = 1};
+    setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    socket.reset();
+    errno = ECONNREFUSED;
+  }
+  return socket;
 }
 
 Descriptor connect_unix(const std::string& name) {
@@ -194,6 +206,12 @@ Descriptor connect_unix(const std::string& name) {
 
 Descriptor accept_from(int listener) {
   return Descriptor::try_open([&] { return accept4(listener, nullptr, nullptr, socket_flags); });
+}
+
+int take_error(int socket) {
+  int number = 0;
+  socklen_t size = sizeof number;
+  return getsockopt(socket, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
 }
 
 SocketAddress local_address(int socket) {

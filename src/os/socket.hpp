@@ -36,6 +36,8 @@ Descriptor connect_tcp(const SocketAddress& address);
 Descriptor connect_unix(const std::string& name);
 
 Descriptor accept_from(int listener);
+/// The errno with which a connection has failed, or 0.
+int take_error(int socket);
 SocketAddress local_address(int socket);
 std::optional<SocketAddress> remote_address(int socket);
 /// The process at the other end of a Unix socket; 0 if it is outside this PID namespace.

@@ -24,6 +24,12 @@ Record* Directory::find(const wire::Identity& identity) const {
   return found == living_.end() ? nullptr : found->second;
 }
 
+Record* Directory::unmet(const wire::Identity& identity) const {
+  const auto found = departed_.find(identity);
+  return found == departed_.end() || found->second->named || found->second->peer.unused() ? nullptr
+                                                                                          : found->second;
+}
+
 bool Directory::is_own(const Ip& ip) {
   if (!own_ips_) {
     std::vector<Ip> ips;
@@ -53,14 +59,11 @@ Record& Directory::for_address(const wire::Address& address) {
   } else {
     const auto identity = wire::Identity::of(address.secret);
     record = find(identity);
-    const auto departed = departed_.find(identity);
-    if (record == nullptr && departed != departed_.end() && departed->second->holds == 0 &&
-        !departed->second->peer.unused()) {
-      record = departed->second;
-    }
+    if (record == nullptr) record = unmet(identity);
     if (record == nullptr) identify(*(record = &add()), identity);
   }
   record->target = address;
+  record->named = true;
   return *record;
 }
 
@@ -70,6 +73,8 @@ Record& Directory::for_connection(const wireup::Connected& connected) {
   record->greeted = true;
   record->port = connected.details.port;
   record->ips = connected.details.ips;
+  record->name = connected.details.name;
+  record->features = connected.details.features;
   const auto remote = os::remote_address(connected.connection.socket.get());
   record->same_host = !remote || remote->ip == os::local_address(connected.connection.socket.get()).ip;
   engine::Engine::expect(record->peer);

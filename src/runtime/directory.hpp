@@ -2,9 +2,10 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "engine/engine.hpp"
-#include "wireup/connector.hpp"
+#include "wireup/dialer.hpp"
 
 namespace sennit::runtime {
 
@@ -17,7 +18,11 @@ struct Record {
   std::optional<wire::Identity> identity;
   std::vector<Ip> ips;  ///< This and the port are where it listens, once it has told us.
   std::uint16_t port = 0;
+  std::string name;  ///< This and the feature bits are what it said in its greeting.
+  std::uint64_t features = 0;
   bool same_host = false;
+  bool is_self = false;
+  bool named = false;      ///< The program has asked for it by an address.
   bool joining = false;    ///< A link's handshake with it is under way.
   bool greeted = false;    ///< The connector has made its one connection.
   std::uint8_t links = 0;  ///< Those that both ends have and that are still to be tried.
@@ -35,6 +40,12 @@ class Directory {
   explicit Directory(engine::Engine& engine) : engine_(engine) {}
 
   Record& add();
+  /// Records and dials are numbered from one count.
+  std::uint64_t next_serial() { return ++serials_; }
+  void reach(Record& record) { engine_.reach(record.peer); }
+  void release(Record& record) { untidy |= --record.holds == 0; }
+  /// A peer that ended before the program named it, while messages from it wait; otherwise null.
+  [[nodiscard]] Record* unmet(const wire::Identity& identity) const;
   /// The living peer that an address names, new if need be. A peer that ended before anyone named it stands
   /// for as long as messages from it wait.
   Record& for_address(const wire::Address& address);
@@ -52,6 +63,8 @@ class Directory {
   /// Whether nothing can refer to it again.
   [[nodiscard]] static bool forgettable(const Record& record);
   void forget(Record& record);
+
+  bool untidy = false;  ///< Some record has a deadline, or may be forgotten.
 
  private:
   [[nodiscard]] bool listens_at(const Record& record, const wire::Address& keyed);

@@ -1,9 +1,7 @@
 #include "runtime/progress_thread.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
+#include <thread>
 
 namespace sennit::runtime {
 namespace {
@@ -26,26 +24,10 @@ constexpr auto restless_patience = 200us;
 }  // namespace
 
 void ProgressThread::start(int greeter, int worker) {
-  // The program's signals are for its own threads.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  int number = 0;
-  try {
-    thread_ = std::thread([this, greeter, worker] { run(greeter, worker); });
-  } catch (const std::exception&) {
-    number = EAGAIN;
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (number != 0) {
-    fail(Errc::exhausted,
-         "cannot start the endpoint's thread. Raise RLIMIT_NPROC (ulimit -u) or RLIMIT_AS (ulimit -v).");
-  }
+  thread_.start("sennit", [this, greeter, worker] { run(greeter, worker); });
 }
 
 void ProgressThread::stop() noexcept {
-  if (!thread_.joinable()) return;
   stopping_.store(true);
   signal_.raise();
   thread_.join();
@@ -66,7 +48,6 @@ void ProgressThread::serve(bool watch) {
 }
 
 void ProgressThread::run(int greeter, int worker) {
-  pthread_setname_np(pthread_self(), "sennit");
   os::Time now = os::now();
   os::Time greet_at = now;
   os::Time tick_at = now + tick_period;

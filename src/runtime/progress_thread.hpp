@@ -1,9 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <thread>
 
 #include "os/poller.hpp"
+#include "os/thread.hpp"
 
 namespace sennit::runtime {
 
@@ -82,7 +82,7 @@ class ProgressThread {
   Client::Served state_ = Client::Served::done;
   os::Signal signal_;
   os::Timer timer_;
-  std::thread thread_;
+  os::Thread thread_;
 };
 
 }  // namespace sennit::runtime

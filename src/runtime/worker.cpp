@@ -2,6 +2,7 @@
 #include "runtime/worker.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/log.hpp"
 #include "transport/self/self_link.hpp"
@@ -50,21 +51,28 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
   poller_.add(inbox_signal_.descriptor(), EPOLLIN, nullptr);
   reserve_memory_for_errors();
   open_links();
-  wireup::Connector::Plan plan{options.chosen};
-  if (shm_) plan.links |= wire::link_bit::shm;
-  if (tcp_) plan.links |= wire::link_bit::tcp;
+  if (!wire::is_valid_name(options.name)) {
+    fail(Errc::invalid_argument, "an endpoint's name has at most {} bytes, and no control character",
+         wire::Details::max_name);
+  }
+  wireup::Connector::Plan plan{options.chosen, {.features = options.features, .name = options.name}};
+  if (shm_) plan.details.links |= wire::link_bit::shm;
+  if (tcp_) plan.details.links |= wire::link_bit::tcp;
   if (ofi_) {
-    plan.links |= wire::link_bit::ofi;
-    plan.offer = ofi_->offer();
+    plan.details.links |= wire::link_bit::ofi;
+    plan.details.offer = ofi_->offer();
   }
   connector_.emplace(settings_, std::move(plan),
                      [this](wireup::ConnectorEvent event) { post(std::move(event)); });
+  dials_.emplace(directory_, *connector_);
   address_ = connector_->address();
 
   Record& self = directory_.for_address(address_);
   self.port = address_.port;
   self.ips = address_.ips;
-  self.same_host = true;
+  self.name = options.name;
+  self.features = options.features;
+  self.same_host = self.is_self = true;
   self.holds = 1;
   thread_.start(connector_->descriptor(), poller_.descriptor());
 }
@@ -109,6 +117,14 @@ void Worker::open_links() {
     fail_all(current_error());
   }
   worked |= poll();
+  if (dials_ && dials_->unsettled()) {
+    try {
+      worked |= dials_->settle();
+    } catch (const std::bad_alloc&) {
+      // The dial stays unsettled, and is looked at again.
+    }
+    if (dials_->unsettled()) request_chore(Chore::read_inbox);
+  }
   if (was_armed && !waiters_.empty() && (worked || !arm_links())) wake_all();
   return worked;
 }
@@ -117,6 +133,7 @@ void Worker::open_links() {
 bool Worker::on_tick(os::Time now) {
   const std::uint64_t before = engine_.arrivals();
   bool wants_ticks = tend_peers(now);
+  if (dials_) wants_ticks |= dials_->expire(now);
   for (std::size_t i = 0; i < active_count_; ++i) wants_ticks |= active_[i]->tick(now);
   thread_.wants_ticks.store(wants_ticks, std::memory_order_relaxed);
   return engine_.arrivals() != before;
@@ -200,9 +217,12 @@ void Worker::close() noexcept try {
     // Without memory to wait with, all that is left is to let go.
   }
   thread_.stop();
-  connector_.reset();
   const Visit visit(*this);
   const Error reason(Errc::canceled, "this endpoint was closed");
+  dials_->fail_all(reason);
+  dials_->settle();
+  dials_.reset();
+  connector_.reset();
   for (auto& [serial, record] : directory_.all()) engine_.end(record.peer, reason);
   // Peers learn of the end when the sockets close, and a face may keep a closed worker for long.
   inbox_.clear();

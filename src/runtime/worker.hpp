@@ -4,8 +4,9 @@
 #include <memory>
 
 #include "runtime/biased_lock.hpp"
-#include "runtime/directory.hpp"
+#include "runtime/dials.hpp"
 #include "runtime/progress_thread.hpp"
+#include "wireup/connector.hpp"
 
 namespace sennit::runtime {
 
@@ -29,6 +30,8 @@ struct WorkerOptions {
   bool automatic = false;  ///< Peers are served promptly while the program does not call.
   bool devices = true;     ///< Buffers and regions may be device memory.
   Assistant* assistant = nullptr;
+  std::string name;            ///< Peers learn it in the greeting. At most 63 bytes.
+  std::uint64_t features = 0;  ///< They learn these bits too.
 };
 
 class Worker final : transport::Host, engine::Environment, ProgressThread::Client {
@@ -92,6 +95,13 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   engine::Peer& hold(const wire::Address& address);
   static void hold(const engine::Peer& peer) { ++Record::of(peer).holds; }
   void release(const engine::Peer& peer);
+  /// Starts to reach whoever is at `target` now, and does not block. With no deadline, the connect timeout
+  /// counts; a deadline that passes gives Errc::timed_out. If this throws, nothing has started.
+  void connect(Dial& dial, wireup::Target target, std::optional<os::Time> deadline);
+  /// Harmless if it is done. Otherwise it never will be, and nothing touches it again.
+  void cancel(Dial& dial) {
+    if (dials_) dials_->cancel(dial);
+  }
   std::map<std::uint64_t, Record>& records() { return directory_.all(); }
   /// Only until the worker is closed.
   [[nodiscard]] const wire::Identity& identity() const { return connector_.value().identity(); }
@@ -181,9 +191,11 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
 
   // worker_peers.cpp
   void post(wireup::ConnectorEvent event);
+  void request_chore(Chore chore);
   bool read_events();
   void on_event(const wireup::Identified& event);
   void on_event(wireup::Connected& event);
+  void on_event(const wireup::DialRedundant& event);
   void on_event(const wireup::DialFailed& event);
   void on_event(wireup::StreamOffered& event);
   void adopt(Record& record, transport::Connection connection);
@@ -224,12 +236,12 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   std::string ofi_remark_;  ///< Why there is no NIC link.
   std::vector<const os::Signal*> waiters_;
   std::vector<std::string> statistics_;
-  bool untidy_ = false;  ///< Some record has a deadline, or may be forgotten.
   bool closed_ = false;
 
   std::mutex inbox_mutex_;
   std::vector<wireup::ConnectorEvent> inbox_;
   std::optional<wireup::Connector> connector_;
+  std::optional<Dials> dials_;
   wire::Address address_;
   ProgressThread thread_;
 };

@@ -31,14 +31,27 @@ engine::Peer& Worker::hold(const wire::Address& address) {
   return record.peer;
 }
 
-void Worker::release(const engine::Peer& peer) {
-  if (--Record::of(peer).holds == 0) untidy_ = true;
+void Worker::release(const engine::Peer& peer) { directory_.release(Record::of(peer)); }
+
+void Worker::connect(Dial& dial, wireup::Target target, std::optional<os::Time> deadline) {
+  if (closed_) fail(Errc::canceled, "this endpoint was closed");
+  dials_->start(dial, std::move(target), deadline);
+  if (!dials_->unsettled()) return;
+  request_chore(Chore::read_inbox);
+  poll_soon();
+}
+
+/// Also wakes whoever sleeps on the worker.
+void Worker::request_chore(Chore chore) {
+  chores_.fetch_or(chore);
+  inbox_signal_.raise();
 }
 
 std::string Worker::name_of(const engine::Peer& peer) {
   const Record& record = Record::of(peer);
   const std::uint64_t label = peer.label != engine::Peer::no_label ? peer.label : record.last_label;
   if (label != engine::Peer::no_label) return fmt::format("peer {}", label);
+  if (!record.name.empty()) return "peer " + record.name;
   if (!record.ips.empty()) return "peer " + SocketAddress{record.ips.front(), record.port}.text();
   if (record.target && record.target->keyed) return "peer " + record.target->text();
   return "peer " + record.identity.value_or(wire::Identity{}).text().substr(0, 8);
@@ -49,7 +62,7 @@ void Worker::dial(engine::Peer& peer) {
   if (record.identity == connector_->identity()) {
     post(wireup::Connected{*record.identity});
   } else {
-    connector_->dial(wireup::DialId{record.serial}, record.target.value());
+    connector_->dial(wireup::DialId{record.serial}, {record.target.value()}, std::nullopt);
   }
 }
 
@@ -60,8 +73,7 @@ void Worker::post(wireup::ConnectorEvent event) {
     return;
   inbox_.push_back(std::move(event));
   ++thread_.joining;
-  chores_.fetch_or(Chore::read_inbox);
-  inbox_signal_.raise();
+  request_chore(Chore::read_inbox);
 }
 
 bool Worker::read_events() {
@@ -84,16 +96,25 @@ bool Worker::read_events() {
 }
 
 void Worker::on_event(const wireup::Identified& event) {
+  if (dials_->on_event(event)) return;
   if (Record* record = directory_.find(static_cast<std::uint64_t>(event.dial))) {
     directory_.identify(*record, event.identity);
   }
 }
 
+void Worker::on_event(const wireup::DialRedundant& event) {
+  if (dials_->on_event(event)) return;
+  // If the record is still waiting, the connection that the connector knew has ended meanwhile.
+  Record* record = directory_.find(static_cast<std::uint64_t>(event.dial));
+  if (record != nullptr && !record->greeted && record->peer.state() == State::connecting) dial(record->peer);
+}
+
 void Worker::on_event(const wireup::DialFailed& event) {
+  if (dials_->on_event(event)) return;
   Record* record = directory_.find(static_cast<std::uint64_t>(event.dial));
   if (record == nullptr || record->greeted || record->peer.state() != State::connecting) return;
   engine_.give_up(record->peer, event.reason);
-  untidy_ = true;
+  directory_.untidy = true;
   if (settings_.verbose) print_line(record->peer.failure()->what());
 }
 
@@ -113,7 +134,14 @@ void Worker::on_event(wireup::Connected& event) {
     known->greeted = false;
     engine_.end(known->peer, {Errc::peer_lost, "it gave up the connection and made a new one"});
   }
-  Record& record = directory_.for_connection(event);
+  Record* found = nullptr;
+  try {
+    found = &directory_.for_connection(event);
+  } catch (...) {
+    connector_->forget(event.identity);
+    throw;
+  }
+  Record& record = *found;
   record.links = event.details.links;
   set_joining(record, true);
   // On this host the socket tells of a death, so a peer that is slow to answer is only stopped.
@@ -163,7 +191,7 @@ void Worker::set_joining(Record& record, bool joining) {
   if (std::exchange(record.joining, joining) == joining) return;
   thread_.joining += joining ? 1 : -1;
   record.deadline = joining ? os::now() + settings_.connect_timeout : os::never;
-  untidy_ = true;
+  directory_.untidy = true;
 }
 
 void Worker::on_channel(std::uint64_t serial, transport::Channel& channel) {
@@ -174,6 +202,8 @@ void Worker::on_channel(std::uint64_t serial, transport::Channel& channel) {
   record->reason = channel.traits().reason;
   if (settings_.verbose)
     print_line(fmt::format("{} uses {}: {}", name_of(record->peer), record->link, record->reason));
+  dials_->on_joined(*record);
+  if (dials_->unsettled()) request_chore(Chore::read_inbox);
   engine_.connect(record->peer, channel);
 }
 
@@ -192,18 +222,21 @@ void Worker::on_failed(std::uint64_t serial, const Error& reason) {
 void Worker::on_ended(engine::Peer& peer) {
   Record& record = Record::of(peer);
   if (peer.channel() != nullptr) record.reason = peer.channel()->traits().reason;
+  const bool was_joining = record.joining;
   set_joining(record, false);
   directory_.retire(record);
-  untidy_ = true;
+  directory_.untidy = true;
   if (peer.said_goodbye()) record.deadline = os::now() + goodbye_grace;
   if (!connector_) return;
   if (record.greeted) connector_->forget(record.identity.value());
+  if (record.greeted && was_joining) dials_->on_join_failed(record);
+  if (dials_->unsettled()) request_chore(Chore::read_inbox);
   if (settings_.verbose && !closed_) print_line(peer.failure()->what());
 }
 
 /// True if a deadline is still running.
 bool Worker::tend_peers(os::Time now) {
-  if (!std::exchange(untidy_, false)) return false;
+  if (!std::exchange(directory_.untidy, false)) return false;
   bool waiting = false;
   auto& records = directory_.all();
   for (auto next = records.begin(); next != records.end();) {
@@ -220,13 +253,13 @@ bool Worker::tend_peers(os::Time now) {
     const bool over = record.peer.state() == State::ended || record.peer.state() == State::unconnected;
     if (Directory::forgettable(record)) {
       note_statistics(record);
-      untidy_ |= &record.peer.actual() != &record.peer;
+      directory_.untidy |= &record.peer.actual() != &record.peer;
       directory_.forget(record);
     } else if (over && record.holds == 0) {
-      untidy_ = true;
+      directory_.untidy = true;
     }
   }
-  untidy_ |= waiting;
+  directory_.untidy |= waiting;
   return waiting;
 }
 

@@ -14,7 +14,7 @@ constexpr Magic magic{'S', 'E', 'N', 'N', 'I', 'T'};
 
 constexpr std::uint64_t stream_mode = 2;
 
-enum class Verdict : std::uint64_t { go_on, other_version, other_endpoint, no_key };
+enum class Verdict : std::uint64_t { go_on, other_version, other_endpoint, no_key, full };
 
 /// Hello and Challenge share this layout, which no later version may change.
 struct Opening {
@@ -28,13 +28,18 @@ struct Opening {
 static_assert(sizeof(Opening) == 64);
 
 struct DetailsHead {
+  std::uint64_t features;
   std::uint32_t peer_timeout_ms;
   std::uint16_t port;
   std::uint16_t offer_size;
   std::uint8_t links;
   std::uint8_t ips;
-  std::uint16_t unused;
+  std::uint8_t name_size;
+  std::array<std::uint8_t, 5> unused;
 };
+static_assert(sizeof(DetailsHead) == 24);
+
+using Octets = decltype(Ip::octets);
 
 Opening opening(std::uint64_t mode, const Identity& sender, const Identity& target) {
   Opening opening{magic, version, mode, sender, target};
@@ -68,6 +73,17 @@ std::vector<std::byte> stream_opening(const StreamToken& token) {
   std::vector<std::byte> bytes(sizeof(Opening));
   store(bytes.data(), Opening{magic, version, stream_mode, {}, {}, token});
   return bytes;
+}
+
+std::vector<std::byte> refusal_when_full() {
+  std::vector<std::byte> bytes(sizeof(Opening) + crypto_auth_BYTES);
+  store(bytes.data(), Opening{magic, version, static_cast<std::uint64_t>(Verdict::full)});
+  return bytes;
+}
+
+bool is_valid_name(std::string_view name) {
+  return name.size() <= Details::max_name &&
+         std::ranges::none_of(name, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; });
 }
 
 Greeting::Greeting(const Credentials& own) : own_(own), dialer_(false) {
@@ -169,6 +185,8 @@ void Greeting::on_challenge() {
          "it speaks wire version {} and this Sennit speaks {}: run the same release at both ends",
          challenge.version, version);
   }
+  if (static_cast<Verdict>(challenge.mode) == Verdict::full)
+    fail(Errc::again, "it has no descriptor left: raise its limit RLIMIT_NOFILE with ulimit -n");
   if (static_cast<Verdict>(challenge.mode) == Verdict::no_key) {
     fail(Errc::denied, "it does not listen on a chosen port, so it must be reached by its full address");
   }
@@ -184,21 +202,24 @@ void Greeting::on_challenge() {
 void Greeting::say_details() {
   const Details& details = own_.details;
   const auto ips = std::span(details.ips).first(std::min(details.ips.size(), Details::max_ips));
-  say(bytes_of(DetailsHead{details.peer_timeout_ms, details.port,
+  say(bytes_of(DetailsHead{details.features, details.peer_timeout_ms, details.port,
                            static_cast<std::uint16_t>(details.offer.size()), details.links,
-                           static_cast<std::uint8_t>(ips.size())}));
-  say(std::as_bytes(ips));
+                           static_cast<std::uint8_t>(ips.size()),
+                           static_cast<std::uint8_t>(details.name.size())}));
+  for (const Ip& ip : ips) say(bytes_of(ip.octets));
   say(details.offer);
+  say(std::as_bytes(std::span(details.name)));
   say(bytes_of(prove()));
 }
 
 void Greeting::on_details_head() {
   const auto head = load<DetailsHead>(input_.data());
-  if (head.ips > Details::max_ips || head.offer_size > Details::max_offer) {
+  if (head.ips > Details::max_ips || head.offer_size > Details::max_offer ||
+      head.name_size > Details::max_name) {
     fail(Errc::protocol, "its greeting is too long");
   }
   stage_ = Stage::details_body;
-  wanted_ += head.ips * sizeof(Ip) + head.offer_size + sizeof(Proof);
+  wanted_ += head.ips * sizeof(Octets) + head.offer_size + head.name_size + sizeof(Proof);
 }
 
 void Greeting::on_details_body() {
@@ -206,8 +227,11 @@ void Greeting::on_details_body() {
   Reader reader(input_);
   const auto head = reader.take<DetailsHead>();
   peer_details_ = {head.links, head.peer_timeout_ms, head.port};
-  for (unsigned i = 0; i < head.ips; ++i) peer_details_.ips.push_back(reader.take<Ip>());
+  for (unsigned i = 0; i < head.ips; ++i) peer_details_.ips.push_back({reader.take<Octets>()});
   append(peer_details_.offer, reader.take(head.offer_size));
+  peer_details_.features = head.features;
+  for (const std::byte letter : reader.take(head.name_size)) peer_details_.name += static_cast<char>(letter);
+  if (!is_valid_name(peer_details_.name)) fail(Errc::protocol, "its name has a control character");
   if (peer_ == own_.identity) fail(Errc::protocol, "it claims to be this endpoint");
   if (!dialer_) say_details();
   expect(leader() ? Stage::choosing : Stage::choice, leader() ? 0 : 1);

@@ -17,7 +17,7 @@
 namespace sennit::wire {
 
 /// Of everything that two endpoints exchange: greeting, frames and shared memory.
-constexpr std::uint16_t version = 1;
+constexpr std::uint16_t version = 2;
 
 using Key = std::array<std::byte, 32>;
 
@@ -31,13 +31,19 @@ constexpr std::uint8_t ofi = 4;
 struct Details {
   static constexpr std::size_t max_ips = 64;
   static constexpr std::size_t max_offer = 1024;
+  static constexpr std::size_t max_name = 63;
 
   std::uint8_t links = 0;
   std::uint32_t peer_timeout_ms = 0;
   std::uint16_t port = 0;
   std::vector<Ip> ips;
   std::vector<std::byte> offer;
+  std::uint64_t features = 0;  ///< What it can do beyond its version. A bit that is not known is ignored.
+  std::string name;            ///< For people; it may be empty.
 };
+
+/// Whether it fits Details::name and has no control character.
+bool is_valid_name(std::string_view name);
 
 struct Credentials {
   Secret secret{};
@@ -54,6 +60,9 @@ StreamToken token_of_stream(const StreamToken& invitation, std::uint64_t stream)
 bool same_token(const StreamToken& one, const StreamToken& other);
 /// All that such a connection says in place of a greeting.
 std::vector<std::byte> stream_opening(const StreamToken& token);
+
+/// All that a listener says when it has no descriptor left. The dialer's feed() throws Errc::again.
+std::vector<std::byte> refusal_when_full();
 
 class Greeting {
  public:

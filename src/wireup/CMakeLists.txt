@@ -1,3 +1,3 @@
 sennit_layer(wireup
-  SOURCES connector.cpp key_file.cpp listeners.cpp
+  SOURCES connector.cpp dialer.cpp itinerary.cpp key_file.cpp listeners.cpp refuser.cpp
   USES sennit_transport_contract sennit_os)

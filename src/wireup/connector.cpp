@@ -1,12 +1,12 @@
 #include "wireup/connector.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 #include "base/text.hpp"
+#include "os/interfaces.hpp"
+#include "os/process.hpp"
 #include "os/socket.hpp"
 #include "wireup/key_file.hpp"
 
@@ -15,41 +15,75 @@ namespace {
 
 using namespace std::chrono_literals;
 using Stage = wire::Greeting::Stage;
+using Setback = Itinerary::Setback;
 
-/// The head start that each candidate address has over the next.
-constexpr auto stagger = 20ms;
-constexpr auto retry_pause = 50ms;
+/// The kernel repeats an unanswered request ever more rarely, so a new socket takes over after this long.
+constexpr auto connect_allowance = 2500ms;
+constexpr auto first_lookup_pause = 100ms;
+/// A name is looked up for as long as it is dialled, since it may be about to move to a new host.
+constexpr auto longest_lookup_pause = 1000ms;
+/// How often a dial past its deadline looks whether its peer is still stopped.
+constexpr auto stopped_peer_period = 1s;
 constexpr auto accept_pause = 10ms;
 /// A stranger that has begun its greeting properly is not dropped for another before this.
 constexpr auto greeting_allowance = 250ms;
 /// A run that is this late shows that the process was stopped.
 constexpr auto oversleep = 500ms;
-constexpr const char* this_host = "this host";
 
 wire::Credentials make_credentials(const Settings& settings, bool accepts_key) {
   wire::Credentials credentials{.accepts_key = accepts_key};
   wire::fill_random(credentials.secret);
   credentials.identity = wire::Identity::of(credentials.secret);
-  if (accepts_key) credentials.key = load_key(settings);
+  if (accepts_key) credentials.key = load_or_create_key(settings);
   return credentials;
-}
-
-os::Descriptor open_reserve() {
-  return os::Descriptor::try_open([] { return open("/", O_PATH | O_CLOEXEC); });
 }
 
 /// The most unproved connections at a time. The rest of the descriptors are the program's.
 std::size_t max_strangers() { return std::clamp<std::uint64_t>(os::descriptor_limit() / 4, 4, 2048); }
 
 Error socket_error(int number) {
-  if (number == ECONNRESET || number == EPIPE) {
-    return {Errc::peer_lost,
-            "it hung up during the greeting, as it does when it ends or has reached its limit RLIMIT_NOFILE"};
-  }
+  if (number == ECONNRESET || number == EPIPE) return {Errc::peer_lost, "it hung up during the greeting"};
   const Error error = os::system_error("open a socket", number);
   return error.code() == Errc::exhausted
              ? error
              : Error(Errc::unreachable, lowercase(std::generic_category().message(number)));
+}
+
+Setback setback_of(int number, const Itinerary::Place& place) {
+  switch (number) {
+    case ECONNREFUSED:
+      if (!place.address) return Setback::hopeless;
+      return os::is_own_address(place.address->ip) ? Setback::refused_here : Setback::refused_there;
+    case ENETUNREACH:
+    case EHOSTUNREACH:
+    case ENETDOWN:
+    case EHOSTDOWN:
+    case EADDRNOTAVAIL:
+    case ETIMEDOUT:
+      return Setback::unrouted;
+    // A crowded listener drops greetings, or has a full queue. One that has ended refuses the next try.
+    case ECONNRESET:
+    case EPIPE:
+    case EAGAIN:
+      return Setback::passing;
+    default:
+      return Setback::hopeless;
+  }
+}
+
+/// A link-local address that came with no interface is tried on each interface that has such an address.
+std::vector<Ip> with_scopes(const std::vector<Ip>& ips) {
+  std::vector<Ip> scoped;
+  for (const Ip& ip : ips) {
+    const std::size_t before = scoped.size();
+    if (ip.is_link_local() && ip.scope == 0) {
+      for (const os::Interface& interface : os::list_interfaces()) {
+        if (interface.ip.scope != 0) scoped.push_back({ip.octets, interface.ip.scope});
+      }
+    }
+    if (scoped.size() == before) scoped.push_back(ip);
+  }
+  return scoped;
 }
 
 }  // namespace
@@ -57,19 +91,40 @@ Error socket_error(int number) {
 /// One connection whose greeting has not ended.
 class Connector::Attempt final : os::Watcher {
  public:
-  Attempt(Connector& connector, os::Descriptor opened, bool is_local, Dial* for_dial, std::string place)
-      : socket(std::move(opened)),
-        greeting(for_dial != nullptr ? wire::Greeting(connector.own_, for_dial->target)
-                                     : wire::Greeting(connector.own_)),
-        dial(for_dial),
+  /// The other end dialled.
+  Attempt(Connector& connector, os::Descriptor accepted, bool is_local)
+      : socket(std::move(accepted)),
         local(is_local),
-        connecting(dial != nullptr),
-        where(std::move(place)),
         deadline(os::now() + connector.settings_.connect_timeout),
+        connector_(connector),
+        greeting_(std::in_place, connector.own_) {
+    connector_.poller_.add(socket.get(), EPOLLIN, this);
+  }
+  Attempt(Connector& connector, os::Descriptor opened, Dial& for_dial, Place& tried)
+      : socket(std::move(opened)),
+        dial(&for_dial),
+        place(&tried),
+        local(!tried.address),
+        deadline(local ? os::never : os::now() + connect_allowance),
         connector_(connector) {
-    connector_.poller_.add(socket.get(), connecting ? EPOLLOUT : EPOLLIN, this);
+    connector_.poller_.add(socket.get(), EPOLLOUT, this);
   }
   ~Attempt() { leave(); }
+
+  [[nodiscard]] bool connecting() const { return !greeting_; }
+  wire::Greeting& greeting() { return greeting_.value(); }
+
+  /// The socket of a dial has turned writable.
+  void say_hello() {
+    if (const int number = os::take_error(socket.get()); number != 0 && !local) fail_socket(number);
+    // A listener that starts late may have made the key only now.
+    if (dial->target.address.keyed && !connector_.own_.key)
+      connector_.own_.key = load_key(connector_.settings_);
+    // If this fails, reading tells why: a listener that refuses does not wait for the hello.
+    os::send_bytes(socket.get(), greeting_.emplace(connector_.own_, dial->target.address).take_output());
+    connector_.poller_.change(socket.get(), EPOLLIN, this);
+    deadline = os::never;
+  }
 
   /// The attempt is over, and is removed at the end of the run.
   os::Descriptor leave() {
@@ -80,26 +135,30 @@ class Connector::Attempt final : os::Watcher {
 
   /// A greeting is far smaller than an empty socket's buffer, so one call takes all of it.
   void speak() {
-    const std::vector<std::byte> output = greeting.take_output();
+    const std::vector<std::byte> output = greeting().take_output();
     const ssize_t count = output.empty() ? 0 : os::send_bytes(socket.get(), output);
-    if (count != std::ssize(output)) throw socket_error(count < 0 ? static_cast<int>(-count) : EIO);
-    if (std::exchange(connecting, false)) connector_.poller_.change(socket.get(), EPOLLIN, this);
+    if (count != std::ssize(output)) fail_socket(count < 0 ? static_cast<int>(-count) : EIO);
   }
 
   /// False if nothing has arrived.
   bool listen() {
     std::array<std::byte, 1024> room{};
     const ssize_t count =
-        os::receive_bytes(socket.get(), MutableBytes(room).first(std::min(room.size(), greeting.wanted())));
+        os::receive_bytes(socket.get(), MutableBytes(room).first(std::min(room.size(), greeting().wanted())));
     if (count == -EAGAIN) return false;
-    if (count <= 0) throw socket_error(count == 0 ? ECONNRESET : static_cast<int>(-count));
-    greeting.feed(Bytes(room).first(static_cast<std::size_t>(count)));
+    if (count <= 0) fail_socket(count == 0 ? ECONNRESET : static_cast<int>(-count));
+    greeting().feed(Bytes(room).first(static_cast<std::size_t>(count)));
     return true;
   }
 
   /// The other end dialled, and has not proved itself yet.
   [[nodiscard]] bool is_stranger() const {
-    return socket && dial == nullptr && greeting.stage() != Stage::choice;
+    return socket && dial == nullptr && greeting_.value().stage() != Stage::choice;
+  }
+
+  void give_up(Setback setback, const Error& error) {
+    if (dial != nullptr) dial->itinerary.fail(*place, setback, error, os::now());
+    leave();
   }
 
   void on_ready(std::uint32_t /*events*/) override {
@@ -107,29 +166,26 @@ class Connector::Attempt final : os::Watcher {
       connector_.advance(*this);
     } catch (...) {
       const Error error = current_error();
-      if (dial != nullptr) {
-        note(*dial, where, error.what(), error.code());
-        // A server on a chosen port may be about to start.
-        dial->again |= dial->target.keyed && connecting && error.code() == Errc::unreachable;
-        // A crowded listener drops greetings. One that has ended refuses the next try.
-        dial->again |= error.code() == Errc::peer_lost;
-        dial->next_step = {};
-      }
-      if (socket && !connecting) os::send_bytes(socket.get(), greeting.take_output());
-      leave();
+      if (socket && greeting_) os::send_bytes(socket.get(), greeting_->take_output());
+      give_up(error.code() == Errc::again ? Setback::full : setback_, error);
     }
   }
 
   os::Descriptor socket;
-  wire::Greeting greeting;
-  Dial* dial;  ///< Null if the other end dialled.
+  Dial* dial = nullptr;  ///< This and the place are null if the other end dialled.
+  Place* place = nullptr;
   bool local;
-  bool connecting;
-  std::string where;
-  os::Time deadline;
+  os::Time deadline;  ///< For a stranger's greeting, or for a dial's TCP handshake.
 
  private:
+  [[noreturn]] void fail_socket(int number) {
+    if (dial != nullptr) setback_ = setback_of(number, *place);
+    throw socket_error(number);
+  }
+
   Connector& connector_;
+  std::optional<wire::Greeting> greeting_;
+  Setback setback_ = Setback::hopeless;
 };
 
 class Connector::Acceptor final : public os::Watcher {
@@ -149,10 +205,11 @@ Connector::Connector(const Settings& settings, Plan plan, std::function<void(Con
       report_(std::move(report)),
       own_(make_credentials(settings, plan.chosen.has_value())),
       listeners_(settings, own_.identity, plan.chosen),
-      address_{false, own_.secret, listeners_.port(), listeners_.ips()},
-      reserve_(open_reserve()) {
-  own_.details = {plan.links, static_cast<std::uint32_t>(settings.peer_timeout.count()), listeners_.port(),
-                  listeners_.ips(), std::move(plan.offer)};
+      address_{false, own_.secret, listeners_.port(), listeners_.ips()} {
+  own_.details = std::move(plan.details);
+  own_.details.peer_timeout_ms = static_cast<std::uint32_t>(settings.peer_timeout.count());
+  own_.details.port = listeners_.port();
+  own_.details.ips = listeners_.ips();
   poller_.add(signal_.descriptor(), EPOLLIN, nullptr);
   for (const Listeners::Socket& listener : listeners_.sockets()) {
     poller_.add(listener.descriptor.get(), EPOLLIN, &acceptors_.emplace_back(*this, listener));
@@ -161,45 +218,66 @@ Connector::Connector(const Settings& settings, Plan plan, std::function<void(Con
 
 Connector::~Connector() = default;
 
-void Connector::dial(DialId id, wire::Address target) {
+void Connector::dial(DialId id, Target target, std::optional<os::Time> deadline) {
+  const os::Time now = os::now();
+  const bool keyed = target.address.keyed;
+  command(Dial{.id = id,
+               .target = std::move(target),
+               .start = now,
+               .deadline = deadline.value_or(now + settings_.connect_timeout),
+               .callers_deadline = deadline.has_value(),
+               .itinerary{keyed, now}});
+}
+
+void Connector::cancel(DialId id) { command(id); }
+
+void Connector::forget(const wire::Identity& identity) { command(identity); }
+
+void Connector::command(Command command) {
   const std::lock_guard lock(mutex_);
-  commands_.emplace_back(Dial{id, std::move(target)});
+  commands_.push_back(std::move(command));
   signal_.raise();
 }
 
-void Connector::forget(const wire::Identity& identity) {
-  const std::lock_guard lock(mutex_);
-  commands_.emplace_back(identity);
-  signal_.raise();
-}
-
-void Connector::take_commands(os::Time now) {
+void Connector::take_commands() {
   signal_.clear();
   std::unique_lock lock(mutex_);
   auto commands = std::exchange(commands_, {});
   lock.unlock();
-  for (auto& command : commands) {
+  for (Command& command : commands) {
     if (const auto* identity = std::get_if<wire::Identity>(&command)) {
       connected_.erase(*identity);
-      continue;
+    } else if (const auto* id = std::get_if<DialId>(&command)) {
+      const auto dial = std::ranges::find(dials_, *id, &Dial::id);
+      if (dial == dials_.end()) continue;
+      drop_attempts(*dial);
+      dials_.erase(dial);
+    } else if (Dial& dial = dials_.emplace_back(std::get<Dial>(std::move(command)));
+               !dial.target.address.keyed) {
+      dial.identity = wire::Identity::of(dial.target.address.secret);
+      dial.itinerary.include_this_host();
     }
-    Dial& dial = dials_.emplace_back(std::get<Dial>(std::move(command)));
-    dial.deadline = now + settings_.connect_timeout;
-    if (!dial.target.keyed) dial.identity = wire::Identity::of(dial.target.secret);
   }
 }
 
 /// Time in which this process did not run is no fault of the other ends.
 void Connector::restart_deadlines(os::Time now) {
-  for (Dial& dial : dials_) dial.deadline = now + settings_.connect_timeout;
-  for (Attempt& attempt : attempts_) attempt.deadline = now + settings_.connect_timeout;
+  for (Dial& dial : dials_) {
+    if (!dial.callers_deadline) dial.deadline = now + settings_.connect_timeout;
+  }
+  for (Attempt& attempt : attempts_) {
+    if (attempt.dial == nullptr) attempt.deadline = now + settings_.connect_timeout;
+  }
 }
 
 os::Time Connector::run(os::Time now) {
+  take_commands();
   if (now - oversleep > due_) restart_deadlines(now);
   if (now >= accept_at_) set_accepting(true);
-  take_commands(now);
-  for (int round = 0; round < 64 && poller_.dispatch(); ++round) take_commands(now);
+  for (int round = 0; round < 64 && poller_.dispatch(); ++round) take_commands();
+  for (Attempt& attempt : attempts_) {
+    if (now >= attempt.deadline) attempt.give_up(Setback::unrouted, {Errc::unreachable, "timed out"});
+  }
   os::Time next = accept_at_;
   dials_.remove_if([&](Dial& dial) {
     bool alive = false;
@@ -209,129 +287,136 @@ os::Time Connector::run(os::Time now) {
       report_(DialFailed{dial.id, current_error()});
     }
     if (alive) {
-      next = std::min({next, dial.next_step, dial.deadline});
+      next = std::min({next, dial.itinerary.next_time(), dial.lookup_at, dial.deadline});
     } else {
       drop_attempts(dial);
     }
     return !alive;
   });
-  attempts_.remove_if([&](const Attempt& attempt) {
-    if (!attempt.socket || (attempt.dial == nullptr && now >= attempt.deadline)) return true;
-    if (attempt.dial == nullptr) next = std::min(next, attempt.deadline);
-    return false;
-  });
+  attempts_.remove_if([](const Attempt& attempt) { return !attempt.socket; });
+  for (const Attempt& attempt : attempts_) next = std::min(next, attempt.deadline);
   due_ = std::max(next, now);
   return next;
 }
 
-/// Tries the peer's Unix sockets one by one, and then races its IP addresses. False if the dial has ended.
+/// False if the dial has ended.
 bool Connector::step(Dial& dial, os::Time now) {
-  if (dial.identity == own_.identity) return false;
-  if (dial.identity && connected_.contains(*dial.identity)) {
-    // This only counts if the worker has ended that connection, and word of it is still on its way here.
-    report_(DialFailed{dial.id, {Errc::peer_lost, "its connection ended just as it was reached"}});
+  if (dial.identity && (dial.identity == own_.identity || connected_.contains(*dial.identity))) {
+    report_(DialRedundant{dial.id});
     return false;
   }
-  if (now >= dial.deadline) {
-    // A Unix socket closes with its process, so one that holds our connection has a peer that is only
-    // stopped.
-    if (std::ranges::none_of(attempts_, [&](const Attempt& attempt) {
-          return attempt.dial == &dial && attempt.local && os::is_own_user(attempt.socket.get());
-        })) {
-      fail_dial(dial);
-      return false;
+  if (now < dial.deadline || extend_deadline(dial, now)) {
+    look_up(dial, now);
+    while (Place* place = dial.itinerary.open_next(now)) {
+      if (place->address) {
+        try_remote(dial, *place, now);
+      } else {
+        try_local(dial, *place, now);
+      }
     }
-    dial.deadline = now + settings_.connect_timeout;
+    if (!dial.itinerary.exhausted()) return true;
   }
-  if (dial.target.keyed && !own_.key) own_.key = load_key(settings_);
-  const auto open = [&](bool local_only) {
-    return std::ranges::any_of(attempts_, [&](const Attempt& attempt) {
-      return attempt.dial == &dial && (attempt.local || !local_only);
-    });
-  };
-  while (now >= dial.next_step) {
-    dial.next_step = os::never;
-    if (open(true) || try_local(dial)) break;
-    if (dial.next_ip < dial.target.ips.size() && !(dial.again && dial.next_ip == 0)) {
-      dial.next_step = now + stagger;
-      try_remote(dial);
-    } else if (std::exchange(dial.again, false)) {
-      dial.next_local = dial.next_ip = 0;
-      dial.next_step = now + retry_pause;
-    } else if (!open(false)) {
-      fail_dial(dial);
-      return false;
-    }
-  }
-  return true;
-}
-
-bool Connector::try_local(Dial& dial) {
-  const auto names = dial.identity ? local_names(settings_, *dial.identity) : std::vector<std::string>();
-  while (dial.next_local < names.size()) {
-    if (os::Descriptor socket = os::connect_unix(names[dial.next_local++])) {
-      attempts_.emplace_back(*this, std::move(socket), true, &dial, this_host);
-      return true;
-    }
-    // A full queue of connections shows that the peer is here.
-    const int number = errno;
-    dial.again |= number == EAGAIN;
-    const Error error = socket_error(number);
-    // To go on would put a peer on this host on the network for good.
-    if (error.code() == Errc::exhausted) throw Error(error);
-    note(dial, this_host, number == ECONNREFUSED || number == ENOENT ? "it is not here" : error.what(),
-         error.code());
-  }
+  fail_dial(dial, now);
   return false;
 }
 
-void Connector::try_remote(Dial& dial) {
-  const SocketAddress address{dial.target.ips[dial.next_ip++], dial.target.port};
-  const auto is_open = [&](const Attempt& attempt) {
-    return attempt.dial == &dial && attempt.where == address.text();
-  };
-  if (std::ranges::any_of(attempts_, is_open)) return;
-  if (!dial.target.keyed && !settings_.allows("tcp") && !settings_.allows("ofi")) {
-    note(dial, address.text(), "ruled out by FI_SENNIT_LINKS", Errc::unreachable);
-  } else if (os::Descriptor socket = os::connect_tcp(address)) {
-    attempts_.emplace_back(*this, std::move(socket), false, &dial, address.text());
-    return;
+/// Waits for a process of this user's that is stopped, as under a debugger, and then gives it time to answer.
+bool Connector::extend_deadline(Dial& dial, os::Time now) {
+  const auto local = std::ranges::find_if(
+      attempts_, [&](const Attempt& attempt) { return attempt.dial == &dial && attempt.local; });
+  if (dial.callers_deadline || local == attempts_.end() || !os::is_own_user(local->socket.get()))
+    return false;
+  const bool stopped = os::may_be_stopped(os::remote_process(local->socket.get()));
+  if (!std::exchange(dial.was_stopped, stopped) && !stopped) return false;
+  dial.deadline = now + (stopped ? stopped_peer_period : settings_.connect_timeout);
+  return true;
+}
+
+/// Gives the itinerary its IP addresses.
+void Connector::look_up(Dial& dial, os::Time now) {
+  const wire::Address& address = dial.target.address;
+  const auto pause =
+      std::clamp<std::chrono::nanoseconds>((now - dial.start) / 4, first_lookup_pause, longest_lookup_pause);
+  if (now >= dial.lookup_at && dial.target.host.empty()) {
+    dial.itinerary.set_addresses(with_scopes(address.ips), address.port);
+    dial.lookup_at = os::never;
+  } else if (now >= dial.lookup_at) {
+    dial.lookup = resolver_.look_up(dial.target.host);
+    dial.lookup_at = dial.lookup ? os::never : now + first_lookup_pause;
+  }
+  const os::Resolver::Answer* answer = dial.lookup ? dial.lookup->answer() : nullptr;
+  if (answer == nullptr) return;
+  if (answer->failure) {
+    dial.lookup_failure = answer->failure->what();
   } else {
-    const Error error = socket_error(errno);
-    note(dial, address.text(), error.what(), error.code());
+    dial.itinerary.set_addresses(with_scopes(answer->ips), address.port);
   }
-  dial.next_step = {};
+  dial.lookup.reset();
+  dial.lookup_at = now + pause;
 }
 
-void Connector::note(Dial& dial, const std::string& where, const std::string& outcome, Errc code) {
-  std::erase_if(dial.outcomes, [&](const auto& entry) { return entry.first == where; });
-  dial.outcomes.emplace_back(where, outcome);
-  if (code == Errc::version || code == Errc::denied || code == Errc::exhausted) dial.code = code;
+void Connector::try_local(Dial& dial, Place& place, os::Time now) {
+  Error error(Errc::unreachable, "");
+  for (const std::string& name : local_names(settings_, dial.identity.value())) {
+    if (os::Descriptor socket = os::connect_unix(name)) {
+      attempts_.emplace_back(*this, std::move(socket), dial, place);
+      return;
+    }
+    const int number = errno;
+    error = number == ECONNREFUSED || number == ENOENT ? Error(Errc::unreachable, "it is not here")
+                                                       : socket_error(number);
+    // To go on would put a peer on this host on the network for good.
+    if (error.code() == Errc::exhausted) throw Error(error);
+    if (number == EAGAIN) return dial.itinerary.fail(place, Setback::passing, error, now);
+  }
+  dial.itinerary.fail(place, Setback::hopeless, error, now);
 }
 
-void Connector::fail_dial(Dial& dial) {
+void Connector::try_remote(Dial& dial, Place& place, os::Time now) {
+  if (!dial.target.address.keyed && !settings_.allows("tcp") && !settings_.allows("ofi")) {
+    dial.itinerary.fail(place, Setback::hopeless, {Errc::unreachable, "ruled out by FI_SENNIT_LINKS"}, now);
+  } else if (os::Descriptor socket = os::connect_tcp(place.address.value())) {
+    attempts_.emplace_back(*this, std::move(socket), dial, place);
+  } else {
+    const int number = errno;
+    dial.itinerary.fail(place, setback_of(number, place), socket_error(number), now);
+  }
+}
+
+void Connector::fail_dial(Dial& dial, os::Time now) {
+  const auto allowed = dial.callers_deadline
+                           ? std::chrono::round<std::chrono::milliseconds>(dial.deadline - dial.start)
+                           : settings_.connect_timeout;
   for (const Attempt& attempt : attempts_) {
-    if (attempt.dial != &dial) continue;
-    note(dial, attempt.where,
-         fmt::format("{} after {}", attempt.connecting ? "timed out" : "connected, but no greeting",
-                     format_duration(settings_.connect_timeout)),
-         Errc::unreachable);
+    if (attempt.dial != &dial || (attempt.connecting() && !attempt.place->outcome.empty())) continue;
+    attempt.place->outcome =
+        fmt::format("{} after {}", attempt.connecting() ? "timed out" : "connected, but no greeting",
+                    format_duration(std::max(allowed, 0ms)));
   }
-  std::vector<std::string> tried;
-  for (const auto& [where, outcome] : dial.outcomes) tried.push_back(fmt::format("{} ({})", where, outcome));
-  const char* advice = "";
-  if (dial.target.ips.empty()) {
-    advice = " It has no network address: if it still runs, give both ends the same FI_SENNIT_LINKS.";
-  } else if (dial.code == Errc::unreachable) {
-    advice = " If it still runs, set FI_SENNIT_INTERFACES to a network that both hosts share.";
+  Errc code = dial.itinerary.code();
+  const bool unexplained = code == Errc::unreachable;
+  if (unexplained && dial.callers_deadline && now >= dial.deadline) code = Errc::timed_out;
+  const std::string tried = dial.itinerary.outcomes();
+  std::string text = fmt::format("tried {}.", tried.empty() ? "nothing in the time allowed" : tried);
+  if (!dial.target.host.empty() && !dial.itinerary.has_addresses()) {
+    text = !dial.lookup_failure.empty()
+               ? dial.lookup_failure
+               : "the look-up of its name has not ended. Check the name servers, or give an IP address.";
+  } else if (dial.target.host.empty() && dial.target.address.ips.empty()) {
+    text += " It has no network address: if it still runs, give both ends the same FI_SENNIT_LINKS.";
+  } else if (unexplained && dial.target.address.keyed) {
+    text += " Check that an endpoint listens there, and that no firewall is in the way.";
+  } else if (unexplained) {
+    text += " If it still runs, set FI_SENNIT_INTERFACES to a network that both hosts share.";
   }
-  report_(DialFailed{
-      dial.id, make_error(dial.code, "tried {}.{}", tried.empty() ? "nothing" : join(tried, ", "), advice)});
+  report_(DialFailed{dial.id, {code, text}});
 }
 
-void Connector::drop_attempts(const Dial& dial) {
+void Connector::drop_attempts(Dial& dial, const Attempt* kept) {
   for (Attempt& attempt : attempts_) {
-    if (attempt.dial == &dial) attempt.leave();
+    if (attempt.dial != &dial || &attempt == kept) continue;
+    dial.itinerary.withdraw(*attempt.place);
+    attempt.leave();
   }
 }
 
@@ -339,9 +424,10 @@ void Connector::accept(const Listeners::Socket& listener) {
   const auto strangers =
       std::ranges::count_if(attempts_, [](const Attempt& attempt) { return attempt.is_stranger(); });
   if (static_cast<std::size_t>(strangers) >= max_strangers() && !drop_stranger()) return set_accepting(false);
+  refuser_.restock();
   try {
     if (os::Descriptor socket = os::accept_from(listener.descriptor.get())) {
-      attempts_.emplace_back(*this, std::move(socket), listener.local, nullptr, "").on_ready(EPOLLIN);
+      attempts_.emplace_back(*this, std::move(socket), listener.local).on_ready(EPOLLIN);
       return;
     }
   } catch (const std::exception&) {
@@ -349,20 +435,15 @@ void Connector::accept(const Listeners::Socket& listener) {
   }
   const int number = errno;
   if (number == EAGAIN || number == ECONNABORTED || drop_stranger()) return;
-  if ((number == EMFILE || number == ENFILE) && strangers == 0) {
-    // Turned away, the dialer can name the cause.
-    reserve_.reset();
-    const bool turned_away = static_cast<bool>(os::accept_from(listener.descriptor.get()));
-    reserve_ = open_reserve();
-    if (turned_away) return;
-  }
+  if ((number == EMFILE || number == ENFILE) && strangers == 0 && refuser_.refuse(listener.descriptor.get()))
+    return;
   set_accepting(false);
 }
 
 /// The oldest that has not even said hello, or else the oldest that has had its time. False if there is none.
 bool Connector::drop_stranger() {
-  auto found = std::ranges::find_if(attempts_, [](const Attempt& attempt) {
-    return attempt.is_stranger() && attempt.greeting.stage() == Stage::hello;
+  auto found = std::ranges::find_if(attempts_, [](Attempt& attempt) {
+    return attempt.is_stranger() && attempt.greeting().stage() == Stage::hello;
   });
   if (found == attempts_.end()) {
     const os::Time due = os::now() + settings_.connect_timeout - greeting_allowance;
@@ -381,8 +462,8 @@ void Connector::set_accepting(bool accepting) {
 }
 
 void Connector::advance(Attempt& attempt) {
-  attempt.speak();
-  wire::Greeting& greeting = attempt.greeting;
+  if (attempt.connecting()) attempt.say_hello();
+  wire::Greeting& greeting = attempt.greeting();
   while (greeting.wanted() > 0) {
     const Stage before = greeting.stage();
     if (!attempt.listen()) return;
@@ -399,35 +480,33 @@ void Connector::advance(Attempt& attempt) {
 /// The listener has proved itself. False if the attempt has ended for that, before we said any more.
 bool Connector::identify(Attempt& attempt) {
   Dial& dial = *attempt.dial;
-  const wire::Identity& identity = attempt.greeting.peer();
-  if (dial.identity) {
-    if (*dial.identity != identity) fail(Errc::unreachable, "another endpoint answered");
-    return true;
+  if (!dial.target.address.keyed) return true;
+  const wire::Identity& identity = attempt.greeting().peer();
+  if (attempt.local && identity != dial.identity) fail(Errc::unreachable, "another endpoint answered");
+  drop_attempts(dial, &attempt);
+  const bool is_new = std::exchange(dial.identity, identity) != identity;
+  if (is_new) report_(Identified{dial.id, identity});
+  const bool known = identity == own_.identity || connected_.contains(identity);
+  if (is_new && !known) {
+    dial.itinerary.include_this_host();
+    const os::Time now = os::now();
+    try_local(dial, *dial.itinerary.open_next(now), now);
   }
-  dial.identity = identity;
-  report_(Identified{dial.id, identity});
-  if (identity != own_.identity && !connected_.contains(identity) && !try_local(dial)) return true;
-  for (Attempt& other : attempts_) {
-    if (other.dial == &dial && !other.local) other.leave();
+  if (known || (!attempt.local && dial.itinerary.is_on_this_host())) {
+    dial.itinerary.withdraw(*attempt.place);
+    attempt.leave();
+    return false;
   }
-  dial.next_ip = 0;
-  dial.again = false;
-  dial.next_step = {};
-  return false;
+  dial.itinerary.settle_on(*attempt.place);
+  return true;
 }
 
 void Connector::conclude(Attempt& attempt) {
-  const wire::Greeting& greeting = attempt.greeting;
+  const wire::Greeting& greeting = attempt.greeting();
   if (greeting.stage() == Stage::stream) return report_(StreamOffered{greeting.token(), attempt.leave()});
   if (greeting.stage() == Stage::passed_over) {
     // The chosen connection is about to end this dial, unless the peer has yet to notice that it is dead.
-    if (attempt.dial != nullptr) {
-      note(*attempt.dial, attempt.where, "it still has an earlier connection", Errc::unreachable);
-      attempt.dial->again = true;
-      attempt.dial->next_step = os::now() + retry_pause;
-    }
-    attempt.leave();
-    return;
+    return attempt.give_up(Setback::passing, {Errc::unreachable, "it still has an earlier connection"});
   }
   const wire::Details& details = greeting.peer_details();
   if (!attempt.local) {
@@ -437,6 +516,7 @@ void Connector::conclude(Attempt& attempt) {
   }
   connected_.insert(greeting.peer());
   const bool dialled = attempt.dial != nullptr;
+  if (dialled) attempt.dial->itinerary.withdraw(*attempt.place);
   report_(Connected{greeting.peer(),
                     details,
                     {.socket = attempt.leave(),

@@ -7,47 +7,19 @@
 #include <set>
 #include <variant>
 
-#include "transport/contract/link.hpp"
-#include "wire/greeting.hpp"
+#include "os/resolver.hpp"
+#include "wireup/itinerary.hpp"
 #include "wireup/listeners.hpp"
+#include "wireup/refuser.hpp"
 
 namespace sennit::wireup {
 
-enum class DialId : std::uint64_t {};
-
-/// A keyed dial has learnt who listens there.
-struct Identified {
-  DialId dial;
-  wire::Identity identity;
-};
-
-/// Whoever dialled. Every dial to that identity has ended.
-struct Connected {
-  wire::Identity identity;
-  wire::Details details;
-  transport::Connection connection;
-};
-
-struct DialFailed {
-  DialId dial;
-  Error reason;
-};
-
-/// A connection that claims to be a further stream of a pair's; only the link can tell whether it is.
-struct StreamOffered {
-  wire::StreamToken token;
-  os::Descriptor socket;
-};
-
-using ConnectorEvent = std::variant<Identified, Connected, DialFailed, StreamOffered>;
-
-/// One thread calls run(), and events come from inside it. Any thread may call dial() and forget().
-class Connector {
+/// One thread calls run(), and events come from inside it.
+class Connector final : public Dialer {
  public:
   struct Plan {
     std::optional<SocketAddress> chosen;  ///< Set for an endpoint that is reached with the user's key.
-    std::uint8_t links = 0;
-    std::vector<std::byte> offer;
+    wire::Details details;  ///< The connector adds the port, the IP addresses and the peer timeout.
   };
 
   Connector(const Settings& settings, Plan plan, std::function<void(ConnectorEvent)> report);
@@ -56,39 +28,45 @@ class Connector {
   [[nodiscard]] const wire::Address& address() const { return address_; }
   [[nodiscard]] const wire::Identity& identity() const { return own_.identity; }
 
-  void dial(DialId id, wire::Address target);
-  /// The pair's connection has ended, so another may be made.
-  void forget(const wire::Identity& identity);
+  void dial(DialId id, Target target, std::optional<os::Time> deadline) override;
+  void cancel(DialId id) override;
+  void forget(const wire::Identity& identity) override;
 
   /// Readable when run() has work before the time that it last returned.
   [[nodiscard]] int descriptor() const { return poller_.descriptor(); }
   os::Time run(os::Time now);
 
  private:
+  using Place = Itinerary::Place;
+
   struct Dial {
     DialId id{};
-    wire::Address target;
-    std::optional<wire::Identity> identity;
+    Target target;
+    os::Time start;
     os::Time deadline;
-    os::Time next_step;
-    std::size_t next_local = 0;
-    std::size_t next_ip = 0;
-    bool again = false;  ///< Something that was tried may work later.
-    Errc code = Errc::unreachable;
-    std::vector<std::pair<std::string, std::string>> outcomes;  ///< For each place tried.
+    bool callers_deadline = false;  ///< Nothing extends it.
+    bool was_stopped = false;       ///< The peer was, at the last look.
+    Itinerary itinerary;
+    std::optional<wire::Identity> identity;
+    std::shared_ptr<const os::Resolver::Lookup> lookup;
+    os::Time lookup_at;
+    std::string lookup_failure;
   };
+  using Command = std::variant<Dial, DialId, wire::Identity>;  ///< Dial, cancel or forget.
 
   class Attempt;
   class Acceptor;
 
-  void take_commands(os::Time now);
+  void command(Command command);
+  void take_commands();
   void restart_deadlines(os::Time now);
   bool step(Dial& dial, os::Time now);
-  bool try_local(Dial& dial);
-  void try_remote(Dial& dial);
-  static void note(Dial& dial, const std::string& where, const std::string& outcome, Errc code);
-  void fail_dial(Dial& dial);
-  void drop_attempts(const Dial& dial);
+  bool extend_deadline(Dial& dial, os::Time now);
+  void look_up(Dial& dial, os::Time now);
+  void try_local(Dial& dial, Place& place, os::Time now);
+  void try_remote(Dial& dial, Place& place, os::Time now);
+  void fail_dial(Dial& dial, os::Time now);
+  void drop_attempts(Dial& dial, const Attempt* kept = nullptr);
   void accept(const Listeners::Socket& listener);
   bool drop_stranger();
   void set_accepting(bool accepting);
@@ -103,7 +81,8 @@ class Connector {
   wire::Address address_;
   os::Poller poller_;
   os::Signal signal_;
-  os::Descriptor reserve_;  ///< Given up for a moment to turn a connection away when descriptors run out.
+  os::Resolver resolver_{signal_};
+  Refuser refuser_;
   std::list<Acceptor> acceptors_;
   std::list<Dial> dials_;
   std::list<Attempt> attempts_;
@@ -112,7 +91,7 @@ class Connector {
   os::Time accept_at_ = os::never;  ///< Set while new connections are left in the kernel's queue.
 
   std::mutex mutex_;
-  std::vector<std::variant<Dial, wire::Identity>> commands_;
+  std::vector<Command> commands_;
 };
 
 }  // namespace sennit::wireup

@@ -89,18 +89,31 @@ wire::Key parse_key(std::string_view text, const std::string& path) {
 
 wire::Key load_key(const Settings& settings) {
   const std::string path = key_file_path(settings);
-  if (access(path.c_str(), F_OK) != 0) create(path);
   const auto file =
       os::Descriptor::try_open([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
   struct stat status {};
   std::array<char, 512> text{};
   const ssize_t size =
       file && fstat(file.get(), &status) == 0 ? read(file.get(), text.data(), text.size()) : -1;
+  if (size < 0 && errno == ENOENT) {
+    fail(Errc::denied, "there is no key file {}. Copy the listener's there, or set FI_SENNIT_KEY_FILE.",
+         path);
+  }
   if (size < 0) cannot("read", path, errno);
-  if ((status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    fail(Errc::denied, "other users can open the key file {}. Run: chmod 600 {}", path, path);
+  // Root may share a key with a group, as Kubernetes does with a pod's fsGroup.
+  const mode_t forbidden = S_IRWXO | (status.st_uid == 0 ? S_IWGRP : S_IRWXG);
+  if ((status.st_mode & forbidden) != 0) {
+    fail(Errc::denied, "other users can open the key file {0}. Run: chmod {1} {0}{2}", path,
+         status.st_uid == geteuid() ? 600 : 440,
+         status.st_uid == 0 ? " (for a Kubernetes secret, set defaultMode: 0440 and an fsGroup)" : "");
   }
   return parse_key({text.data(), static_cast<std::size_t>(size)}, path);
+}
+
+wire::Key load_or_create_key(const Settings& settings) {
+  const std::string path = key_file_path(settings);
+  if (access(path.c_str(), F_OK) != 0 && errno == ENOENT) create(path);
+  return load_key(settings);
 }
 
 }  // namespace sennit::wireup

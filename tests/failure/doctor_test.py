@@ -101,7 +101,7 @@ class Doctor(unittest.TestCase):
 
     def across(self, prepare="true", listen="", address="$(cut -d'\"' -f6 said)", **variables):
         script = f"""
-            mkfifo fifo
+            rm -f fifo; mkfifo fifo
             on hostb '{prepare}; {SENNIT} doctor --listen --json {listen}' >fifo &
             head -1 fifo >said
             {SENNIT} doctor --json {address}"""
@@ -114,8 +114,12 @@ class Doctor(unittest.TestCase):
         self.expect(self.across(listen="--port 7000", address="hostb:7000"), "ok", "10.77.0.2:7000")
 
     def test_a_second_host_with_another_key(self):
-        peer = self.across("export FI_SENNIT_KEY_FILE=other", "--port 7000", "hostb:7000")
-        self.expect(peer, "failed", "another key")
+        arguments = ("export FI_SENNIT_KEY_FILE=other", "--port 7000", "hostb:7000")
+        self.expect(self.across(*arguments), "failed", "there is no key file")
+        own = self.home / "own"
+        own.touch(0o600)
+        own.write_text("sennit-key 1 " + "ab" * 32)
+        self.expect(self.across(*arguments, FI_SENNIT_KEY_FILE=str(own)), "failed", "another key")
 
     def test_a_second_host_behind_a_firewall(self):
         chain = "add chain inet wall in { type filter hook input priority 0; policy drop; }"

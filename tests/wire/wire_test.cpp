@@ -117,7 +117,7 @@ wire::Credentials credentials(std::uint8_t first) {
   const wire::Secret secret = secret_from(first);
   return {.secret = secret,
           .identity = wire::Identity::of(secret),
-          .details = {3, 30000, 41213, {ip("10.0.0.7")}, unhex("c0de")}};
+          .details = {3, 30000, 41213, {ip("10.0.0.7")}, unhex("c0de"), 0x8000000000000001, "kv"}};
 }
 
 /// One end, which reads no more than its greeting wants and stops at its first error.
@@ -179,21 +179,23 @@ TEST_F(WireGreeting, HasItsPinnedBytes) {
   talk(dialer, listener);
   randombytes_set_implementation(&randombytes_sysrandom_implementation);
 
-  const std::string opening = "53454e4e4954 0100 0000000000000000";
+  const std::string opening = "53454e4e4954 0200 0000000000000000";
   const std::string guest_name = "e8ef26e28eacd44fca3322a371e98124";
   const std::string host_name = "f9477b91722fe719f946834577e0e8a2";
   const std::string nonce(32, 'a');
-  const std::string details = "30750000 fda0 0200 03 01 0000 00000000000000000000ffff0a000007 c0de";
+  const std::string details =
+      "0100000000000080 30750000 fda0 0200 03 01 02 0000000000 00000000000000000000ffff0a000007 c0de 6b76";
   EXPECT_EQ(hex(dialer.said), squeeze(opening + guest_name + host_name + nonce + details +
-                                      "1d31fed6f907e09bbdf1a30017eee519ffdd460469fcb96cb43d3162069c6e2b 01"));
+                                      "264d7bc0871921d69f86cd02fcf2252a8544755c0124c7be115177957e51cc47 01"));
   EXPECT_EQ(hex(listener.said),
             squeeze(opening + host_name + guest_name + nonce +
-                    "63ecb9cb8eebb22ffa6f41793ed39b6a291c081b14a5873c30431aead1d87764" + details +
-                    "66d6d704aeae110f72c8e1345642559e816188dae0f689ffb02e67b96a43b052"));
+                    "70558bd564fa55aabfc85f149ce8a998e42c3580ccd9306e26ed78edce8e4466" + details +
+                    "05f8b35ae737235d7c4b5a611c04aa6627e31d0e4f921c0afd6639df1aa3c768"));
 }
 
 TEST_F(WireGreeting, SucceedsInPiecesOfAnySize) {
   guest.details.offer.assign(wire::Details::max_offer, std::byte{7});
+  guest.details.name.assign(wire::Details::max_name, 'n');
   guest.details.ips.assign(wire::Details::max_ips + 1, ip("fd00::1"));
   for (std::size_t piece = 1; piece <= 100; ++piece) {
     Talker dialer = dial();
@@ -204,6 +206,8 @@ TEST_F(WireGreeting, SucceedsInPiecesOfAnySize) {
     EXPECT_TRUE(listener.greeting.peer_details().offer == guest.details.offer);
     EXPECT_EQ(listener.greeting.peer_details().ips.size(), wire::Details::max_ips);
     EXPECT_EQ(dialer.greeting.peer_details().peer_timeout_ms, 30000U);
+    EXPECT_EQ(dialer.greeting.peer_details().features, host.details.features);
+    EXPECT_EQ(listener.greeting.peer_details().name, guest.details.name);
   }
 }
 
@@ -263,9 +267,25 @@ TEST_F(WireGreeting, NamesWhatIsWrong) {
   host.secret = secret_from(1);
   EXPECT_EQ(outcome(sample), Errc::denied) << "the right name without its secret";
 
+  Talker refused = dial();
+  refused.hear(wire::refusal_when_full());
+  EXPECT_EQ(refused.error, Errc::again);
+  EXPECT_EQ(hex(wire::refusal_when_full()),
+            squeeze("53454e4e4954 0200 0400000000000000") + std::string(160, '0'));
+
   Talker stranger = listen();
   stranger.hear(unhex("47"));
   EXPECT_EQ(stranger.error, Errc::protocol);
+}
+
+TEST_F(WireGreeting, RefusesANameThatIsTooLongOrCouldForgeALogLine) {
+  for (const std::string& name : {std::string(wire::Details::max_name + 1, 'n'), std::string("two\nlines")}) {
+    guest.details.name = name;
+    Talker dialer = dial();
+    Talker listener = listen();
+    talk(dialer, listener);
+    EXPECT_EQ(listener.error, Errc::protocol) << name;
+  }
 }
 
 TEST_F(WireGreeting, TellsAnotherVersionOurs) {
@@ -276,8 +296,8 @@ TEST_F(WireGreeting, TellsAnotherVersionOurs) {
   Blob answer = listener.speak();
   EXPECT_EQ(listener.error, Errc::denied);
   ASSERT_EQ(answer.size(), 96U);
-  EXPECT_EQ(hex(answer).substr(0, 64), squeeze("53454e4e4954 0100 0100000000000000") + std::string(32, '0'));
-  answer[6] = std::byte{2};
+  EXPECT_EQ(hex(answer).substr(0, 64), squeeze("53454e4e4954 0200 0100000000000000") + std::string(32, '0'));
+  answer[6] = std::byte{1};
   dialer.hear(answer);
   EXPECT_EQ(dialer.error, Errc::version);
 }
@@ -285,7 +305,7 @@ TEST_F(WireGreeting, TellsAnotherVersionOurs) {
 TEST_F(WireGreeting, ALaneHasItsPinnedOpening) {
   const Blob opening = wire::stream_opening(wire::token_of_stream(secret_from(0), 1));
   const std::string token = "ad158ff06ac3034027d395a3780150d0";
-  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0100 0200000000000000") + std::string(64, '0') + token);
+  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0200 0200000000000000") + std::string(64, '0') + token);
   Talker listener = listen();
   listener.hear(opening, 1);
   EXPECT_TRUE(listener.greeting.stage() == Greeting::Stage::stream && listener.speak().empty());
