@@ -163,7 +163,7 @@ int open_object(Handle** handle, Arguments&&... arguments) noexcept {
   });
 }
 
-/// What fi_cq_strerror and fi_eq_strerror answer.
+/// What fi_cq_strerror and fi_eq_strerror answer. A negative error has no text in `data`.
 const char* explain(int provider_error, const void* data, char* buffer, std::size_t size);
 
 }  // namespace sennit::provider

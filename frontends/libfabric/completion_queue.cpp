@@ -183,9 +183,11 @@ ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
     out.provider_error = static_cast<int>(failure.error);
     error_text_ = failure.text.substr(0, limit::error_text - 1);
     const bool sized = FI_VERSION_GE(version, FI_VERSION(1, 5));
-    // Programs that expect a missed peek or a cancellation often pass an entry that they never initialised.
     if (error_text_.empty()) {
-      out.data = nullptr;
+      // Programs that expect a missed peek or a cancellation often pass an entry that they never initialised.
+      // So their buffer is kept but not written, and the sign tells fi_cq_strerror not to read it.
+      out.provider_error = -out.provider_error;
+      if (!sized || out.data_size == 0) out.data = nullptr;
       if (sized) out.data_size = 0;
     } else if (sized && out.data_size > 0 && out.data != nullptr) {
       out.data_size =

@@ -2,7 +2,9 @@
 #include "libfabric/endpoint.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
+#include "base/log.hpp"
 #include "libfabric/address_vector.hpp"
 #include "libfabric/info.hpp"
 #include "libfabric/registration.hpp"
@@ -82,6 +84,14 @@ int permit_cuda_calls(const void* value, std::size_t size) {
   return *static_cast<const std::uint8_t*>(value) != 0 ? 0 : -FI_EOPNOTSUPP;
 }
 
+/// An endpoint's links are open before a program can set an option, so only the setting can rule one out.
+int permit_shared_memory(const Settings& settings, const void* value, std::size_t size) {
+  if (value == nullptr || size != sizeof(bool)) return -FI_EINVAL;
+  if (*static_cast<const std::uint8_t*>(value) != 0 || !settings.allows("shm")) return 0;
+  log_warning("an open endpoint cannot give up shared memory. Set FI_SENNIT_LINKS=ofi,tcp.");
+  return -FI_EOPNOTSUPP;
+}
+
 runtime::WorkerOptions options_for(const Domain& domain, const fi_info& info) {
   runtime::WorkerOptions options{.settings = Settings::from_environment(),
                                  .shared = domain.thread_safe(),
@@ -91,6 +101,14 @@ runtime::WorkerOptions options_for(const Domain& domain, const fi_info& info) {
   if (!source || !source->keyed) source = domain.names.anywhere();
   if (source->keyed) options.chosen = {source->ips.front(), source->port};
   return options;
+}
+
+/// Open MPI's btl ofi, set to carry messages. Its receives name no sender, so the loss of a peer fails none
+/// of them, and of an error entry it prints only the number. It ends the job on any such entry.
+bool serves_open_mpi(const fi_info& info) {
+  return std::getenv("OMPI_MCA_btl_ofi_mode") != nullptr &&
+         (info.caps & limit::operations) == (FI_MSG | FI_RMA | FI_ATOMIC) &&
+         std::getenv("PMIX_RANK") != nullptr;
 }
 
 /// The limit that an option names; 0 if it names none.
@@ -136,6 +154,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     : Object(FI_CLASS_EP, context),
       directed_((info.caps & FI_DIRECTED_RECV) != 0),
       devices_(takes_device_memory(domain, info)),
+      open_mpi_(serves_open_mpi(info)),
       domain_(domain),
       caps_(complete_caps(info.caps == 0 ? limit::caps : info.caps)) {
   if (info.ep_attr != nullptr && info.ep_attr->type != FI_EP_RDM) {
@@ -157,11 +176,19 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
              ((info.tx_attr->msg_order & after_read) != 0 ? engine::option::after_reads : 0);
     };
     send_order_ = order(FI_ORDER_SAW, FI_ORDER_SAR);
-    read_order_ = order(FI_ORDER_RAW | FI_ORDER_RMA_RAW, 0);
+    read_order_ = order(FI_ORDER_RAW | FI_ORDER_RMA_RAW, FI_ORDER_RAR | FI_ORDER_RMA_RAR);
     write_order_ = order(FI_ORDER_WAW | FI_ORDER_RMA_WAW, FI_ORDER_WAR | FI_ORDER_RMA_WAR);
     atomic_order_ = order(FI_ORDER_RAW | FI_ORDER_WAW, FI_ORDER_WAR | FI_ORDER_RAR);
   }
-  worker_ = runtime::Worker::open(options_for(domain, info), *this, domain.regions);
+  try {
+    runtime::WorkerOptions options = options_for(domain, info);
+    if (open_mpi_) options.on_lost = [this](const Error& reason) { report_loss(reason); };
+    worker_ = runtime::Worker::open(std::move(options), *this, domain.regions);
+  } catch (const Error& error) {
+    // An error number cannot name the setting or the limit that is at fault.
+    warn_once(error.what(), fmt::format("cannot open an endpoint: {}", error.what()));
+    throw;
+  }
 
   const std::scoped_lock lock(domain.mutex, open_mutex);
   domain.endpoints.push_back(this);
@@ -178,6 +205,7 @@ Endpoint::~Endpoint() {
     // From here on nothing is reported, and no region is touched.
     const runtime::Worker::Visit visit(*worker_);
     worker_->engine().stop();
+    receive_.completions = nullptr;
   }
   {
     const std::scoped_lock lock(domain_->mutex, open_mutex);
@@ -297,6 +325,10 @@ int Endpoint::get_option(int name, void* value, std::size_t* size) {
     const int answer = overridden ? FI_HMEM_P2P_DISABLED : peer_to_peer_;
     return Names::give(bytes_of(answer), value, size) ? 0 : -FI_ETOOSMALL;
   }
+  if (name == abi::shared_memory_permitted) {
+    const bool answer = worker_->settings().allows("shm");
+    return Names::give(bytes_of(answer), value, size) ? 0 : -FI_ETOOSMALL;
+  }
   if (name != FI_OPT_MIN_MULTI_RECV && limit_named(name) == 0) return -FI_ENOPROTOOPT;
   const runtime::Worker::Entry entry(*worker_);
   const std::size_t answer =
@@ -322,6 +354,7 @@ int Endpoint::set_peer_to_peer(const void* value, std::size_t size) {
 int Endpoint::set_option(int name, const void* value, std::size_t size) {
   if (name == FI_OPT_FI_HMEM_P2P) return set_peer_to_peer(value, size);
   if (name == abi::cuda_api_permitted) return permit_cuda_calls(value, size);
+  if (name == abi::shared_memory_permitted) return permit_shared_memory(worker_->settings(), value, size);
   if (name != FI_OPT_MIN_MULTI_RECV && limit_named(name) == 0) return -FI_ENOPROTOOPT;
   if (value == nullptr || size != sizeof(std::size_t)) return -FI_EINVAL;
   const auto wanted = load<std::size_t>(static_cast<const std::byte*>(value));
@@ -397,8 +430,14 @@ void Endpoint::on_complete(const engine::Completion& completion) {
     completions->failures.push_back(
         {completion.error, completion.overflow, completion.reason == nullptr ? "" : completion.reason});
     if (completion.reason != nullptr) log_warning(completion.reason);
+    if (completion.reason != nullptr && open_mpi_) warn_once("open mpi", completion.reason);
   }
   completions->push() = entry;
+}
+
+void Endpoint::report_loss(const Error& reason) {
+  complete_rarely(
+      {.cookie = FI_MSG | FI_RECV | cookie::uncounted, .error = reason.code(), .reason = reason.what()});
 }
 
 void Endpoint::on_access(const engine::Access& access) {

@@ -146,12 +146,15 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
   void on_complete(const engine::Completion& completion) override;
   void on_access(const engine::Access& access) override;
   void complete_rarely(const engine::Completion& completion);
+  /// Writes an error entry that belongs to no operation.
+  void report_loss(const Error& reason);
   void count(std::uint64_t flags, bool failed);
 
   runtime::Worker::Pointer worker_;
   std::vector<engine::Peer*> peers_;  ///< By fi_addr_t.
   bool directed_;
   bool devices_;
+  bool open_mpi_;
   bool counts_ = false;  ///< Some counter is bound.
   std::uint32_t default_options_ = 0;
   std::uint32_t send_order_ = 0;

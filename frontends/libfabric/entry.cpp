@@ -3,6 +3,7 @@
 #include <rdma/providers/fi_prov.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/settings.hpp"
@@ -83,8 +84,9 @@ int report_exception() noexcept {
 }
 
 const char* explain(int provider_error, const void* data, char* buffer, std::size_t size) {
-  const char* text =
-      data != nullptr ? static_cast<const char*>(data) : describe(static_cast<Errc>(provider_error));
+  const char* text = data != nullptr && provider_error >= 0
+                         ? static_cast<const char*>(data)
+                         : describe(static_cast<Errc>(std::abs(provider_error)));
   if (buffer == nullptr || size == 0) return text;
   *std::copy_n(text, strnlen(text, size - 1), buffer) = 0;
   return buffer;

@@ -1,12 +1,16 @@
 // fi_getinfo: one answer, made from the hints, or a line in the log that names the hint that cannot be met.
 #include "libfabric/info.hpp"
 
+#include <rdma/providers/fi_prov.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 
+#include "base/log.hpp"
 #include "base/settings.hpp"
+#include "base/text.hpp"
 #include "libfabric/limits.hpp"
 #include "libfabric/names.hpp"
 #include "libfabric/registration.hpp"
@@ -233,6 +237,28 @@ void grant_addresses(const char* node, const char* service, std::uint64_t flags,
   if (destination) set_address(Names(format).write(*destination), info.dest_addr, info.dest_addrlen);
 }
 
+/// Open MPI 5 takes any provider that it is offered, through components that compute wrong results. So a
+/// Sennit that merely lies in libfabric's folder must not offer itself.
+bool asked_by_name(const fi_fabric_attr& hints) {
+  char* listed = nullptr;
+  fi_param_get_str(nullptr, "provider", &listed);
+  return std::ranges::any_of(std::array{listed, hints.prov_name, hints.name}, [](const char* names) {
+    return names != nullptr && *names != '^' &&
+           std::ranges::count(split_list(lowercase(names)), provider_name) > 0;
+  });
+}
+
+/// An error number cannot name a setting, so the cause is printed.
+void check_settings() {
+  for (const std::string& sentence : misspelt_variables()) warn_once(sentence, sentence);
+  try {
+    Settings::from_environment();
+  } catch (const Error& error) {
+    warn_once(error.what(), fmt::format("the libfabric provider is not offered: {}", error.what()));
+    throw;
+  }
+}
+
 }  // namespace
 
 std::uint64_t complete_caps(std::uint64_t caps) {
@@ -248,11 +274,12 @@ int get_info(std::uint32_t version, const char* node, const char* service, std::
   // A utility provider is looking for something to stand on.
   if ((flags & abi::getinfo_core_only) != 0) return -FI_ENODATA;
   try {
-    for (const std::string& sentence : misspelt_variables()) log_warning(sentence);
-    Settings::from_environment();
+    const fi_info asked = hinted(hints);
+    require(asked_by_name(hinted(asked.fabric_attr)),
+            "Sennit answers only when it is asked for. Use sennit run, or set FI_PROVIDER=sennit.");
+    check_settings();
     std::unique_ptr<fi_info, void (*)(fi_info*)> info(fi_allocinfo(), fi_freeinfo);
     if (!info) return -FI_ENOMEM;
-    const fi_info asked = hinted(hints);
     grant_endpoint(asked, *info);
     grant_caps(asked, *info);
     grant_queues(asked, *info);

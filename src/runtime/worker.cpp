@@ -44,6 +44,7 @@ void Worker::Closer::operator()(Worker* worker) const noexcept {
 Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions)
     : lock_(options.shared),
       assistant_(options.assistant),
+      on_lost_(std::move(options.on_lost)),
       engine_(*this, listener, regions, device_settings(options)),
       settings_(std::move(options.settings)),
       directory_(engine_),

@@ -1,6 +1,7 @@
 // One endpoint, whichever face it wears: an engine, its links, its peers and its background thread.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "runtime/biased_lock.hpp"
@@ -32,6 +33,8 @@ struct WorkerOptions {
   Assistant* assistant = nullptr;
   std::string name;            ///< Peers learn it in the greeting. At most 63 bytes.
   std::uint64_t features = 0;  ///< They learn these bits too.
+  /// Called like the listener, for each peer that ends without having closed.
+  std::function<void(const Error&)> on_lost = nullptr;
 };
 
 class Worker final : transport::Host, engine::Environment, ProgressThread::Client {
@@ -222,6 +225,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   std::size_t active_count_ = 0;
   std::array<transport::Link*, link_count> active_{};  ///< The links that have had a connection.
   Assistant* const assistant_;
+  const std::function<void(const Error&)> on_lost_;
   engine::Engine engine_;
 
   const Settings settings_;

@@ -232,6 +232,7 @@ void Worker::on_ended(engine::Peer& peer) {
   if (record.greeted && was_joining) dials_->on_join_failed(record);
   if (dials_->unsettled()) request_chore(Chore::read_inbox);
   if (settings_.verbose && !closed_) print_line(peer.failure()->what());
+  if (on_lost_ && !closed_ && !peer.said_goodbye()) on_lost_(peer.failure().value());
 }
 
 /// True if a deadline is still running.

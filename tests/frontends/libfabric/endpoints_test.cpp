@@ -34,12 +34,10 @@ TEST(Info, ThereIsOneEntryAndItAsksForNothing) {
 }
 
 // As MPICH chooses: everything on offer, then the same again as hints.
-TEST(Info, TheAnswerToNoHintsIsAcceptedAsHints) {
-  const Owned<fi_info> all = find_info(nullptr);
-  fi_info* ours = all.get();
-  while (ours != nullptr && std::string_view(ours->fabric_attr->prov_name) != "sennit") ours = ours->next;
-  ASSERT_NE(ours, nullptr);
-  const Owned<fi_info> again = find_info(Owned<fi_info>(fi_dupinfo(ours)).get());
+TEST(Info, TheWidestAnswerIsAcceptedAsHints) {
+  const Owned<fi_info> ours = find_info(bare_hints().get());
+  ASSERT_TRUE(ours);
+  const Owned<fi_info> again = find_info(ours.get());
   ASSERT_TRUE(again);
   EXPECT_EQ(again->caps, ours->caps);
 }
@@ -156,6 +154,22 @@ TEST(Objects, WhatIsNotOfferedGivesAnError) {
   EXPECT_LT(fi_stx_context(node.domain.get(), node.info->tx_attr, &transmitter, nullptr), 0);
   EXPECT_LT(fi_srx_context(node.domain.get(), node.info->rx_attr, &other, nullptr), 0);
   EXPECT_LT(fi_scalable_ep(node.domain.get(), node.info.get(), &other, nullptr), 0);
+}
+
+TEST(Objects, SharedMemoryIsForbiddenOnlyWhereItIsNotUsed) {
+  constexpr int permitted = FI_OPT_FI_HMEM_P2P + 3;  // FI_OPT_SHARED_MEMORY_PERMITTED, which 1.17 lacks.
+  for (const bool shares : {true, false}) {
+    const Node node({.links = shares ? "shm,tcp" : "tcp"});
+    const auto set = [&](bool value) {
+      return fi_setopt(&node.endpoint->fid, FI_OPT_ENDPOINT, permitted, &value, sizeof value);
+    };
+    EXPECT_EQ(set(true), 0);
+    EXPECT_EQ(set(false), shares ? -FI_EOPNOTSUPP : 0);
+    bool answer = !shares;
+    std::size_t size = sizeof answer;
+    EXPECT_EQ(fi_getopt(&node.endpoint->fid, FI_OPT_ENDPOINT, permitted, &answer, &size), 0);
+    EXPECT_EQ(answer, shares);
+  }
 }
 
 TEST(Objects, OneThatIsInUseRefusesToClose) {

@@ -303,6 +303,19 @@ TEST_P(Memory, KeepsEachOrderThatIsAskedFor) {
   }
 }
 
+TEST_P(Memory, AnOrderedReadDoesNotOvertakeALargeOne) {
+  options.orders = FI_ORDER_RMA_RAR;
+  open();
+  const Region region(*b, 8 << 20, key);
+  std::string large(region.bytes.size(), '-');
+  std::string small(1, '-');
+  a->read(to_b, large, 0, key, {.id = 1});
+  a->read(to_b, small, 0, key, {.id = 2});
+  EXPECT_EQ(a->next().id(), 1U);
+  EXPECT_EQ(a->next().id(), 2U);
+  EXPECT_TRUE(large == region.bytes);
+}
+
 TEST_P(Memory, ABatchCompletesThoughItsLastPostIsRefused) {
   open();
   constexpr std::size_t block = 8 << 10;

@@ -286,6 +286,19 @@ TEST_P(Messages, AMissedPeekMayBeReadIntoAnUninitialisedEntry) {
   EXPECT_STRNE(fi_cq_strerror(b->queue.get(), entry.prov_errno, entry.err_data, nullptr, 0), "");
 }
 
+TEST_P(Messages, AnErrorWithNoTextLeavesTheProgramItsBuffer) {
+  open();
+  b->receive(anyone, {}, {.id = 1});
+  ASSERT_EQ(fi_cancel(&b->endpoint->fid, context_of(1)), 0);
+  std::string room = "left over";
+  fi_cq_err_entry entry{.err_data = room.data(), .err_data_size = room.size()};
+  ASSERT_EQ(fi_cq_readerr(b->queue.get(), &entry, 0), 1);
+  EXPECT_EQ(entry.err_data, room.data());
+  EXPECT_EQ(entry.err_data_size, 0U);
+  const std::string text = fi_cq_strerror(b->queue.get(), entry.prov_errno, entry.err_data, nullptr, 0);
+  EXPECT_NE(text.find("cancel"), std::string::npos) << text;
+}
+
 TEST_P(Messages, CancelTakesOnlyTheNamedReceive) {
   open();
   for (const bool tagged : {false, true}) {
