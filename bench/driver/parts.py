@@ -21,6 +21,8 @@ PAIR_CASES = [
     Case("deep", 8),
 ]
 PINNED = "--bind-to core"
+# MPICH otherwise gives a provider no traffic within a host.
+NO_LOCAL = "MPIR_CVAR_NOLOCAL=1"
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ def mpich(request: Request) -> bool:
     """MPICH 5 over Sennit and over libfabric's own provider"""
     mpi = Mpi.installed("mpich")
     line = mpi.line("-bind-to core")
-    theirs = ["env", f"FI_PROVIDER={request.link}", "MPIR_CVAR_CH4_NETMOD=ofi", "MPIR_CVAR_NOLOCAL=1", *line]
-    stacks = {f"ofi-{request.link}": theirs, SENNIT: over_sennit(request.build, line, request.link)}
+    theirs = ["env", f"FI_PROVIDER={request.link}", "MPIR_CVAR_CH4_NETMOD=ofi", NO_LOCAL, *line]
+    stacks = {f"ofi-{request.link}": theirs, SENNIT: over_sennit(request.build, line, request.link, NO_LOCAL)}
     return show(measure(mpi, stacks, PAIR_CASES, request.rounds))
 
 
@@ -80,7 +82,7 @@ def oversubscribed(request: Request) -> bool:
     mpis = {"stock": Mpi.installed("openmpi"), SENNIT: Mpi.installed("mpich")}
     stacks = {
         "stock": mpis["stock"].line(f"--oversubscribe {YIELDING}"),
-        SENNIT: over_sennit(request.build, mpis[SENNIT].line("-bind-to none")),
+        SENNIT: over_sennit(request.build, mpis[SENNIT].line("-bind-to none"), "shm", NO_LOCAL),
     }
     cases = [Case("allreduce", size) for size in (8, 4 * K, M)]
     return show(measure(mpis, stacks, cases, request.rounds, ranks=8, goal_s=0.05))

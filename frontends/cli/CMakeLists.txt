@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-sennit_layer(cli SOURCES bench.cpp doctor.cpp doctor_trials.cpp info.cpp launch.cpp run.cpp setup.cpp
+sennit_layer(cli SOURCES bench.cpp bypass.cpp doctor.cpp doctor_trials.cpp info.cpp launch.cpp run.cpp setup.cpp
              USES sennit sennit_runtime $<TARGET_NAME_IF_EXISTS:sennit_libfabric> nlohmann_json::nlohmann_json)
 
 # The measurements are optimised, and go through the shared library as a user's program would.

@@ -4,9 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
-#include <filesystem>
-#include <memory>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -15,40 +12,34 @@
 namespace sennit::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
 /// A choice that the user may have made already. Theirs stands.
 struct Choice {
   const char* name;
   const char* value;
-  const char* bypass = nullptr;  ///< What goes around Sennit if theirs differs; null if that is harmless.
+  const char* risk;  ///< What may follow from another value.
 };
+
+constexpr const char* messages_bypass = "Open MPI's messages may go around Sennit";
 
 constexpr std::array choices{
-    // Two-sided traffic. Naming the components overrides a parameter file that turns them off, as Debian's
-    // does, and makes Open MPI stop rather than fall back if it cannot use them.
-    Choice{"OMPI_MCA_pml", "cm", "Open MPI's messages"},
-    Choice{"OMPI_MCA_mtl", "ofi", "Open MPI's messages"},
-    Choice{"OMPI_MCA_mtl_ofi_provider_include", "sennit", "Open MPI's traffic"},
-    // One-sided traffic. Naming a component that a release lacks is an error, so these name the unwanted
-    // ones.
-    Choice{"OMPI_MCA_osc", "^ucx,portals4", "Open MPI's one-sided traffic"},
-    Choice{"OMPI_MCA_btl", "^tcp,sm,vader,smcuda,uct,openib,usnic,ugni,portals4",
-           "Open MPI's one-sided traffic"},
-    Choice{"MPIR_CVAR_CH4_NETMOD", "ofi", "MPICH's traffic"},
-    // Without this, MPICH serves the ranks of one host itself.
-    Choice{"MPIR_CVAR_NOLOCAL", "1"},
+    // Open MPI's other way to a provider, pml cm with mtl ofi, is faster but changes what programs compute.
+    // Naming the components overrides a parameter file that turns them off, as Debian's does, and makes Open
+    // MPI stop rather than fall back if it cannot use them.
+    Choice{"OMPI_MCA_pml", "ob1", messages_bypass},
+    Choice{"OMPI_MCA_mtl", "^ofi",
+           "Open MPI may use its mtl ofi, which loses the data of MPI_Mrecv into a strided type"},
+    Choice{"OMPI_MCA_btl", "ofi,self", messages_bypass},
+    Choice{"OMPI_MCA_btl_ofi_mode", "2", "Open MPI may find no way for its messages or its windows"},
+    Choice{"OMPI_MCA_opal_common_ofi_provider_include", "sennit", messages_bypass},
+    // Open MPI watches the allocator to keep registrations, and ends a program that frees a window's memory
+    // before the window. Sennit's registrations pin nothing, so they need not be kept.
+    Choice{"OMPI_MCA_memory", "^patcher", "Open MPI may end a program that frees a window's memory early"},
+    // Naming a component that a release lacks is an error, so this names the unwanted ones.
+    Choice{"OMPI_MCA_osc", "^ucx,portals4", "Open MPI's one-sided traffic may go around Sennit"},
+    Choice{"MPIR_CVAR_CH4_NETMOD", "ofi", "MPICH's traffic may go around Sennit"},
+    Choice{"I_MPI_FABRICS", "ofi", "Intel MPI's traffic within a host may go around Sennit"},
+    Choice{"I_MPI_OFI_PROVIDER", "sennit", "Intel MPI's traffic may go around Sennit"},
 };
-
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  for (std::size_t start = 0; start < text.size();) {
-    const std::size_t end = std::min(text.find(separator, start), text.size());
-    if (end > start) parts.push_back(text.substr(start, end - start));
-    start = end + 1;
-  }
-  return parts;
-}
 
 /// The list `first`, followed by those of `more` that it lacks.
 std::string merged(std::vector<std::string> first, const std::vector<std::string>& more, char separator) {
@@ -56,6 +47,10 @@ std::string merged(std::vector<std::string> first, const std::vector<std::string
     if (std::ranges::count(first, entry) == 0) first.push_back(entry);
   }
   return join(first, {&separator, 1});
+}
+
+bool lists_provider(const std::string& providers) {
+  return !providers.starts_with('^') && std::ranges::count(split(lowercase(providers), ','), "sennit") > 0;
 }
 
 void choose_provider(Launch& launch, const std::string& folder) {
@@ -70,8 +65,7 @@ void choose_provider(Launch& launch, const std::string& folder) {
 
   // A list that names Sennit was written for it. Any other is a left-over, such as conda's.
   const std::string providers = variable("FI_PROVIDER");
-  const bool ours =
-      !providers.starts_with('^') && std::ranges::count(split(lowercase(providers), ','), "sennit") > 0;
+  const bool ours = lists_provider(providers);
   launch.variables["FI_PROVIDER"] = ours ? providers : "sennit";
   if (!ours && !providers.empty()) {
     launch.warnings.push_back(
@@ -83,9 +77,9 @@ void choose_components(Launch& launch) {
   for (const Choice& choice : choices) {
     const std::string theirs = variable(choice.name);
     launch.variables[choice.name] = theirs.empty() ? choice.value : theirs;
-    if (!theirs.empty() && theirs != choice.value && choice.bypass != nullptr) {
-      launch.warnings.push_back(fmt::format("{}={} is kept, so {} may go around Sennit. Unset it to get {}.",
-                                            choice.name, theirs, choice.bypass, choice.value));
+    if (const std::string risk = risk_of(choice.name, theirs); !risk.empty()) {
+      launch.warnings.push_back(
+          fmt::format("{}={} is kept, so {}. Unset it to get {}.", choice.name, theirs, risk, choice.value));
     }
   }
 }
@@ -104,27 +98,6 @@ void forward_variables(Launch& launch) {
   launch.variables[release_5] = merged(split(variable(release_5), ','), {"OMPI_*", "OPAL_*", "FI_*"}, ',');
 }
 
-/// The file that a shell would run for this word, with links followed; empty if there is none.
-fs::path find_program(const std::string& word) {
-  const bool is_path = word.find('/') != std::string::npos;
-  for (const std::string& folder : split(is_path ? "." : variable("PATH"), ':')) {
-    std::error_code error;
-    fs::path program = fs::canonical(fs::path(folder) / word, error);
-    if (!error && access(program.c_str(), X_OK) == 0) return program;
-  }
-  return {};
-}
-
-/// Such as "ch4:ucx ofi"; empty if the program does not say.
-std::string mpich_device(const fs::path& mpichversion) {
-  const std::string line = shell_quoted(mpichversion) + " --device 2>/dev/null";
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(line.c_str(), "r"), pclose);
-  std::array<char, 256> text{};
-  if (!output || std::fgets(text.data(), text.size(), output.get()) == nullptr) return {};
-  const std::string_view answer(text.data());
-  return answer.starts_with("MPICH Device:") ? std::string(trim(answer.substr(answer.find(':') + 1))) : "";
-}
-
 }  // namespace
 
 Launch plan_launch(const std::string& provider_folder) {
@@ -135,19 +108,13 @@ Launch plan_launch(const std::string& provider_folder) {
   return launch;
 }
 
-void check_launcher(const std::vector<std::string>& command) {
-  for (const std::string& word : command) {
-    if (!fs::path(word).filename().string().starts_with("mpi")) continue;
-    const fs::path program = find_program(word);
-    if (program.filename() != "mpiexec.hydra") continue;
-    const std::string device = mpich_device(program.parent_path() / "mpichversion");
-    if (!device.empty() && device.find("ofi") == std::string::npos) {
-      fail(Errc::unsupported,
-           "{} belongs to an MPICH whose device is {}, which cannot load a libfabric provider, so the job "
-           "would run without Sennit. Use Open MPI, or an MPICH built with --with-device=ch4:ofi.",
-           word, device);
-    }
-  }
+std::string risk_of(const std::string& name, const std::string& value) {
+  if (value.empty()) return {};
+  if (name == "FI_PROVIDER") return lists_provider(value) ? "" : "libfabric will not offer Sennit";
+  if (name == "OMPI_MCA_pml" && value == "cm")
+    return "Open MPI can reach Sennit only by its mtl ofi, which loses data and must be named too";
+  const auto* choice = std::ranges::find(choices, name, &Choice::name);
+  return choice == choices.end() || value == choice->value ? "" : choice->risk;
 }
 
 std::string shell_quoted(const std::string& word) {

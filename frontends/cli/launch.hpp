@@ -17,8 +17,8 @@ struct Launch {
 
 Launch plan_launch(const std::string& provider_folder);
 
-/// Throws if a word of the command is the launcher of an MPICH that was built without libfabric.
-void check_launcher(const std::vector<std::string>& command);
+/// What may follow if a job gets this value for the variable; empty if it is ours, or harmless.
+std::string risk_of(const std::string& name, const std::string& value);
 
 /// The word as a POSIX shell must be given it.
 std::string shell_quoted(const std::string& word);

@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "base/log.hpp"
+#include "cli/bypass.hpp"
 #include "cli/command.hpp"
 #include "cli/launch.hpp"
 #include "cli/setup.hpp"
@@ -16,6 +17,7 @@ namespace {
 
 struct RunOptions {
   bool print_environment = false;
+  bool task_prolog = false;
   std::vector<std::string> command;
 };
 
@@ -42,7 +44,22 @@ int execute(std::vector<std::string>& command) {
   return number == ENOENT ? 127 : 126;
 }
 
+/// Slurm takes each line as it stands, so quotes would become part of a value and a newline would end it.
+void print_for_slurm(const Launch& launch) {
+  std::string lines;
+  for (const auto& [name, value] : launch.variables) {
+    if (value.find('\n') != std::string::npos)
+      fail(Errc::invalid_argument, "{} holds a newline, which a task prolog cannot pass on. Remove it.",
+           name);
+    lines += fmt::format("export {}={}\n", name, value);
+  }
+  fmt::print("{}", lines);
+}
+
 int run(RunOptions& options) {
+  if (options.task_prolog && !options.print_environment)
+    fail(Errc::invalid_argument,
+         "--task-prolog is a form of --print-env: sennit run --print-env --task-prolog");
   if (options.print_environment != options.command.empty()) {
     fail(Errc::invalid_argument,
          "give either a command or --print-env, as in: sennit run mpirun -n 4 ./program");
@@ -55,9 +72,18 @@ int run(RunOptions& options) {
   }
   checked_settings();
   const Launch launch = plan_launch(provider_folder());
-  check_launcher(options.command);
-  for (const std::string& warning : launch.warnings) print_line("warning: " + warning);
+  // Under Slurm this may run once for each task, and the first speaks for all.
+  const std::string task = variable("SLURM_PROCID");
+  for (const auto& warnings : {launch.warnings, find_bypasses(options.command)}) {
+    for (const std::string& warning : warnings) {
+      if (task.empty() || task == "0") print_line("warning: " + warning);
+    }
+  }
 
+  if (options.task_prolog) {
+    print_for_slurm(launch);
+    return 0;
+  }
   if (options.print_environment) {
     for (const auto& [name, value] : launch.variables)
       fmt::print("export {}={}\n", name, shell_quoted(value));
@@ -75,6 +101,8 @@ void define_run(Command& command) {
   auto options = std::make_shared<RunOptions>();
   command.flag("--print-env", options->print_environment,
                "Print the variables as shell commands and run nothing");
+  command.flag("--task-prolog", options->task_prolog,
+               "With --print-env, print them as Slurm's TaskProlog must");
   command.remaining("COMMAND [ARG...]", options->command);
   command.footer(
       "Examples:\n"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "base/settings.hpp"
 
@@ -15,5 +16,8 @@ Settings checked_settings();
 
 /// The variable's value; empty if it is not set.
 std::string variable(const std::string& name);
+
+/// The parts that are not empty.
+std::vector<std::string> split(const std::string& text, char separator);
 
 }  // namespace sennit::cli

@@ -56,15 +56,26 @@ class Run(Case):
             [line for line in result.stdout.splitlines() if "provider" in line], ["provider: sennit"]
         )
 
+    def test_a_program_that_does_not_name_sennit_is_not_offered_it(self):
+        def offered(*words, **variables):
+            path = str(BUILD / "lib/libfabric")
+            result = sennit(*words, program="fi_info", FI_PROVIDER_PATH=path, **variables)
+            return "provider: sennit" in result.stdout
+
+        self.assertFalse(offered())
+        self.assertFalse(offered(FI_PROVIDER="^tcp"))
+        self.assertTrue(offered(FI_PROVIDER="tcp,Sennit"))
+        self.assertTrue(offered("--provider", "sennit"))
+
     def test_the_users_choices_stand(self):
         result = sennit(
-            "run", "env", FI_PROVIDER="sennit,verbs", FI_PROVIDER_PATH="@/theirs", OMPI_MCA_pml="ob1"
+            "run", "env", FI_PROVIDER="sennit,verbs", FI_PROVIDER_PATH="@/theirs", OMPI_MCA_pml="ucx"
         )
         seen = environment_of(result)
         self.assertEqual(seen["FI_PROVIDER"], "sennit,verbs")
         self.assertEqual(seen["FI_PROVIDER_PATH"], f"@{BUILD.resolve()}/lib/libfabric:/theirs")
-        self.assertEqual(seen["OMPI_MCA_pml"], "ob1")
-        self.assertIn("OMPI_MCA_pml=ob1 is kept", result.stderr)
+        self.assertEqual(seen["OMPI_MCA_pml"], "ucx")
+        self.assertIn("OMPI_MCA_pml=ucx is kept", result.stderr)
 
     def test_running_twice_or_through_a_shell_gives_the_same_environment(self):
         once = environment_of(sennit("run", "env"))
@@ -75,14 +86,67 @@ class Run(Case):
         for name in once.keys() - {"PATH", "HOME"}:
             self.assertEqual(environment_of(shell)[name], once[name])
 
+    def test_a_task_prolog_gives_the_same_environment_unquoted(self):
+        theirs = {"FI_PROVIDER_PATH": "/it's theirs"}
+        expected = environment_of(sennit("run", "env", **theirs))
+        lines = sennit("run", "--print-env", "--task-prolog", **theirs).stdout.splitlines()
+        names = expected.keys() - {"PATH", "HOME"}
+        self.assertCountEqual(lines, [f"export {name}={expected[name]}" for name in names])
+        self.expect(sennit("run", "--print-env", "--task-prolog", FI_PROVIDER_PATH="a\nb"), 2, "newline")
+        self.expect(sennit("run", "--task-prolog", "true"), 2, "--print-env --task-prolog")
+
+
+class Bypasses(Case):
+    """The launchers here start nothing."""
+
+    def setUp(self):
+        self.bin = self.folder()
+        scripts = dict.fromkeys(("mpiexec.hydra", "mpirun", "srun", "sbatch"), "true")
+        for name, body in (scripts | {"mpichversion": 'echo "MPICH Device: $DEVICE"'}).items():
+            (self.bin / name).write_text(f"#!/bin/sh\n{body}\n")
+            (self.bin / name).chmod(0o755)
+        (self.bin / "mpiexec").symlink_to("mpiexec.hydra")
+
+    def launch(self, line, **variables):
+        return sennit("run", *line.split(), PATH=f"{self.bin}:{os.environ['PATH']}", **variables)
+
+    def warning(self, line, **variables):
+        result = self.launch(line, **variables)
+        self.expect(result, 0)
+        return result.stderr
+
     def test_an_mpich_without_libfabric_is_refused(self):
-        folder = self.folder()
-        for name, body in (("mpiexec.hydra", "true"), ("mpichversion", 'echo "MPICH Device: $DEVICE"')):
-            (folder / name).write_text(f"#!/bin/sh\n{body}\n")
-            (folder / name).chmod(0o755)
-        (folder / "mpirun").symlink_to("mpiexec.hydra")
-        self.expect(sennit("run", folder / "mpirun", DEVICE="ch4:ucx"), 1, "ch4:ofi")
-        self.expect(sennit("run", folder / "mpirun", DEVICE="ch4:ucx ofi"), 0)
+        self.expect(self.launch("mpiexec", DEVICE="ch4:ucx"), 1, "ch4:ofi")
+
+    def test_mpich_keeps_its_local_ranks_unless_told_otherwise(self):
+        self.assertNotIn("MPIR_CVAR_NOLOCAL", environment_of(sennit("run", "env")))
+        self.assertIn("within each host", self.warning("mpiexec", DEVICE="ch4:ucx ofi"))
+        self.assertEqual(self.warning("mpiexec", DEVICE="ch4:ofi", MPIR_CVAR_NOLOCAL="1"), "")
+
+    def test_a_way_around_sennit_is_named(self):
+        (self.bin / "oshrun").symlink_to(shutil.which("true"))
+        for line, cause in (
+            ("srun --export=NONE true", "--export=NONE keeps"),
+            ("sbatch --export HOME,PATH job", "--export=HOME,PATH keeps"),
+            ("mpiexec -genvnone true", "-genvnone keeps"),
+            ("mpirun --mca pml ucx true", "--mca pml ucx, so"),
+            ("mpirun --mca mtl ofi true", "loses the data"),
+            ("mpirun -x FI_PROVIDER=tcp true", "FI_PROVIDER=tcp, so"),
+            ("mpiexec -genv I_MPI_FABRICS shm:ofi true", "within a host"),
+            ("oshrun true", "OpenSHMEM"),
+        ):
+            self.assertIn(cause, self.warning(line))
+        self.assertIn("SLURM_EXPORT_ENV=NONE keeps", self.warning("srun true", SLURM_EXPORT_ENV="NONE"))
+
+    def test_a_harmless_line_gets_no_warning(self):
+        for line in ("srun --export=ALL,A=b true", "mpirun --mca pml ob1 -x A=b true", "srun --export"):
+            self.assertEqual(self.warning(line), "")
+        self.assertEqual(self.warning("srun --export=ALL true", SLURM_EXPORT_ENV="NONE"), "")
+        self.assertEqual(self.warning(f"srun --export=NONE {BUILD}/bin/sennit run true"), "")
+
+    def test_only_slurms_first_task_warns(self):
+        self.assertIn("is kept", self.warning("true", OMPI_MCA_pml="ucx", SLURM_PROCID="0"))
+        self.assertEqual(self.warning("true", OMPI_MCA_pml="ucx", SLURM_PROCID="1"), "")
 
 
 class Info(Case):

@@ -1,4 +1,4 @@
-"""Unmodified programs under Debian's Open MPI 4.1, started with `sennit run`."""
+"""Unmodified programs under Debian's Open MPI, started with `sennit run`."""
 
 import os
 import re
@@ -16,10 +16,9 @@ TOUR_BLOCK = 4 << 20
 
 
 class Jobs(unittest.TestCase):
-    def launch(self, *words, hosts="testhost", cwd=None, **variables):
-        """Gives the job's output, and the bytes that Sennit says each link carried."""
+    def attempt(self, *words, hosts="testhost", cwd=None, **variables):
         spread = ["--oversubscribe"] if hosts == "testhost" else []
-        result = subprocess.run(
+        return subprocess.run(
             [ROOT / "tools" / hosts, BUILD / "bin/sennit", "run", *MPIRUN, *spread, *words],
             env=os.environ | {"FI_SENNIT_STATS": "1"} | variables,
             cwd=cwd,
@@ -28,6 +27,10 @@ class Jobs(unittest.TestCase):
             text=True,
             timeout=240,
         )
+
+    def launch(self, *words, **options):
+        """Gives the job's output, and the bytes that Sennit says each link carried."""
+        result = self.attempt(*words, **options)
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
         carried = Counter()
         for link, size in re.findall(
@@ -61,6 +64,41 @@ class Jobs(unittest.TestCase):
         output, carried = self.launch("-n", "3", BUILD / "bin/mpi_threads", hosts="twohosts")
         self.assertIn("are right", output)
         self.assertEqual(carried.keys(), {"shm", "tcp"})
+
+    def test_results_are_those_of_any_other_transport(self):
+        for hosts, ranks in (("testhost", "2"), ("twohosts", "4")):
+            with self.subTest(hosts):
+                output, carried = self.launch("-n", ranks, BUILD / "bin/mpi_results", hosts=hosts)
+                self.assertIn("the results are right", output)
+                self.assertTrue(carried)
+
+    def test_a_million_receives_can_be_posted(self):
+        output, carried = self.launch("-n", "2", BUILD / "bin/mpi_receives")
+        self.assertIn("1000000 receives are right", output)
+        self.assertGreater(carried["shm"], 4_000_000)
+
+    def test_a_setting_that_fails_in_mpi_init_is_named(self):
+        for name, value in (
+            ("FI_SENNIT_INTERFACES", "tset0"),
+            ("FI_SENNIT_RUNTIME_DIR", "/nonexistent"),
+            ("FI_SENNIT_LINKS", "tpc"),
+        ):
+            with self.subTest(name):
+                # Set past `sennit run`, which would refuse some of them itself.
+                result = self.attempt("-n", "2", "env", f"{name}={value}", BUILD / "bin/mpi_tour", "1")
+                self.assertNotEqual(result.returncode, 0)
+                self.assertRegex(result.stderr, f"sennit: .*{name}")
+
+    def test_a_receive_from_a_rank_that_is_cut_off_ends_the_job(self):
+        # Only Sennit's path is cut, so the launcher sees nothing wrong.
+        rules = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; " + "; ".join(
+            f"add rule ip cut in tcp {end} 20000-20009 drop" for end in ("sport", "dport")
+        )
+        words = ("-n", "2", "--map-by", "node", BUILD / "bin/mpi_loss", f"nft '{rules}'")
+        settings = {"FI_SENNIT_PORT_RANGE": "20000-20009", "FI_SENNIT_PEER_TIMEOUT": "3"}
+        result = self.attempt(*words, hosts="twohosts", **settings)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertRegex(result.stderr, r"sennit: .*lost peer")
 
     def test_hpcc_succeeds_on_two_hosts(self):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
