@@ -222,7 +222,8 @@ Endpoint::~Endpoint() {
 void Endpoint::stop_all() {
   const std::lock_guard lock(open_mutex);
   open_endpoints.for_each([](const Endpoint& endpoint) {
-    if (!endpoint.worker_->inherited()) endpoint.worker_->close();
+    // A signal's handler may call exit() from inside a call, as one that Debian 12's libfabric loads does.
+    if (!endpoint.worker_->inherited() && !endpoint.worker_->lock().stuck()) endpoint.worker_->close();
   });
 }
 

@@ -98,7 +98,6 @@ void grant_queues(const fi_info& hints, fi_info& info) {
   info.tx_attr->rma_iov_limit = at_most("tx_attr->rma_iov_limit", transmit.rma_iov_limit, limit::segments);
   info.rx_attr->op_flags =
       subset("rx_attr->op_flags", receive.op_flags, limit::receive_flags, FI_TYPE_OP_FLAGS);
-  at_most("rx_attr->size", receive.size, limit::queue_size);
   info.rx_attr->iov_limit = at_most("rx_attr->iov_limit", receive.iov_limit, limit::segments);
   // Programs size their pools by these, so the limit is reported only to one that asks for it.
   constexpr std::size_t usual_size = 2048;

@@ -9,8 +9,6 @@ Errc Engine::receive(const Request& request) {
   Peer* peer = request.peer;
   const Pattern pattern{peer == nullptr ? nullptr : peer->actual_, request.tag & ~request.ignore,
                         request.ignore};
-  if (open_receives_ >= limit::operations) [[unlikely]]
-    return Errc::again;
   if (unlocated(request)) [[unlikely]]
     return locate_and_receive(request, pattern);
   if (request.segments.size() != 1 || request.options != 0 ||

@@ -64,6 +64,15 @@ void BiasedLock::begin_visit() {
   while (inside_.load(std::memory_order_acquire)) std::this_thread::sleep_for(std::chrono::microseconds(1));
 }
 
+bool BiasedLock::stuck() {
+  for (int ms = 0; ms < 1000; ++ms) {
+    if (const std::unique_lock held(mutex_, std::try_to_lock); held && (shared_ || !inside_.load()))
+      return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
 void BiasedLock::end_visit() {
   barred_.store(shared_, std::memory_order_release);
   mutex_.unlock();

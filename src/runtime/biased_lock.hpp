@@ -47,6 +47,9 @@ class BiasedLock : public ListHook<> {
   void share() { shared_ = true; }
   /// Whether another thread waits to get in.
   [[nodiscard]] bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
+  /// Whether a call stays inside for a whole second. One does for ever if a signal's handler has interrupted
+  /// it.
+  bool stuck();
 
  private:
   static void bar_all_in_child();

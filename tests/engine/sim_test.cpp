@@ -224,9 +224,6 @@ TEST_F(Limits, PostsAreRefusedAtTheirLimits) {
   std::size_t injected = 0;
   while (injected < 100 && engine.send(request(&silent, 4 * MiB, option::inject)) == Errc::ok) ++injected;
   EXPECT_EQ(injected * 4 * MiB, engine::limit::copied_bytes);
-  std::size_t receives = 0;
-  while (receives < 200'000 && engine.receive(request(nullptr, 1)) == Errc::ok) ++receives;
-  EXPECT_EQ(receives, engine::limit::operations);
 
   const std::array<iovec, 2> halves{{{bytes.data(), 1}, {&bytes[2], 1}}};
   EXPECT_EQ(faces[1].engine.receive({.segments = halves, .size = 2, .options = option::multiple}),

@@ -299,6 +299,16 @@ TEST_P(Messages, AnErrorWithNoTextLeavesTheProgramItsBuffer) {
   EXPECT_NE(text.find("cancel"), std::string::npos) << text;
 }
 
+// MPICH and Intel MPI pass every receive on, and retry a refused one for ever.
+TEST_P(Messages, NoNumberOfReceivesIsRefused) {
+  open();
+  std::vector<char> room(sanitized ? 140'000 : 1'000'000, '.');
+  for (char& byte : room) ASSERT_EQ(fi_trecv(b->endpoint.get(), &byte, 1, nullptr, anyone, 0, 0, &byte), 0);
+  a->send(to_b, "x");
+  b->complete();
+  EXPECT_EQ(room.front(), 'x');
+}
+
 TEST_P(Messages, CancelTakesOnlyTheNamedReceive) {
   open();
   for (const bool tagged : {false, true}) {

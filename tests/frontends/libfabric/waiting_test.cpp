@@ -1,10 +1,12 @@
 // Sleeping, threads, and peers in other processes.
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <random>
 #include <thread>
 
@@ -254,6 +256,25 @@ TEST_P(Processes, ACompletedSendArrivesThoughTheSenderHasExited) {
     node.receive(peer, room);
     node.complete();
     ASSERT_EQ(room, pattern(i * 20, i));
+  }
+}
+
+TEST_P(Processes, AHandlerThatExitsInsideACallEndsTheProcess) {
+  if (sanitized) GTEST_SKIP() << "the sanitizers report an exit() in a handler";
+  for (const fi_threading threading : {FI_THREAD_DOMAIN, FI_THREAD_SAFE}) {
+    options.threading = threading;
+    Process child([&](const Pipe&) {
+      Node node(options);
+      std::signal(SIGALRM, SIG_DFL);
+      alarm(20);
+      // NOLINTNEXTLINE(bugprone-signal-handler): programs do this.
+      std::signal(SIGSEGV, [](int) { std::exit(0); });
+      // Reading the buffer raises the signal at a known place.
+      const void* unreadable = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      node.send(node.insert(node), {static_cast<const char*>(unreadable), 8}, {.flags = FI_INJECT});
+      _exit(1);
+    });
+    EXPECT_TRUE(child.succeeded());
   }
 }
 
