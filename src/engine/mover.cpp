@@ -97,6 +97,7 @@ void Engine::fill(Operation& sink, wire::Id source, Bytes ticket, std::uint8_t f
   if (sink.buffer.placement != nullptr) return devices_->fill(sink, ticket, device_ticket);
   if (ticket.empty() || device_ticket) return fetch(sink);
   transport::Channel& channel = *sink.peer->channel_;
+  sink.buffer.erasable = sink.role != Role::serve_write;
   sink.extras->streamed_by_choice = !channel.prefers_pull(sink.buffer);
   if (!sink.extras->streamed_by_choice &&
       channel.pull(static_cast<transport::PullId>(sink.id()), ticket, sink.buffer)) {

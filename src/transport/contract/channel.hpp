@@ -84,8 +84,8 @@ class Channel {
 
   /// Lets the peer pull `buffer`. Writes at most wire::max_ticket bytes and shrinks `ticket` to them.
   virtual std::optional<ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket);
-  /// Called once for each exposure. When it returns, the peer no longer touches the buffer, and a pull that
-  /// had not read all its bytes by then does not succeed.
+  /// Called once for each exposure. A pull that had not read all its bytes by then does not succeed, and one
+  /// that starts later reads nothing. Only a NIC may still finish the reads of a pull that is under way.
   virtual void withdraw(ExposureId exposure);
   /// Asked once before each pull of host memory. False if the link expects streaming to be faster now.
   virtual bool prefers_pull(const memory::Buffer& /*into*/) { return true; }

@@ -40,9 +40,8 @@ void warn_of_copies(const Nic& nic, const memory::Placement* placement, std::str
   }
 }
 
-/// Without the guard's word, the bytes may be ones that the source stored after it had withdrawn the buffer.
+/// Without the guard's last word, the bytes may be ones that the source stored after withdrawing the buffer.
 void erase_what_was_read(const Pull& pull) {
-  if (pull.into.placement != nullptr) return;
   std::size_t left = pull.into.size - pull.unposted;
   for (const iovec& segment : pull.into.segments) {
     const std::size_t size = std::min(left, segment.iov_len);
@@ -183,8 +182,11 @@ void Reads::on_done(Operation& operation, std::size_t, int error) {
   if (Pull* pull = read.pull) {
     List<Read, Pull>::remove(read);
     pull->moved = true;
-    pull->confirmed = error == 0 && read.guard && *read.word == pull->head.serial;
-    if (error != 0 || (read.guard && !pull->confirmed)) pull->failed = true;
+    if (error != 0 || (read.guard && *read.word != pull->head.serial)) {
+      pull->failed = true;
+    } else if (read.guard) {
+      (pull->unposted > 0 ? pull->admitted : pull->confirmed) = true;
+    }
   }
   spare_.push_back(read);
 }
@@ -200,7 +202,7 @@ bool Bulk::pull(transport::PullId id, Bytes ticket, const memory::Buffer& into) 
   }
   pull.source = pull.sink = {};
   pull.unposted = into.size;
-  pull.confirmed = pull.failed = pull.moved = false;
+  pull.admitted = pull.confirmed = pull.failed = pull.moved = false;
   // Behind others it waits for the next poll, so that it cannot take the reads that they need.
   const bool its_turn = pulls_.empty();
   pulls_.push_back(pull);
@@ -285,24 +287,32 @@ void Bulk::open(Lane& lane) try {
 void Bulk::on_introduction(wire::Type type, const Introduction& introduction) {
   if (type != notice::introduce) {
     for (Lane& lane : lanes_) {
-      if (lane.state != Lane::State::introduced || lane.token != introduction.token) continue;
-      if (type == notice::turn_away) return close(lane, "the peer's NIC refused");
+      if (lane.token != introduction.token || lane.state == Lane::State::closed) continue;
+      advance(lane);
+      if (type == notice::turn_away && lane.state != Lane::State::open)
+        return give_up(lane, "the peer's NIC refused, or its process is out of descriptors");
+      if (lane.state != Lane::State::introduced) return;
       lane.state = Lane::State::proving;
       lane.deadline = os::now() + settings_.connect_timeout;
       lane.route->start();
+      shortage_check_ = std::min(shortage_check_, os::now() + shortage_patience);
     }
     return;
   }
   const std::uint16_t ours = introduction.source_rail;
   const std::uint16_t theirs = introduction.sink_rail;
-  std::erase_if(answered_, [&](const Answered& old) { return old.ours == ours && old.theirs == theirs; });
+  std::erase_if(answered_, [&](const Answered& old) {
+    return old.introduction.source_rail == ours && old.introduction.sink_rail == theirs;
+  });
   wire::Type answer = notice::turn_away;
   if (ours < nics_.size() && theirs < peer_.rail_count &&
       introduction.address.size <= introduction.address.bytes.size()) {
     try {
       // Some NICs refuse reads from an address that they were not told.
-      answered_.push_back(
-          {ours, theirs, nics_[ours].rail.route_table().answer(introduction.address, introduction.token)});
+      answered_.push_back({introduction,
+                           nics_[ours].rail.route_table().answer(introduction.address, introduction.token),
+                           os::now() + settings_.connect_timeout});
+      shortage_check_ = std::min(shortage_check_, os::now() + shortage_patience);
       answer = notice::welcome;
     } catch (const Error&) {
       // The sink reports it, and has the bytes streamed.
@@ -344,13 +354,40 @@ void Bulk::close(Lane& lane, std::string_view reason) {
   lane.route.reset();
 }
 
+void Bulk::give_up(Lane& lane, std::string_view reason) {
+  if (lane.state == Lane::State::closed) return;
+  lane.route->mark_broken(reason);
+  if (lane.route->reads > 0) lane.route->stop();
+  advance(lane);
+}
+
+/// Ends the wait, at either end, for lanes that may never open because this process has no descriptor.
+void Bulk::check_for_shortage(os::Time now) {
+  const std::string shortage = descriptor_shortage();
+  bool waiting = false;
+  for (Lane& lane : lanes_) {
+    if (lane.state == Lane::State::proving && !shortage.empty()) give_up(lane, shortage);
+    waiting = waiting || lane.state == Lane::State::proving;
+  }
+  for (Answered& answered : answered_) {
+    if (now < answered.opens_by && !shortage.empty()) {
+      messenger_.notify(notice::turn_away, bytes_of(answered.introduction));
+      answered.opens_by = now;
+    }
+    waiting = waiting || now < answered.opens_by;
+  }
+  shortage_check_ = waiting ? now + shortage_patience : os::never;
+}
+
 void Bulk::feed(Pull& pull) {
   const auto stripes = std::span(pull.stripes).first(pull.stripe_count);
   if (std::ranges::all_of(stripes,
                           [](const auto& stripe) { return stripe.lane->state == Lane::State::closed; })) {
     pull.failed = pull.failed || !pull.confirmed;
   }
-  while (!pull.failed && !pull.confirmed && (pull.unposted > 0 || pull.reads.empty())) {
+  while (!pull.failed && !pull.confirmed) {
+    const bool guard_is_next = !pull.admitted || pull.unposted == 0;
+    if (guard_is_next && !pull.reads.empty()) return;
     Pull::Stripe* idlest = nullptr;
     for (Pull::Stripe& stripe : stripes) {
       const Lane& lane = *stripe.lane;
@@ -361,7 +398,7 @@ void Bulk::feed(Pull& pull) {
     }
     if (idlest == nullptr) return;
     Route& route = *idlest->lane->route;
-    if (pull.unposted == 0) {
+    if (guard_is_next) {
       Read* read = nics_[idlest->lane->ours].reads->read_word(route, idlest->guard);
       if (read == nullptr) return;
       read->pull = &pull;
@@ -437,12 +474,9 @@ void Bulk::tick(os::Time now) {
 
   for (Lane& lane : lanes_) {
     advance(lane);
-    if (lane.state == Lane::State::proving && now >= lane.deadline) {
-      lane.route->mark_broken("no answer");
-      if (lane.route->reads > 0) lane.route->stop();
-      advance(lane);
-    }
+    if (lane.state == Lane::State::proving && now >= lane.deadline) give_up(lane, "no answer");
   }
+  if (now >= shortage_check_) check_for_shortage(now);
 
   // Reads that a failed NIC never ends are given up. That loses nothing if the peer was only slow.
   bool moving = pulls_.empty();
@@ -469,7 +503,7 @@ void Bulk::end_reads(Pull& pull) {
 
 void Bulk::release(Pull& pull) {
   end_reads(pull);
-  if (!pull.confirmed) erase_what_was_read(pull);
+  if (!pull.confirmed && pull.into.erasable && pull.into.placement == nullptr) erase_what_was_read(pull);
   for (Pull::Stripe& stripe : pull.stripes) stripe.regions.clear();
   pull.unlink();
   pool_.give(pull);

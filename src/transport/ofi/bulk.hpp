@@ -1,8 +1,9 @@
 // Bulk data: the source registers its buffer, and the sink's NICs read it in pieces.
 //
 // Closing a registration does not stop a read on every provider: some cache it, and some have already queued
-// the answer. So each exposure has a guard word that withdrawal clears, and the sink reads that word after
-// the data. A pull succeeds only if the word was still set; otherwise what it put in host memory is erased.
+// the answer. So each exposure has a guard word that withdrawal clears, and the sink reads that word twice:
+// before the data, so that a buffer already withdrawn leaves the sink untouched, and after it, so that a pull
+// succeeds only if the source held still throughout.
 #pragma once
 
 #include <deque>
@@ -100,7 +101,8 @@ struct Pull : ListHook<> {
   Position sink;
   std::size_t unposted = 0;
   List<Read, Pull> reads;
-  bool confirmed = false;
+  bool admitted = false;   ///< The guard word was set before the data was read.
+  bool confirmed = false;  ///< It was still set afterwards.
   bool failed = false;
   bool moved = false;  ///< A read has ended since the last tick.
 };
@@ -125,9 +127,9 @@ class Bulk {
 
  private:
   struct Answered {
-    std::uint16_t ours;
-    std::uint16_t theirs;
+    Introduction introduction;
     RoutePointer route;
+    os::Time opens_by;  ///< Only the sink knows when the lane is open. By this time it is, or is given up.
   };
 
   bool read_ticket(Pull& pull, Bytes ticket);
@@ -136,6 +138,8 @@ class Bulk {
   void open(Lane& lane);
   void advance(Lane& lane);
   void close(Lane& lane, std::string_view reason);
+  void give_up(Lane& lane, std::string_view reason);
+  void check_for_shortage(os::Time now);
 
   void feed(Pull& pull);
   bool post_piece(Pull& pull, Pull::Stripe& stripe);
@@ -151,6 +155,7 @@ class Bulk {
   Pool<Pull> pool_;
   List<Pull> pulls_;
   os::Time still_since_ = os::never;
+  os::Time shortage_check_ = os::never;
   std::string complaint_;
   os::Time complain_at_ = os::never;
 };

@@ -35,6 +35,7 @@ Info query(const std::string& provider, fi_ep_type type, std::uint64_t caps) {
   hints->caps = caps;
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints->ep_attr->type = type;
+  hints->tx_attr->op_flags = FI_TRANSMIT_COMPLETE;
   hints->fabric_attr->prov_name = strdup(provider.c_str());
   fi_domain_attr& domain = *hints->domain_attr;
   domain.threading = FI_THREAD_DOMAIN;

@@ -1,7 +1,6 @@
 #include "transport/ofi/flow.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/error.hpp"
 
@@ -50,6 +49,7 @@ Packet* PacketPool::take() {
   }
   Packet* warmest = spare_.back();
   List<Packet>::remove(*warmest);
+  warmest->engine_bytes = 0;
   return warmest;
 }
 
@@ -62,6 +62,7 @@ bool PacketPool::send(Route& route, Packet& packet) {
     return false;
   }
   ++sending_;
+  route.bytes_in_doubt += packet.engine_bytes;
   route.track(packet);
   return true;
 }
@@ -69,6 +70,7 @@ bool PacketPool::send(Route& route, Packet& packet) {
 void PacketPool::Sends::on_done(Operation& operation, std::size_t, int error) {
   auto& packet = static_cast<Packet&>(operation);
   if (error != 0 && packet.essential) packet.route->mark_broken(fmt::format("sending: {}", explain(error)));
+  if (error == 0) packet.route->bytes_in_doubt -= packet.engine_bytes;
   --pool.sending_;
   pool.give(packet);
 }
@@ -136,7 +138,7 @@ bool Flow::open_next() {
 bool Flow::flush() {
   if (open_ == nullptr) return true;
   if (!before(sent_, limit_) || !send(*open_, PacketHeader::Kind::frames)) return false;
-  sizes_[sent_++ % max_window] = static_cast<std::uint16_t>(std::exchange(open_bytes_, 0));
+  sizes_[sent_++ % max_window] = static_cast<std::uint16_t>(open_->engine_bytes);
   open_ = nullptr;
   return true;
 }
@@ -194,7 +196,7 @@ bool Flow::acknowledge(std::uint32_t arrived, std::uint32_t limit) {
 }
 
 std::size_t Flow::unconfirmed() {
-  std::size_t bytes = open_bytes_;
+  std::size_t bytes = open_bytes();
   for (std::uint32_t sequence = acknowledged_; sequence != sent_; ++sequence)
     bytes += sizes_[sequence % max_window];
   confirming_ = bytes > 0;

@@ -13,7 +13,8 @@ struct Packet : Operation, ListHook<> {
   std::byte* data = nullptr;
   void* descriptor = nullptr;
   std::size_t size = 0;
-  bool essential = false;  ///< If sending it fails, the route is broken.
+  std::size_t engine_bytes = 0;  ///< The part of `size` that is the engine's frames.
+  bool essential = false;        ///< If sending it fails, the route is broken.
 };
 
 /// A rail's packet buffers, shared by all of its peers.
@@ -109,7 +110,7 @@ class Flow {
     store(open_->data + open_->size, header);
     const std::size_t size = sizeof header + round_up(header.size, 8);
     open_->size += size;
-    if (header.type < wire::Type::first_private) open_bytes_ += size;
+    if (header.type < wire::Type::first_private) open_->engine_bytes += size;
   }
   /// The largest body that fits in the packet being filled; 0 if there is none.
   [[nodiscard]] std::size_t room() const;
@@ -143,12 +144,15 @@ class Flow {
   [[nodiscard]] std::uint32_t committed() const { return sent_ + (open_ != nullptr ? 1 : 0); }
   /// The bytes of the engine's frames that the peer has not confirmed. It will be asked to.
   std::size_t unconfirmed();
+  /// The bytes of the engine's frames that are not in a send that has succeeded.
+  [[nodiscard]] std::size_t unsent() const { return open_bytes() + route_->bytes_in_doubt; }
 
  private:
   static bool before(std::uint32_t first, std::uint32_t second) {
     return static_cast<std::int32_t>(first - second) < 0;
   }
 
+  [[nodiscard]] std::size_t open_bytes() const { return open_ != nullptr ? open_->engine_bytes : 0; }
   [[nodiscard]] bool owes_credit() const {
     return granted_ - expected_ <= pool_.window() / 2 || (asked_ && !before(expected_, asked_for_));
   }
@@ -171,9 +175,7 @@ class Flow {
   bool confirming_ = false;
   bool starved_ = false;
   int knocks_ = 0;
-  // The bytes of the engine's frames: in the packet being filled, and in each that was sent.
-  std::size_t open_bytes_ = 0;
-  std::array<std::uint16_t, max_window> sizes_{};
+  std::array<std::uint16_t, max_window> sizes_{};  ///< The engine_bytes of each packet that was sent.
 
   std::uint32_t expected_ = 0;
   std::uint32_t granted_ = 0;

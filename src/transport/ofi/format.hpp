@@ -88,7 +88,7 @@ constexpr std::size_t packet_overhead = sizeof(PacketHeader) + sizeof(wire::Head
 namespace notice {
 constexpr auto introduce = wire::Type{128};  ///< The sink is about to read over a pair of rails.
 constexpr auto welcome = wire::Type{129};    ///< The source is ready for that.
-constexpr auto turn_away = wire::Type{130};  ///< The source cannot be.
+constexpr auto turn_away = wire::Type{130};  ///< The source cannot be. It may follow a welcome.
 constexpr auto finished = wire::Type{131};   ///< The sink has read all that it wants of an exposure.
 }  // namespace notice
 

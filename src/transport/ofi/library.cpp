@@ -3,10 +3,12 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 #include <new>
 
 #include "base/error.hpp"
+#include "os/descriptor.hpp"
 
 namespace sennit::transport::ofi {
 namespace {
@@ -59,7 +61,11 @@ Info duplicate(const fi_info* info) {
   return copy;
 }
 
-const char* explain(long result) { return library().strerror(static_cast<int>(std::labs(result))); }
+std::string explain(long result) {
+  const auto number = static_cast<int>(std::labs(result));
+  if (number == EMFILE || number == ENFILE) return os::system_error("open a descriptor", number).what();
+  return library().strerror(number);
+}
 
 void check(std::string_view call, long result) {
   if (result < 0) fail(Errc::device, "{}: {}", call, explain(result));

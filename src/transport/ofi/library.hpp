@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 
 namespace sennit::transport::ofi {
@@ -46,7 +47,7 @@ template <typename Object>
 using Owned = std::unique_ptr<Object, Close>;
 
 /// The text for an error number of either sign.
-const char* explain(long result);
+std::string explain(long result);
 
 /// Throws "CALL: TEXT" if the result is negative.
 void check(std::string_view call, long result);

@@ -80,7 +80,8 @@ OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
       token_(token),
       bulk_(common.nics, peer_, common.host.settings(), *this),
       now_(os::now()),
-      deadline_(now_ + common.host.settings().connect_timeout / 2) {
+      deadline_(now_ + common.host.settings().connect_timeout / 2),
+      next_shortage_check_(now_ + shortage_patience) {
   try {
     prepare();
   } catch (const Error& error) {
@@ -158,6 +159,10 @@ bool OfiChannel::agree() {
     if (flow_ && flow_->route().state == Route::State::broken) refuse(flow_->route().failure);
     if (nic_ != nullptr && !nic_->rail.failure().empty()) refuse(nic_->rail.failure());
     const auto timeout = common_.host.settings().connect_timeout / 2;
+    if (now_ >= next_shortage_check_ && !(flow_ && flow_->heard())) {
+      next_shortage_check_ = now_ + shortage_patience;
+      if (const std::string shortage = descriptor_shortage(); !shortage.empty()) refuse(shortage);
+    }
     if (now_ >= deadline_) refuse(fmt::format("no packet came through in {}", format_duration(timeout)));
     if (!refusal_.empty() || (peer_greeted_ && flow_->heard())) {
       write(decision(Record::Kind::verdict, token_, refusal_));
@@ -202,6 +207,7 @@ void OfiChannel::conclude() {
   }
   traits_.max_body = flow_->max_body();
   traits_.eager_limit = eager_limit;
+  traits_.host_acknowledges = nic_->rail.limits().acknowledges;
   state_ = State::open;
   common_.host.on_channel(connection_.serial, *this);
   flow_->release(*this);
@@ -260,6 +266,9 @@ void OfiChannel::write(const Record& record) {
 void OfiChannel::lose_socket(std::string_view reason) {
   if (!socket_failure_) socket_failure_.emplace(Errc::peer_lost, std::string(reason));
   unwatch();
+  // What our NIC has acknowledged counts as delivered, so none of it may stay queued past the deadline.
+  while (nic_ != nullptr && nic_->rail.reap()) {
+  }
   end(reason);
   deadline_ = os::now() + grace;
 }
@@ -371,7 +380,9 @@ void OfiChannel::abandon(transport::PullId pull) {
 std::size_t OfiChannel::undelivered() {
   const std::size_t bytes = flow_->unconfirmed();
   if (state_ == State::open && flow_->needs_service() && !linked()) wake();
-  return bytes;
+  // A peer that has closed, or that denies having got the packets, knows better than its NIC.
+  const bool nic_knows = traits_.host_acknowledges && !farewell_ && stalled_answers_ < stalled_answers_needed;
+  return nic_knows ? std::min(bytes, flow_->unsent()) : bytes;
 }
 
 void OfiChannel::close() {

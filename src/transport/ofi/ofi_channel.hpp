@@ -117,6 +117,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
 
   os::Time now_;       ///< Of the last tick.
   os::Time deadline_;  ///< Of the state.
+  os::Time next_shortage_check_;
   std::optional<Error> reason_;
   std::optional<std::uint32_t> farewell_;
   bool broken_off_ = false;

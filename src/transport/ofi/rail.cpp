@@ -1,12 +1,15 @@
 #include "transport/ofi/rail.hpp"
 
 #include <sodium.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 
 #include "base/error.hpp"
 #include "memory/gpu/dmabuf.hpp"
+#include "os/descriptor.hpp"
 
 namespace sennit::transport::ofi {
 namespace {
@@ -36,6 +39,11 @@ std::uint64_t random_word() {
   std::uint64_t word = 0;
   randombytes_buf(&word, sizeof word);
   return word;
+}
+
+std::string descriptor_shortage() {
+  if (os::Descriptor::try_open([] { return eventfd(0, EFD_CLOEXEC); })) return {};
+  return explain(errno);
 }
 
 Address address_of(fid* endpoint) {
@@ -73,6 +81,10 @@ Region::Region(Owned<fid_mr> registration, const void* start, bool virtual_addre
 
 Rail::Rail(Info info) : info_(std::move(info)), last_key_(random_word()), key_step_(random_word() | 1) {
   limits_.device = (info_->caps & FI_HMEM) != 0;
+  // Hardware acknowledges each packet anyway. A provider without it would need the peer's process for that,
+  // and a packet back for each one.
+  if (info_->nic == nullptr) info_->tx_attr->op_flags &= ~FI_TRANSMIT_COMPLETE;
+  limits_.acknowledges = (info_->tx_attr->op_flags & FI_TRANSMIT_COMPLETE) != 0;
   fabric_ = open_object<fid_fabric>("fi_fabric", [&](fid_fabric** fabric) {
     return library().fabric(info_->fabric_attr, fabric, nullptr);
   });

@@ -2,6 +2,7 @@
 // reports: the rest of the link sees routes, regions and operations.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
@@ -58,9 +59,10 @@ class Route {
   fid_ep* endpoint = nullptr;
   fi_addr_t address = FI_ADDR_UNSPEC;
   State state = State::opening;
-  bool stopped = false;     ///< It was broken by this end.
-  bool proven = false;      ///< A read has come through.
-  std::uint32_t reads = 0;  ///< Among `posted`.
+  bool stopped = false;            ///< It was broken by this end.
+  bool proven = false;             ///< A read has come through.
+  std::uint32_t reads = 0;         ///< Among `posted`.
+  std::size_t bytes_in_doubt = 0;  ///< Of the engine's frames, in sends that have not succeeded.
   std::string failure;
   List<Operation, Route> posted;
 
@@ -149,7 +151,8 @@ class Rail {
     std::size_t packet = 0;
     std::size_t read = 0;  ///< 0 if the NIC has no RMA.
     std::size_t receives = 0;
-    bool device = false;  ///< It may be able to reach device memory.
+    bool device = false;        ///< It may be able to reach device memory.
+    bool acknowledges = false;  ///< A send succeeds only once the peer's NIC has it.
   };
   /// The completion queue has room for this many of each at once. Some NICs do not guard against an overrun,
   /// so nothing is posted that is not counted here. That rules out fi_inject, which takes an entry unseen.
@@ -216,5 +219,11 @@ class Rail {
 };
 
 std::uint64_t random_word();
+
+/// Why this process cannot open a descriptor; empty if it can. A provider that lacks one to accept a
+/// connection with reports nothing, so whoever waits for a connection asks here.
+std::string descriptor_shortage();
+/// Some NICs need no descriptor for a peer, so a connection gets this long before a shortage is blamed.
+constexpr std::chrono::milliseconds shortage_patience{100};
 
 }  // namespace sennit::transport::ofi

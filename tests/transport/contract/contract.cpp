@@ -437,7 +437,9 @@ TEST_P(LinkContract, NeverCallsAPullGoodThatReadAfterTheWithdrawal) {
     };
     if (polls < 0) withdraw();
     const Sink sink(source.size());
-    if (!far_->channel->pull(PullId{1}, exposed.ticket, sink.buffer())) {
+    memory::Buffer into = sink.buffer();
+    into.erasable = true;
+    if (!far_->channel->pull(PullId{1}, exposed.ticket, into)) {
       EXPECT_LT(polls, 0);
       continue;
     }

@@ -26,6 +26,21 @@ endfunction()
 provider_test_over(strict-efa-direct rail --gtest_filter=${cases}:*AnIdleWait*)
 provider_test_over(tcp links --gtest_filter=Link/Processes.*:${cases})
 
+# A test under the newest libfabric too, since its providers keep other rules than the system's.
+set(newest 2.6)
+set(newest_folder ${PROJECT_BINARY_DIR}/libfabric-${newest})
+function(test_with_newest name host)
+  add_test(NAME ${name}_with_libfabric_${newest}
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/needs-libfabric ${newest} ${newest_folder}
+                   ${PROJECT_SOURCE_DIR}/tools/${host} env LD_PRELOAD=${newest_folder}/lib/libfabric.so.1 ${ARGN})
+  set_tests_properties(${name}_with_libfabric_${newest} PROPERTIES LABELS rdma TIMEOUT 600 SKIP_RETURN_CODE 77
+                                                                   ENVIRONMENT SOFT_ROCE_TIMEOUT=420)
+endfunction()
+test_with_newest(rail_test testhost FI_PROVIDER_PATH=${strict_folder} $<TARGET_FILE:rail_test> --gtest_brief=1)
+test_with_newest(link_contract_test testhost SENNIT_TEST_RAIL=tcp $<TARGET_FILE:link_contract_test> --gtest_brief=1)
+test_with_newest(provider_test_over_tcp testhost SENNIT_TEST_LINK=ofi FI_SENNIT_RAIL=tcp $<TARGET_FILE:provider_test>
+                 --gtest_brief=1 --gtest_filter=Link/Processes.*:${cases})
+
 if(MPI_C_FOUND)
   add_test(NAME rail_mpi_test COMMAND ${PROJECT_SOURCE_DIR}/tools/twohosts python3 -B
                                       ${CMAKE_CURRENT_SOURCE_DIR}/mpi_test.py ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
@@ -34,4 +49,6 @@ if(MPI_C_FOUND)
   add_test(NAME soft_roce_test COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce
                                        ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
   set_tests_properties(soft_roce_test PROPERTIES LABELS rdma TIMEOUT 480 ENVIRONMENT SOFT_ROCE_TIMEOUT=420)
+  test_with_newest(soft_roce_test with-soft-roce
+                   ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
 endif()

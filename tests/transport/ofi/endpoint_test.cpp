@@ -247,6 +247,46 @@ TEST(FailingNic, EndsItsOperationsInErrors) {
   }
 }
 
+/// A transfer of a mebibyte with a region, whose NIC reads have been posted but do not move.
+struct Stalled {
+  template <typename Post>
+  explicit Stalled(Post&& post) {
+    STRICT(caches_keys = true);
+    STRICT(nics[0].holds_reads = true);
+    STRICT(nics[0].reads_words = true);
+    post(here, here->insert(*there.node));
+    here->until([] { return snapshot().nics[0].reads_held > 0; }, "the reads");
+  }
+
+  Host there{"strict-cxi"};
+  Region region{*there.node, mebibyte, 1};
+  Host here{"strict-cxi"};
+};
+
+TEST(FailedTransfer, NeverErasesTheRegionThatItWrites) {
+  const std::string bytes = pattern(mebibyte);
+  Stalled write([&](Host& here, fi_addr_t peer) { here->write(peer, bytes, 0, 1); });
+  const std::string before = write.region.bytes;
+  STRICT(nics[0].holds_reads = false);
+  STRICT(nics[0].fails_reads = true);
+  STRICT(nics[0].fails_sends = true);
+  EXPECT_NE(write.here->next().err, 0);
+  write.here.node.reset();
+  write.region.mr.reset();
+  EXPECT_TRUE(write.region.bytes == before);
+}
+
+TEST(FailedTransfer, NeverShowsWhatARegionHeldAfterItWasClosed) {
+  std::string room(mebibyte, '-');
+  Stalled read([&](Host& here, fi_addr_t peer) { here->read(peer, room, 0, 1); });
+  read.region.mr.reset();
+  std::ranges::fill(read.region.bytes, '!');
+  STRICT(nics[0].holds_reads = false);
+  EXPECT_NE(read.here->next().err, 0);
+  EXPECT_GE(snapshot().nics[0].bytes_read, mebibyte);
+  EXPECT_EQ(room.find('!'), std::string::npos) << "the engine must mark a read's destination as erasable";
+}
+
 TEST(FailingNic, LeavesBulkDataToPacketsIfOnlyItsReadsFail) {
   Host here("strict-efa-direct");
   Host there("strict-efa-direct");

@@ -146,8 +146,33 @@ TEST_P(Profiles, FailsAPullOfAWithdrawnBufferThatTheProviderStillServes) {
   const Sink sink(source.size());
   ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
   EXPECT_FALSE(pair.far.outcome(PullId{1}));
-  EXPECT_GE(snapshot().nics[0].bytes_read, source.size());
-  EXPECT_TRUE(sink.bytes == std::string(source.size(), 0));
+  EXPECT_TRUE(sink.bytes == Sink(source.size()).bytes);
+}
+
+TEST_P(Profiles, LeavesOnlyOldAndNewBytesWhenAPullEndsHalfway) {
+  STRICT(read_limit = 8192);
+  STRICT(caches_keys = true);
+  const std::function<void(Pair&, Exposed&)> endings[] = {
+      [](Pair& pair, Exposed&) { pair.far.channel->abandon(PullId{1}); },
+      [](Pair& pair, Exposed& exposed) {
+        exposed.withdraw();
+        EXPECT_FALSE(pair.far.outcome(PullId{1}));
+      },
+      [](Pair& pair, Exposed&) {
+        STRICT(nics[0].fails_reads = true);
+        EXPECT_FALSE(pair.far.outcome(PullId{1}));
+        STRICT(nics[0].fails_reads = false);
+      }};
+  for (const auto& end : endings) {
+    Pair pair(GetParam());
+    std::string source(1 * MiB, 'n');
+    Exposed exposed(pair.near, source);
+    const Sink sink(source.size());
+    ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
+    until([&] { return sink.bytes.front() == 'n'; }, "the first piece");
+    end(pair, exposed);
+    EXPECT_EQ(sink.bytes.find_first_not_of("n."), std::string::npos);
+  }
 }
 
 TEST_P(Profiles, AbandonsAReadThatNeverEndsWithoutHarmToOtherPeers) {
@@ -163,6 +188,7 @@ TEST_P(Profiles, AbandonsAReadThatNeverEndsWithoutHarmToOtherPeers) {
               other.far.outcome(PullId{2}));
 
   STRICT(nics[0].holds_reads = true);
+  STRICT(nics[0].reads_words = true);
   ASSERT_TRUE(pair.far.channel->pull(PullId{1}, first.ticket, sinks[0].buffer()));
   ASSERT_TRUE(other.far.channel->pull(PullId{2}, second.ticket, sinks[1].buffer()));
   idle(5ms);

@@ -1,5 +1,7 @@
 // How the ofi link begins and ends when NICs, networks or peers fail.
+#include <sys/resource.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "transport/ofi/format.hpp"
 #include "transport/ofi/pair.hpp"
@@ -76,6 +78,17 @@ TEST(Agreement, NeverLetsTheFirstPacketsCross) {
     connect(client, server);
   }
   EXPECT_EQ(snapshot().crossed, 0U);
+}
+
+TEST(Agreement, AdmitsEveryShortLivedClientOverLibfabricsTcp) {
+  const Rig tcp{.make = transport::make_ofi_link, .rail = "tcp"};
+  Site server(tcp);
+  for (int round = 0; round < 100; ++round) {
+    Site client(tcp);
+    const Ends ends = round % 2 == 0 ? connect(client, server) : connect(server, client);
+    ends.near.send("hello");
+    until([&] { return !ends.far.frames.empty(); }, "a frame");
+  }
 }
 
 TEST(Agreement, SurvivesTheLossOfEitherEndsFirstPackets) {
@@ -184,6 +197,57 @@ TEST(Failure, OnTheEventQueueIsTakenAndLeavesTheChannel) {
   EXPECT_TRUE(pair.pull(100'000));
 }
 
+/// Leaves the process only so many free descriptors.
+class Shortage {
+ public:
+  explicit Shortage(int spare) {
+    getrlimit(RLIMIT_NOFILE, &before_);
+    const rlimit low{256, before_.rlim_max};
+    setrlimit(RLIMIT_NOFILE, &low);
+    for (int taken = 0; (taken = dup(STDERR_FILENO)) >= 0;) taken_.push_back(taken);
+    give_back(taken_.size() - spare);
+  }
+  ~Shortage() {
+    give_back(0);
+    setrlimit(RLIMIT_NOFILE, &before_);
+  }
+
+ private:
+  void give_back(std::size_t kept) {
+    for (; taken_.size() > kept; taken_.pop_back()) close(taken_.back());
+  }
+
+  rlimit before_{};
+  std::vector<int> taken_;
+};
+
+/// Over libfabric's tcp, which needs a descriptor at each end of a connection. No timeout comes to the
+/// rescue.
+class OutOfDescriptors : public testing::TestWithParam<int> {
+ protected:
+  const Rig tcp_{.make = transport::make_ofi_link, .rail = "tcp"};
+  const Settings patient_{.connect_timeout = 1h, .peer_timeout = 1h};
+};
+INSTANTIATE_TEST_SUITE_P(Spare, OutOfDescriptors, testing::Values(0, 1));
+
+TEST_P(OutOfDescriptors, APeerIsDeclinedWithTheLimitNamed) {
+  Site here(tcp_, patient_);
+  Site there(tcp_, patient_);
+  Sockets sockets = greet(here, there, false);
+  {
+    const Shortage shortage(GetParam());
+    expect_declined(adopt(here, there, std::move(sockets)), "RLIMIT_NOFILE");
+  }
+  connect(here, there).near.send("there is room again");
+}
+
+TEST_P(OutOfDescriptors, APullEndsSoThatItsBytesCanBeStreamed) {
+  Pair pair(tcp_, patient_);
+  const Shortage shortage(GetParam());
+  EXPECT_FALSE(pair.pull(100'000));
+  pair.round_trip();
+}
+
 /// What the near end has not delivered, as the engine asks when the channel ends.
 std::size_t undelivered_at_end(Pair& pair) {
   std::size_t bytes = SIZE_MAX;
@@ -205,6 +269,48 @@ TEST(Undelivered, IsWhatABrokenNicNeverCarried) {
     EXPECT_EQ(undelivered_at_end(pair), sizeof(wire::Header) + 1000);
     STRICT(nics[0] = {});
   }
+}
+
+TEST(Undelivered, LeavesOutWhatOnlyThePeersNicHasTakenIfThatIsHardware) {
+  for (const bool software : {false, true}) {
+    STRICT(is_software = software);
+    Pair pair(rig("efa"));
+    EXPECT_EQ(pair.near.channel->traits().host_acknowledges, !software);
+    pair.there.paused = true;
+    pair.near.send(noise(1000, 1));
+    idle(50ms);
+    const std::size_t expected = software ? sizeof(wire::Header) + 1000 : 0;
+    EXPECT_EQ(pair.near.channel->undelivered(), expected);
+    pair.there.link.reset();
+    EXPECT_EQ(undelivered_at_end(pair), expected);
+  }
+}
+
+TEST(Undelivered, CountsWhatIsStillOnItsWay) {
+  STRICT(nic_count = 2);
+  Site here({.make = transport::make_ofi_link, .rail = "strict-efa:nic0"});
+  Site there({.make = transport::make_ofi_link, .rail = "strict-efa:nic1"});
+  const Ends ends = connect(here, there);
+  STRICT(nics[1].network = 1);
+  ends.near.send(noise(1000, 1));
+  idle(50ms);
+  EXPECT_EQ(ends.near.channel->undelivered(), sizeof(wire::Header) + 1000);
+}
+
+TEST(Undelivered, IsNoneOnlyIfAPeerThatWasStoppedGetsItAll) {
+  Pair pair(rig("efa"));
+  pair.there.paused = true;
+  for (int frame = 0; frame < 60; ++frame) pair.near.send(noise(10'000, frame));
+  until([&] { return pair.near.channel->undelivered() == 0; }, "delivery");
+  pair.here.paused = true;
+  pair.here.link.reset();
+  // It learns of the death, and is then held up for longer than it waits for late packets.
+  pair.there.polling = true;
+  pair.there.poller().dispatch(1000);
+  pair.there.link->tick(os::now() + 10s);
+  pair.there.paused = false;
+  until([&] { return pair.far.closed.has_value(); }, "the end");
+  EXPECT_EQ(pair.far.frames.size(), 60U);
 }
 
 TEST(Undelivered, LeavesOutWhatThePeerGotBeforeItClosed) {

@@ -121,6 +121,7 @@ struct Endpoint : Object, fid_ep {
   Vector* vector = nullptr;
   Events* events = nullptr;
   std::set<std::uint64_t> connected;
+  bool completes_on_arrival = false;  ///< Without FI_TRANSMIT_COMPLETE, a send ends once it is copied.
   bool enabled = false;
   bool shared_memory = true;
   std::size_t regions = 0;

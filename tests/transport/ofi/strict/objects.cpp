@@ -377,7 +377,7 @@ int get_name(fid* handle, void* name, std::size_t* size) {
   return 0;
 }
 
-int open_endpoint(fid_domain* domain, fi_info*, fid_ep** result, void*) {
+int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void*) {
   static fi_ops calls{
       .size = sizeof(fi_ops), .close = close_endpoint, .bind = bind_endpoint, .control = enable_endpoint};
   static fi_ops_ep endpoint_calls{.size = sizeof(fi_ops_ep), .getopt = get_option, .setopt = set_option};
@@ -388,6 +388,7 @@ int open_endpoint(fid_domain* domain, fi_info*, fid_ep** result, void*) {
   endpoint->cm = &name_calls;
   endpoint->msg = &message_calls;
   endpoint->rma = &rma_calls;
+  endpoint->completes_on_arrival = (info->tx_attr->op_flags & FI_TRANSMIT_COMPLETE) != 0;
   endpoint->number = ++world().last_number;
   world().endpoints.emplace(endpoint->number, endpoint);
   *result = endpoint;
@@ -489,7 +490,8 @@ int get_info(std::uint32_t, const char*, const char*, std::uint64_t flags, const
       next = &info->next;
       info->caps = hints->caps;
       info->mode = profile.mode;
-      info->nic = describe_nic(nic);
+      if (!world().is_software) info->nic = describe_nic(nic);
+      info->tx_attr->op_flags = hints->tx_attr->op_flags;
       info->fabric_attr->name = strdup(profile.name);
       info->domain_attr->name = strdup(("nic" + std::to_string(nic)).c_str());
       info->domain_attr->mr_mode = profile.mr_mode;

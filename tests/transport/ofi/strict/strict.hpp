@@ -37,9 +37,11 @@ struct Nic {
   bool fails_sends = false;    ///< Its sends end in errors.
   int fails_next = 0;          ///< So many of its next sends do.
   bool holds_reads = false;    ///< Its reads make no progress.
+  bool reads_words = false;    ///< Except for those of one word.
   bool fails_reads = false;
   bool queue_is_broken = false;  ///< fi_cq_read fails.
 
+  std::size_t reads_held = 0;
   std::size_t packets_lost = 0;
   std::size_t bytes_sent = 0;
   std::size_t bytes_read = 0;
@@ -57,6 +59,8 @@ struct State {
   /// As on tcp: if two endpoints' first packets to each other cross, the connection is made anew without
   /// them.
   bool connects_on_first_send = false;
+
+  bool is_software = false;  ///< As tcp, it describes no NIC.
 
   std::vector<std::string> violations;
   std::size_t largest_send = 0;

@@ -105,6 +105,12 @@ ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
     return 0;
   }
   if (work.kind != Work::Kind::read) work.copy.assign(work.buffer, work.buffer + work.size);
+  if (work.kind == Work::Kind::send && !endpoint.completes_on_arrival) {
+    complete(endpoint, work, 0, 0);
+    work.kind = Work::Kind::inject;
+    work.context = nullptr;
+    work.buffer = nullptr;
+  }
   endpoint.outgoing.push_back(std::move(work));
   // The wire runs only inside calls, so sleepers must make one.
   for (const auto& [number, other] : world().endpoints) {
@@ -213,10 +219,13 @@ bool perform(Endpoint& endpoint, Work& work) {
     return true;
   }
   Endpoint& peer = *found->second;
-  const Nic& nic = world().nics[endpoint.domain->nic];
+  Nic& nic = world().nics[endpoint.domain->nic];
   if (nic.network != world().nics[peer.domain->nic].network) return false;
   if (work.kind != Work::Kind::read) return deliver(endpoint, peer, work);
-  if (nic.holds_reads) return false;
+  if (nic.holds_reads && !(nic.reads_words && work.size == 8)) {
+    ++nic.reads_held;
+    return false;
+  }
   if (work.forgotten) return false;
   const int error = read_from(endpoint, peer, work);
   work.forgotten = error != 0 && world().emulates_reads;
