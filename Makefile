@@ -56,7 +56,7 @@ test-fuzz: packages-build packages-test packages-fuzz ## Fuzz the decoders; FUZZ
 test-model: packages-build packages-model ## Check the lock-free protocols with spin, and the ring on emulated aarch64
 	tests/model/run
 
-test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (Soft-RoCE in QEMU)
+test-rdma: packages-rdma configure-tests ## Run the NIC link over real verbs (Soft-RoCE in QEMU) and under libfabric 2.6
 	$(compile)
 	$(ctest) --test-dir $(BUILD) -L rdma -j 1 $(CTEST_FLAGS)
 
@@ -65,7 +65,7 @@ test-nic: configure-tests ## Check the NIC link on this host's RDMA NIC
 	tests/transport/ofi/nic-suite $(BUILD) $(MPIRUN)
 
 test-python: packages-python configure-tests ## Install the Python package from git and as a wheel, and test it
-	$(compile) --target sennit_cuda_double
+	$(compile) --target sennit_cuda_double sennit_hsa_double
 	SENNIT_CUDA_INCLUDE="$$(realpath "$$(tools/cuda-headers build/cuda-headers)")" \
 		SENNIT_CUDA_DOUBLE=$(abspath $(BUILD))/gpu-doubles/libcuda.so.1 tests/package/python
 

@@ -7,7 +7,8 @@ set(SENNIT_CUDA_INCLUDE "" CACHE PATH "A folder with cuda.h, looked at before an
 if(SENNIT_CUDA)
   find_path(cuda_folder cuda.h NO_CACHE
             HINTS ${SENNIT_CUDA_INCLUDE} $ENV{CUDA_HOME}/include $ENV{CUDA_PATH}/include
-            PATHS /usr/local/cuda/include /opt/cuda/include)
+            PATHS /usr/local/cuda/include /opt/cuda/include
+            PATH_SUFFIXES nvidia/cuda_runtime/include) # NVIDIA's Python package, which pyproject.toml asks for.
 endif()
 if(cuda_folder)
   file(STRINGS ${cuda_folder}/cuda.h cuda_version REGEX "^#define CUDA_VERSION ")

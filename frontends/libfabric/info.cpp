@@ -57,7 +57,8 @@ std::uint64_t device_caps(const fi_info& hints) {
   const std::uint64_t asked = hints.caps | hinted(hints.tx_attr).caps | hinted(hints.rx_attr).caps;
   if (hints.caps != 0 && (asked & limit::device_caps) == 0) return 0;
   memory::discover_devices();
-  return memory::devices_present() ? limit::device_caps : 0;
+  return memory::available(memory::Kind::cuda) || memory::available(memory::Kind::rocm) ? limit::device_caps
+                                                                                        : 0;
 }
 
 void grant_caps(const fi_info& hints, fi_info& info) {

@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # The module holds the whole library, so it does not depend on an installed libsennit.
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS src/arguments.cpp src/module.cpp src/requests.cpp)
+target_sources(_native PRIVATE src/storage_hold.cpp)
 set_target_properties(_native PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD ${SENNIT_UNITY})
 target_link_libraries(_native PRIVATE sennit_capi)
 # Nor can that library's symbols, if the program loads it too, stand in for the module's.

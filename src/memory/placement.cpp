@@ -4,31 +4,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <mutex>
 
 #include "memory/gpu/driver.hpp"
 #include "os/process.hpp"
 
 namespace sennit::memory {
-namespace {
-
-// Drivers are never destroyed: the vendor's library may have shut down before our destructors would run.
-std::array<std::atomic<Driver*>, 2> drivers{};
-
-std::atomic<Driver*>& slot(Kind kind) { return drivers[kind == Kind::cuda ? 0 : 1]; }
-
-std::unique_ptr<Driver> load_driver(Kind kind) {
-#ifdef SENNIT_HAVE_CUDA
-  if (kind == Kind::cuda) return load_cuda();
-#endif
-#ifdef SENNIT_HAVE_ROCM
-  if (kind == Kind::rocm) return load_rocm();
-#endif
-  fail(Errc::unsupported, "this build of Sennit leaves {} out. Rebuild it with the vendor's headers.",
-       name(kind));
-}
-
-}  // namespace
 
 std::string_view name(Kind kind) {
   return kind == Kind::cuda ? "CUDA" : kind == Kind::rocm ? "ROCm" : "host";
@@ -37,44 +17,6 @@ std::string_view name(Kind kind) {
 bool Placement::holds(Segments segments) const {
   return std::ranges::all_of(segments, [&](const iovec& segment) {
     return segment.iov_len == 0 || holds(segment.iov_base, segment.iov_len);
-  });
-}
-
-Driver& driver_for(Kind kind) {
-  if (kind == Kind::host) fail(Errc::invalid_argument, "host memory has no GPU driver. Name CUDA or ROCm.");
-  if (Driver* driver = slot(kind).load(std::memory_order_acquire)) return *driver;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  if (slot(kind).load() == nullptr) slot(kind).store(load_driver(kind).release());
-  detail::devices_present.store(true);
-  return *slot(kind).load();
-}
-
-void discover_devices() noexcept {
-  for (const Kind kind : {Kind::cuda, Kind::rocm}) {
-    try {
-      driver_for(kind);
-    } catch (const std::exception&) {
-      // Most nodes lack one or both; describe_devices gives the reason to whoever asks.
-    }
-  }
-}
-
-bool available(Kind kind) noexcept { return kind == Kind::host || slot(kind).load() != nullptr; }
-
-std::string describe_devices(Kind kind) {
-  try {
-    const int count = driver_for(kind).device_count();
-    return fmt::format("{} device{}", count, count == 1 ? "" : "s");
-  } catch (const Error& error) {
-    return error.what();
-  }
-}
-
-bool locate(const void* address, Placement& placement) noexcept {
-  return std::ranges::any_of(drivers, [&](const std::atomic<Driver*>& entry) {
-    Driver* driver = entry.load(std::memory_order_acquire);
-    return driver != nullptr && driver->locate(address, placement);
   });
 }
 
@@ -101,13 +43,13 @@ Placement place_region(void* address, std::size_t size, Kind claimed) {
   return placement;
 }
 
-bool Driver::place_unanswered(const void* address, Kind kind, Placement& placement) noexcept {
+bool place_unreadable(const void* address, Kind kind, Driver* driver, Placement& placement) noexcept {
   std::byte first{};
   const iovec probed{const_cast<void*>(address), 1};
   if (os::read_process(getpid(), {&first, 1}, &probed) != -EFAULT) return false;
   placement = {.kind = kind,
                .origin = Origin::mistaken,
-               .driver = this,
+               .driver = driver,
                .base = static_cast<std::byte*>(probed.iov_base)};
   return true;
 }
@@ -118,6 +60,11 @@ Error mistake(const Placement& placement) {
                       "the {} driver failed when asked about the buffer at {}, which is not host memory. "
                       "`dmesg` shows GPU faults.",
                       name(placement.kind), static_cast<const void*>(placement.base));
+  }
+  if (!available(placement.kind)) {
+    return make_error(
+        Errc::unsupported, "the buffer at {} is not host memory, and {} memory is out of reach: {}",
+        static_cast<const void*>(placement.base), name(placement.kind), describe_devices(placement.kind));
   }
   Placement actual;
   locate(placement.base, actual);

@@ -27,10 +27,11 @@ enum class Origin : std::uint8_t {
   plain,           ///< cuMemAlloc or an HSA pool. Other processes map it by a handle.
   virtual_memory,  ///< cuMemCreate. Other processes map it by descriptors, if it was made for that.
   managed,
-  pool,      ///< cuMemAllocAsync.
-  foreign,   ///< Mapped from another process or another API.
-  mistaken,  ///< Whatever uses it fails. With no driver it was registered as the wrong kind; with one, that
-             ///< failed.
+  pool,     ///< cuMemAllocAsync.
+  foreign,  ///< Mapped from another process or another API.
+  /// Whatever uses it fails, for the reason that mistake() gives: it was registered as the wrong kind, or its
+  /// vendor's driver failed or is missing.
+  mistaken,
 };
 
 /// One allocation. It is a plain value that owns nothing.
@@ -72,6 +73,7 @@ namespace detail {
 inline std::atomic<bool> devices_present{false};
 }
 
+/// Whether any pointer may be device memory, even if no back end is available to move it.
 /// The one test that a node with no GPU pays for each message.
 inline bool devices_present() { return detail::devices_present.load(std::memory_order_relaxed); }
 

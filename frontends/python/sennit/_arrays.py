@@ -4,19 +4,19 @@ It imports NumPy and PyTorch only for a caller who asks for their types.
 """
 
 import contextlib
-import ctypes
-import functools
 import math
 import re
 import sys
 from typing import Any, NamedTuple
 
-from ._errors import ArgumentError, Error
+from ._errors import ArgumentError
+from ._tensors import is_tensor
 
 # DLPack's device types: the CPU and pinned host memory, then CUDA, ROCm and CUDA's managed memory.
 _HOST = (1, 3, 11)
 _CUDA, _ROCM, _MANAGED = 2, 10, 13
 _NO_STREAM = -1
+_EVERY_STREAM = 0
 _CUDA_LEGACY_STREAM = 1
 
 
@@ -32,14 +32,9 @@ def parse_device(device: object) -> Device:
     return Device(("cpu", "cuda", "rocm").index(found[1]), int(found[2] or 0))
 
 
-def _is_tensor(array: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
-
-
 def describe(array: Any) -> object:
     """A DLPack capsule, or the address, size, whether it is read-only and whether it is contiguous."""
-    if _is_tensor(array):
+    if is_tensor(array):
         if array.is_neg() or array.is_conj():
             raise ArgumentError("this tensor is a lazy view. Call resolve_conj() and resolve_neg() first.")
         # PyTorch exports only tensors of the current device.
@@ -82,37 +77,35 @@ def _describe_interface(interface: dict[str, Any]) -> tuple[int, int, bool, bool
     return address or 0, size, bool(read_only), contiguous
 
 
-@functools.cache
-def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _wait_for_views(device: Device) -> None:
+    """Memory from allocate() is used through the arrays that other libraries have made of it."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.current_stream(device.ordinal).synchronize()
+    if cupy is not None:
+        with cupy.cuda.Device(device.ordinal):
+            cupy.cuda.get_current_stream().synchronize()
 
 
-def _wait_for_cuda_stream(stream: int) -> None:
-    if status := _cuda().cuStreamSynchronize(ctypes.c_void_p(stream)):
-        error = Error(
-            f"cannot wait for the array's stream: cuStreamSynchronize gave {status}. Post from the thread "
-            "that uses the array, or wait yourself and pass synchronize=False to Endpoint."
-        )
-        error.code = "device"
-        raise error
-
-
-def synchronize(array: Any) -> None:
-    """Waits for the work that is queued on a device array, or on the views of an allocation on a Device."""
-    torch = sys.modules.get("torch")
+def stream_to_wait_for(array: Any) -> int | None:
+    """Waits for the work on a device array if its library can. Otherwise returns the stream that has it."""
     if isinstance(array, Device):
-        if torch is not None and torch.cuda.is_initialized():
-            torch.cuda.current_stream(array.ordinal).synchronize()
-    elif torch is not None and _is_tensor(array):
-        if array.is_cuda:
-            torch.cuda.current_stream(array.device).synchronize()
-    elif hasattr(array, "__cuda_array_interface__"):
-        if (stream := array.__cuda_array_interface__.get("stream")) is not None:
-            _wait_for_cuda_stream(stream)
-    elif array.__dlpack_device__()[0] in (_CUDA, _MANAGED):
-        # The producer makes the stream that we name wait for its own.
-        array.__dlpack__(stream=_CUDA_LEGACY_STREAM)
-        _wait_for_cuda_stream(_CUDA_LEGACY_STREAM)
+        _wait_for_views(array)
+        return None
+    if is_tensor(array):
+        sys.modules["torch"].cuda.current_stream(array.device).synchronize()
+        return None
+    if hasattr(array, "__cuda_array_interface__"):
+        interface = array.__cuda_array_interface__
+        # Before version 3 the interface had no way to name a stream.
+        stream: int | None = interface.get(
+            "stream", None if interface.get("version", 0) >= 3 else _EVERY_STREAM
+        )
+        return stream
+    if array.__dlpack_device__()[0] == _ROCM:
+        return _EVERY_STREAM
+    array.__dlpack__(stream=_CUDA_LEGACY_STREAM)  # The producer makes that stream wait for its own.
+    return _CUDA_LEGACY_STREAM
 
 
 def as_numpy(region: Any, dtype: Any, shape: Any) -> object:

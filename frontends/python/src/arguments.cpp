@@ -5,6 +5,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "memory/gpu/arrays.hpp"
+#include "requests.hpp"
+
 namespace sennit::python {
 namespace {
 
@@ -73,6 +76,46 @@ void take_capsule(nb::handle capsule, View& view) {
   view.bytes = {const_cast<void*>(view.tensor.data()), (view.tensor.size() * bits + 7) / 8};
 }
 
+void reject_null(const void* address, std::size_t size) {
+  if (address == nullptr && size > 0)
+    reject(fmt::format("this buffer has {} bytes at a null pointer. Pass one that holds its data.", size));
+}
+
+/// Runs a call of the memory layer, which throws errors of its own, and raises them.
+template <typename Call>
+void with_devices(Call&& call) {
+  const std::optional<Error> error = without_gil([&]() -> std::optional<Error> {
+    try {
+      call();
+      return std::nullopt;
+    } catch (const Error& thrown) {
+      return thrown;
+    } catch (const std::exception& thrown) {
+      return Error(Errc::exhausted, thrown.what());
+    }
+  });
+  if (error) raise(*error);
+}
+
+/// Returns the vendor if the array says that it is a GPU's, with Kind::host for one that it does not name.
+std::optional<memory::Kind> take_array(nb::handle object, View& view) {
+  view.storage.take(object);
+  const nb::object found = call("sennit._arrays", "describe", object);
+  if (nb::isinstance<nb::tuple>(found)) {
+    if (!nb::cast<bool>(found[3])) reject_layout();
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    view.bytes = {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found[0])),
+                  nb::cast<std::size_t>(found[1])};
+    view.read_only = nb::cast<bool>(found[2]);
+    return memory::Kind::host;
+  }
+  take_capsule(found, view);
+  const int type = view.tensor.device_type();
+  if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value) return memory::Kind::cuda;
+  if (type == nb::device::rocm::value) return memory::Kind::rocm;
+  return std::nullopt;
+}
+
 template <typename Element>
 void widen(const nb::ndarray<nb::ro, nb::device::cpu>& array, std::vector<std::uint64_t>& to) {
   const std::int64_t step = array.ndim() == 1 ? array.stride(0) : 1;
@@ -105,20 +148,28 @@ void raise(const Error& error) {
 
 std::shared_ptr<View> view_of(nb::handle object) {
   auto view = std::make_shared<View>();
-  if (take_exported(object, *view)) return view;
-  const nb::object found = call("sennit._arrays", "describe", object);
-  if (nb::isinstance<nb::tuple>(found)) {
-    if (!nb::cast<bool>(found[3])) reject_layout();
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    view->bytes = {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found[0])),
-                   nb::cast<std::size_t>(found[1])};
-    view->read_only = nb::cast<bool>(found[2]);
+  const auto vendor = take_exported(object, *view) ? std::nullopt : take_array(object, *view);
+  reject_null(view->bytes.data(), view->bytes.size());
+  if (vendor && view->bytes.size() > 0) {
+    with_devices([&] { memory::require_known(view->bytes.data(), *vendor); });
     view->on_device = nb::borrow(object);
-  } else {
-    take_capsule(found, *view);
-    if (view->tensor.device_type() != nb::device::cpu::value) view->on_device = nb::borrow(object);
   }
   return view;
+}
+
+bool devices_are_known() { return memory::devices_present(); }
+
+void settle_on_device(const View& view, bool devices_known, bool synchronize) {
+  if (!devices_known) {
+    raise({Errc::unsupported,
+           "this endpoint was opened before a GPU's driver could be found, so it takes only host memory. "
+           "Open it after the array's library has loaded the driver."});
+  }
+  if (!synchronize) return;
+  const nb::object stream = call("sennit._arrays", "stream_to_wait_for", view.on_device);
+  if (stream.is_none()) return;
+  const std::uint64_t handle = unsigned_of(stream, "an array's stream");
+  with_devices([&] { memory::wait_for_stream(view.bytes.data(), handle); });
 }
 
 std::uint64_t word_of(nb::handle object, const char* name) {
@@ -143,8 +194,7 @@ std::uint64_t unsigned_of(nb::handle object, const char* name) {
 
 Integers::Integers(nb::handle object, const char* name) {
   const bool is_sequence = PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
-  if (!is_sequence && !PyLong_Check(object.ptr()) && nb::try_cast(object, array_, false) &&
-      array_.ndim() > 0) {
+  if (!is_sequence && !PyLong_Check(object.ptr()) && take_array(object)) {
     read_array(name);
   } else if (is_sequence || (!PyIndex_Check(object.ptr()) && nb::isinstance<nb::iterable>(object))) {
     for (const nb::handle element : object) converted_.push_back(word_of(element, name));
@@ -157,8 +207,21 @@ Integers::Integers(nb::handle object, const char* name) {
   }
 }
 
+bool Integers::take_array(nb::handle object) {
+  nb::object source = nb::borrow(object);
+  if (PyObject_CheckBuffer(object.ptr()) == 0) {
+    storage_.take(object);
+  } else if (PyObject* view = PyMemoryView_FromObject(object.ptr())) {
+    source = nb::steal(view);  // nanobind needs strides, which ctypes leaves out and a memoryview adds.
+  } else {
+    PyErr_Clear();
+  }
+  return nb::try_cast(source, array_, false) && array_.ndim() > 0;
+}
+
 void Integers::read_array(const char* name) {
   if (array_.size() == 0) return;
+  reject_null(array_.data(), array_.nbytes());
   const auto code = static_cast<nb::dlpack::dtype_code>(array_.dtype().code);
   const bool is_signed = code == nb::dlpack::dtype_code::Int;
   if (!is_signed && code != nb::dlpack::dtype_code::UInt)

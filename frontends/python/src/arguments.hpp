@@ -5,6 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include "sennit/sennit.hpp"
+#include "storage_hold.hpp"
 
 namespace sennit::python {
 
@@ -34,6 +35,7 @@ struct View {
   Buffer bytes;
   bool read_only = false;
   nb::object on_device;  ///< The array, if it is a GPU's and may have work queued on it.
+  StorageHold storage;
   Py_buffer exported{};
   nb::ndarray<nb::ro> tensor;
   std::shared_ptr<Region> allocation;
@@ -42,6 +44,11 @@ struct View {
 /// From the buffer protocol, DLPack or __cuda_array_interface__. It must be one run of bytes.
 std::shared_ptr<View> view_of(nb::handle object);
 
+/// Whether an endpoint that has just opened takes device memory.
+bool devices_are_known();
+/// Readies a GPU's array for a post on an endpoint that opened with `devices_known`.
+void settle_on_device(const View& view, bool devices_known, bool synchronize);
+
 /// An integer, or a list or array of integers.
 class Integers {
  public:
@@ -49,12 +56,14 @@ class Integers {
   [[nodiscard]] Numbers numbers() const { return is_list_ ? Numbers(list_) : Numbers(one_); }
 
  private:
+  bool take_array(nb::handle object);
   void read_array(const char* name);
 
   bool is_list_ = true;
   std::uint64_t one_ = 0;
   std::span<const std::uint64_t> list_;
   std::vector<std::uint64_t> converted_;
+  StorageHold storage_;
   nb::ndarray<nb::ro, nb::device::cpu> array_;
 };
 

@@ -45,6 +45,7 @@ PyEndpoint::PyEndpoint(Options options, bool synchronize) : synchronize_(synchro
   options.thread_safe = true;
   options.interrupted = interrupted;
   endpoint = unwrap(without_gil([&] { return Endpoint::open(options); }));
+  devices_known_ = devices_are_known();
   process().endpoints.insert(this);
 }
 
@@ -73,7 +74,7 @@ void PyEndpoint::close_all() {
 }
 
 void PyEndpoint::settle(const View& view) const {
-  if (synchronize_ && view.on_device.is_valid()) call("sennit._arrays", "synchronize", view.on_device);
+  if (view.on_device.is_valid()) settle_on_device(view, devices_known_, synchronize_);
 }
 
 void PyEndpoint::adopt(Flight flight) { orphans_.push_back(std::move(flight)); }

@@ -47,6 +47,7 @@ class PyEndpoint {
 
  private:
   const bool synchronize_;
+  bool devices_known_ = false;
   std::vector<Flight> orphans_;
   std::size_t calls_to_skip_ = 0;
 };

@@ -48,10 +48,18 @@ class Driver {
   virtual void in_context(const Placement& /*placement*/, const std::function<void()>& call) { call(); }
   virtual void flush_nic_writes(const Placement& placement) = 0;
 
- protected:
-  /// locate() for an address about which the vendor gave an error. It is host memory if it can be read.
-  bool place_unanswered(const void* address, Kind kind, Placement& placement) noexcept;
+  /// See memory::wait_for_stream. `context` is that of the memory, or null for pinned host memory.
+  virtual void wait_for_stream(void* context, std::uintptr_t stream) = 0;
 };
+
+constexpr const char* cuda_library = "libcuda.so.1";
+constexpr const char* rocm_library = "libhsa-runtime64.so.1";
+
+/// Whether the node has the device files of that vendor's GPUs. It loads and starts nothing.
+bool gpu_is_evident(Kind kind);
+
+/// locate() for when `driver` gave an error or is null: whatever the processor can read is host memory.
+bool place_unreadable(const void* address, Kind kind, Driver* driver, Placement& placement) noexcept;
 
 [[noreturn]] inline void fail_as_freed() {
   fail(Errc::invalid_argument, "the memory was freed after it was registered. Register it again.");

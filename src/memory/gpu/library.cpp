@@ -1,6 +1,7 @@
 #include "memory/gpu/library.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +18,16 @@ Library::Library(const char* name) : name_(name), handle_(dlopen(name, RTLD_NOW 
 }
 
 bool Library::loaded(const char* name) { return dlopen(name, RTLD_NOW | RTLD_NOLOAD) != nullptr; }
+
+std::uint64_t Library::loads() {
+  std::uint64_t count = 0;
+  const auto read_first = [](dl_phdr_info* library, std::size_t, void* result) {
+    *static_cast<std::uint64_t*>(result) = library->dlpi_adds;
+    return 1;
+  };
+  dl_iterate_phdr(read_first, &count);
+  return count;
+}
 
 void* Library::find(const char* symbol) const { return dlsym(handle_, symbol); }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 
 namespace sennit::memory {
@@ -11,6 +12,8 @@ class Library {
   explicit Library(const char* name);
 
   static bool loaded(const char* name);
+  /// Grows whenever this process loads a library. It makes no system call.
+  static std::uint64_t loads();
 
   /// Null if this release of the library lacks it.
   [[nodiscard]] void* find(const char* symbol) const;

@@ -1,7 +1,9 @@
 """What counts as a buffer, who keeps it alive, and what is refused."""
 
 import array
+import ctypes
 import gc
+import multiprocessing.reduction
 import os
 import weakref
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import sennit
 import torch
+import torch.multiprocessing
 from conftest import PATIENCE
 
 
@@ -138,6 +141,97 @@ def test_a_region_keeps_its_buffer_until_it_is_closed(peer, far):
         remote.read(got).wait(PATIENCE)
 
 
+MOVES = {
+    "free": lambda tensor: tensor.untyped_storage().resize_(0),
+    "grow": lambda tensor: tensor.view(-1).resize_(2 * tensor.numel()),
+    "out": lambda tensor: torch.ones(2 * tensor.numel(), out=tensor[:0]),
+    "share": lambda tensor: tensor.share_memory_(),
+    "pickle": multiprocessing.reduction.ForkingPickler.dumps,
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_pytorch_cannot_move_a_registered_tensor_until_its_last_region_closes(peer, far, move):
+    tensor, got = torch.ones(1 << 20), torch.zeros(1 << 20)
+    address = tensor.data_ptr()
+    part, whole = far.register(tensor[5:]), far.register(tensor)
+    part.close()
+    with pytest.raises((BufferError, RuntimeError), match=r"Sennit is using|not resizable"):
+        move(tensor)
+    assert tensor.data_ptr() == address
+    tensor.fill_(2)
+    peer.attach(whole.handle).read(got).wait(PATIENCE)
+    assert (got == 2).all()
+    whole.close()
+    move(tensor)
+    assert tensor.data_ptr() != address
+
+
+def test_pytorch_cannot_free_a_tensor_in_flight_or_in_a_prepared_transfer(link, peer, far):
+    sent, got = torch.ones(1 << 20), torch.zeros(1 << 20)
+    region = far.allocate(4 << 20)
+    prepared = peer.attach(region.handle).prepare_read(got)
+    sending = peer.send(sent)
+    for tensor in (sent, got):
+        with pytest.raises(BufferError, match="Sennit is using"):
+            MOVES["free"](tensor)
+    far.recv(got).wait(PATIENCE)
+    sending.wait(PATIENCE)
+    assert (got == 1).all()
+    del prepared
+    for tensor in (sent, got):
+        MOVES["free"](tensor)
+
+
+def test_a_tensor_keeps_what_pytorch_allowed_and_forbade_before(far):
+    shared, fixed = torch.ones(8).share_memory_(), torch.from_numpy(np.ones(8))
+    address = shared.data_ptr()
+    with far.register(shared), far.register(fixed):
+        MOVES["share"](shared)
+        multiprocessing.reduction.ForkingPickler.loads(MOVES["pickle"](shared))[0] = 2
+    assert (shared.data_ptr(), shared[0]) == (address, 2)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        MOVES["free"](fixed)
+
+
+class Wrapper(torch.Tensor):
+    """Like a DTensor, it has a shape but no memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_arguments):
+        raise NotImplementedError
+
+
+def shrunk(tensor, size):
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: shrunk(torch.ones(8, dtype=torch.int64), 0),
+        lambda: shrunk(torch.ones(8, dtype=torch.int64)[4:], 0),
+        lambda: shrunk(torch.ones(8, dtype=torch.int64)[4:], 56),
+        lambda: torch.ones(8, dtype=torch.int64, device="meta"),
+        lambda: torch.ones(8, dtype=torch.int64).to_sparse(),
+        lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (8,), dtype=torch.int64),
+        lambda: (ctypes.c_int64 * 8).from_address(0),
+        lambda: OnlyDLPack(shrunk(torch.ones(8, dtype=torch.int64), 0)),
+    ],
+)
+def test_a_buffer_with_no_memory_behind_it_is_refused(peer, far, make):
+    region = far.allocate(64)
+    remote = peer.attach(region.handle)
+
+    def as_offsets(buffer):
+        remote.write(b"x", remote_offsets=buffer)
+
+    for call in (peer.send, far.recv, far.register, remote.read, as_offsets):
+        with pytest.raises((sennit.ArgumentError, TypeError), match=r"no memory|null pointer|in host memory"):
+            call(make())
+
+
 def test_views_share_an_allocation_and_outlive_it():
     with sennit.Endpoint() as endpoint:
         region = endpoint.allocate(4096)
@@ -161,6 +255,7 @@ def test_views_share_an_allocation_and_outlive_it():
         torch.tensor,
         iter,
         lambda x: np.array(x, np.int16),
+        lambda x: (ctypes.c_int32 * 2)(*x),
         lambda x: np.repeat(x, 2)[::2],
     ],
 )
@@ -196,9 +291,29 @@ def test_bad_blocks_raise_at_the_post(peer, far, blocks, kind, words):
     assert bytes(region) == bytes(8)
 
 
-DEVICE_PROGRAM = """
+class Claimed:
+    """Says that an address is on a GPU, by __cuda_array_interface__."""
+
+    def __init__(self, address):
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": (64,),
+            "typestr": "|u1",
+            "data": (address, False),
+        }
+
+
+def test_device_memory_that_no_back_end_knows_is_refused(peer, far):
+    for call in (peer.send, far.recv, far.register):
+        with pytest.raises(sennit.Error, match=r"says that it is on a GPU.*CUDA: .*ROCm: "):
+            call(Claimed(4096))
+        with pytest.raises(sennit.ArgumentError, match="null pointer"):
+            call(Claimed(0))
+
+
+CUDA = """
     import ctypes
-    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda = ctypes.CDLL(sys.argv[1])
 
     def call(name, *arguments):
         status = getattr(cuda, name)(*(ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments))
@@ -220,9 +335,12 @@ DEVICE_PROGRAM = """
                 "version": 3, "shape": (2, SIZE // 4), "typestr": "<f2", "data": (self.address, False), **more
             }
 
+    data = bytes(range(256)) * 256
+"""
+
+DEVICE_PROGRAM = """
     stream = make("cuStreamCreate", 1)
     first, second = Array(stream=stream), Array()
-    data = bytes(range(256)) * 256
     call("cuMemcpy", first.address, ctypes.c_char_p(data), SIZE)
     with sennit.Endpoint() as near, sennit.Endpoint() as far:
         peer = near.connect(far.address)
@@ -248,11 +366,105 @@ DEVICE_PROGRAM = """
 """
 
 
-def test_device_arrays_on_the_cuda_double(start):
+@pytest.fixture
+def on_double(start):
+    """Runs a program that finds a driver's double in sys.argv[1], and returns the lines that it prints."""
     if "SENNIT_CUDA_DOUBLE" not in os.environ:
         pytest.skip("SENNIT_CUDA_DOUBLE does not name BUILD/gpu-doubles/libcuda.so.1")
-    double = Path(os.environ["SENNIT_CUDA_DOUBLE"])
-    program = start(code=DEVICE_PROGRAM, env={**os.environ, "LD_PRELOAD": str(double)})
-    assert program.line() == f"True False False (2, 1) {4 << 16}"
-    assert "contiguous" in program.line()
-    assert program.process.wait(PATIENCE) == 0
+
+    def run(code, library="libcuda.so.1"):
+        program = start(Path(os.environ["SENNIT_CUDA_DOUBLE"]).with_name(library), code=code)
+        lines = program.process.communicate(timeout=PATIENCE)[0].splitlines()
+        assert program.process.returncode == 0
+        return lines
+
+    return run
+
+
+def test_device_arrays_on_the_cuda_double(on_double):
+    outcomes, refusal = on_double(CUDA + DEVICE_PROGRAM)
+    assert outcomes == f"True False False (2, 1) {4 << 16}"
+    assert "contiguous" in refusal
+
+
+OTHER_GPU_PROGRAM = """
+    import threading
+    call("cuCtxPushCurrent_v2", make("cuDevicePrimaryCtxRetain", 1))
+    stream = make("cuStreamCreate", 1)
+    source = Array()
+    call("cuMemcpy", source.address, ctypes.c_char_p(data), SIZE)
+    make("cuCtxPopCurrent_v2")
+    here = make("cuStreamCreate", 1)
+
+    def busy(**interface):
+        call("cuCtxPushCurrent_v2", make("cuDevicePrimaryCtxRetain", 1))
+        array = Array(**interface)
+        call("cuMemcpyAsync", array.address, source.address, SIZE, stream)
+        make("cuCtxPopCurrent_v2")
+        return array
+
+    def check(array):
+        sending = peer.send(array)
+        print(far.recv().wait(60).data == data)
+        sending.wait(60)
+
+    with sennit.Endpoint() as near, sennit.Endpoint() as far:
+        peer = near.connect(far.address)
+        for interface in ({"stream": 1}, {"stream": 2}, {"stream": here}, {"stream": stream}, {"version": 2}):
+            check(busy(**interface))
+        with_no_context = threading.Thread(target=check, args=[busy(stream=1)])
+        with_no_context.start()
+        with_no_context.join()
+        cuda.gpu_double_set(b"fail_cuStreamSynchronize", ctypes.c_long(1))
+        try:
+            check(busy(stream=stream))
+        except sennit.Error as error:
+            print(error)
+"""
+
+
+def test_an_array_on_another_gpu_than_the_current_one_is_waited_for(on_double):
+    *arrived, refusal = on_double(CUDA + OTHER_GPU_PROGRAM)
+    assert arrived == ["True"] * 6
+    assert "cannot wait for the array's stream" in refusal
+
+
+LATE_DRIVER_PROGRAM = """
+    for endpoint in (early, sennit.Endpoint()):
+        try:
+            endpoint.register(Array())
+            print("registered")
+        except sennit.Error as error:
+            print(error)
+"""
+
+
+def test_an_endpoint_that_is_older_than_the_driver_refuses_device_memory(on_double):
+    early, late = on_double("    early = sennit.Endpoint()" + CUDA + LATE_DRIVER_PROGRAM)
+    assert "opened before a GPU's driver" in early
+    assert late == "registered"
+
+
+ROCM_PROGRAM = """
+    import ctypes
+    ctypes.CDLL(sys.argv[1])
+
+    class Array:
+        def __init__(self, inner):
+            self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+    for synchronize in (True, False):
+        with sennit.Endpoint(synchronize=synchronize) as endpoint:
+            try:
+                array = Array(endpoint.allocate(64, device="rocm:0"))
+                endpoint.connect(endpoint.address).send(array).wait(60)
+                print("sent")
+            except sennit.Error as error:
+                print(error)
+"""
+
+
+def test_a_rocm_array_whose_stream_is_out_of_reach_is_refused(on_double):
+    waiting, not_waiting = on_double(ROCM_PROGRAM, "libhsa-runtime64.so.1")
+    assert "cannot wait for the stream of a ROCm array" in waiting
+    assert not_waiting == "sent"

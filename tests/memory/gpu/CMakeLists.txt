@@ -23,9 +23,15 @@ foreach(vendor cuda hsa)
   endif()
 endforeach()
 
-sennit_test(gpu_test SOURCES memory_test.cpp transfer_test.cpp trouble_test.cpp
+add_library(sennit_outdated_cuda SHARED doubles/outdated_cuda.cpp)
+set_target_properties(sennit_outdated_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                      LIBRARY_OUTPUT_DIRECTORY ${doubles}/outdated)
+
+sennit_test(gpu_test SOURCES backend_test.cpp memory_test.cpp transfer_test.cpp trouble_test.cpp
             USES sennit_gpu_support sennit_runtime sennit_os LABELS gpu)
 set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
+target_compile_definitions(gpu_test PRIVATE OUTDATED_CUDA="$<TARGET_FILE:sennit_outdated_cuda>")
+add_dependencies(gpu_test sennit_outdated_cuda)
 set(programs gpu_test)
 
 if(TARGET sennit-fi)

@@ -6,12 +6,13 @@
 #include <exception>
 #include <string_view>
 
+#include "memory/gpu/driver.hpp"
 #include "memory/gpu/library.hpp"
 
 namespace sennit::memory::cuda {
 
 struct Api {
-  Library library{"libcuda.so.1"};
+  Library library{cuda_library};
 
   SENNIT_REQUIRED(cuInit);
   SENNIT_REQUIRED(cuGetErrorName);
@@ -21,6 +22,7 @@ struct Api {
   SENNIT_REQUIRED(cuDevicePrimaryCtxRetain);
   SENNIT_REQUIRED(cuCtxPushCurrent);
   SENNIT_REQUIRED(cuCtxPopCurrent);
+  SENNIT_REQUIRED(cuCtxSynchronize);
   SENNIT_REQUIRED(cuCtxGetFlags);
   SENNIT_OPTIONAL(cuCtxSetFlags);
   SENNIT_REQUIRED(cuCtxEnablePeerAccess);
@@ -37,6 +39,7 @@ struct Api {
 
   SENNIT_REQUIRED(cuStreamCreate);
   SENNIT_REQUIRED(cuStreamDestroy);
+  SENNIT_REQUIRED(cuStreamGetCtx);
   SENNIT_REQUIRED(cuStreamSynchronize);
   SENNIT_REQUIRED(cuEventCreate);
   SENNIT_REQUIRED(cuEventDestroy);

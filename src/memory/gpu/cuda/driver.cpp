@@ -5,7 +5,9 @@
 #include <bit>
 #include <map>
 #include <mutex>
+#include <optional>
 
+#include "memory/gpu/arrays.hpp"
 #include "memory/gpu/cuda/api.hpp"
 
 namespace sennit::memory {
@@ -81,7 +83,7 @@ class CudaDriver final : public Driver {
   // Starting CUDA would fix CUDA_VISIBLE_DEVICES and rule out fork, so where a GPU is evident that is left
   // to the program. Until it does so no pointer is device memory, and the queries below say as much.
   CudaDriver() {
-    if (!any_file_exists({"/dev/nvidiactl", "/dev/nvgpu"})) start();
+    if (!gpu_is_evident(Kind::cuda)) start();
   }
 
   bool locate(const void* address, Placement& placement) noexcept override {
@@ -90,7 +92,7 @@ class CudaDriver final : public Driver {
     const CUresult result =
         query(address, {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED}, &type, &managed);
     if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_INITIALIZED && result != CUDA_ERROR_NO_DEVICE)
-      return place_unanswered(address, Kind::cuda, placement);
+      return place_unreadable(address, Kind::cuda, this, placement);
     if (type != CU_MEMORYTYPE_DEVICE && managed == 0) return false;
     placement = {.kind = Kind::cuda, .driver = this};
     try {
@@ -301,6 +303,25 @@ class CudaDriver final : public Driver {
     api_.check(api_.cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                                                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
                "flush a NIC's writes to CUDA memory");
+  }
+
+  // CuPy names the thread's current stream, whichever GPU holds the array. Such a stream says nothing about
+  // the work on the array's own GPU, so all of that is waited for as well.
+  void wait_for_stream(void* context, std::uintptr_t stream) override {
+    constexpr std::string_view action = "wait for the array's stream";
+    CUcontext named = nullptr;
+    if (stream != every_stream) {
+      // A thread with no context has no default streams.
+      const CUresult found = api_.cuStreamGetCtx(std::bit_cast<CUstream>(stream), &named);
+      if (found != CUDA_ERROR_INVALID_CONTEXT) {
+        api_.check(found, action);
+        api_.check(api_.cuStreamSynchronize(std::bit_cast<CUstream>(stream)), action);
+      }
+    }
+    if (named != nullptr && (context == nullptr || context == named)) return;
+    std::optional<InContext> scope;
+    if (context != nullptr) scope.emplace(api_, context);
+    api_.check(api_.cuCtxSynchronize(), action);
   }
 
  private:

@@ -6,18 +6,17 @@
 
 #include <string_view>
 
+#include "memory/gpu/driver.hpp"
 #include "memory/gpu/library.hpp"
 
 namespace sennit::memory::rocm {
-
-constexpr const char* library_name = "libhsa-runtime64.so.1";
 
 // From ROCm 5.6, so older headers lack them.
 using ExportDmabuf = hsa_status_t (*)(const void* address, size_t size, int* descriptor, uint64_t* offset);
 constexpr int system_info_dmabuf_supported = 0x204;
 
 struct Api {
-  Library library{library_name};
+  Library library{rocm_library};
 
   SENNIT_REQUIRED(hsa_init);
   SENNIT_REQUIRED(hsa_status_string);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
+#include "base/text.hpp"
 #include "memory/gpu/rocm/api.hpp"
 
 namespace sennit::memory {
@@ -67,14 +69,15 @@ class RocmDriver final : public Driver {
   // Starting the runtime would fix ROCR_VISIBLE_DEVICES and rule out fork, so where a GPU is evident that is
   // left to the program. Until it does so no pointer is device memory.
   RocmDriver() {
-    if (!any_file_exists({"/dev/kfd"})) start();
+    if (!gpu_is_evident(Kind::rocm)) start();
   }
 
   bool locate(const void* address, Placement& placement) noexcept override {
     hsa_amd_pointer_info_t info{.size = sizeof info};
     const hsa_status_t status = api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr);
     if (status != HSA_STATUS_SUCCESS)
-      return status != HSA_STATUS_ERROR_NOT_INITIALIZED && place_unanswered(address, Kind::rocm, placement);
+      return status != HSA_STATUS_ERROR_NOT_INITIALIZED &&
+             place_unreadable(address, Kind::rocm, this, placement);
     if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED ||
         type_of(info.agentOwner) != HSA_DEVICE_TYPE_GPU) {
       return false;
@@ -108,7 +111,7 @@ class RocmDriver final : public Driver {
 
   int device_count() override {
     start();
-    return static_cast<int>(gpus_.size());
+    return visible_;
   }
 
   Placement allocate(int device, std::size_t size) override {
@@ -214,6 +217,14 @@ class RocmDriver final : public Driver {
   void prepare_for_nic(const Placement& /*placement*/) override {}
   void flush_nic_writes(const Placement& /*placement*/) override {}
 
+  // Streams belong to HIP, of which the HSA runtime knows nothing.
+  void wait_for_stream(void* /*context*/, std::uintptr_t /*stream*/) override {
+    fail(
+        Errc::unsupported,
+        "cannot wait for the stream of a ROCm array unless it is PyTorch's. Synchronise the stream yourself, "
+        "and open the endpoint with synchronize=False.");
+  }
+
  private:
   /// Takes our own reference to the runtime, once, and lists its agents.
   void start() {
@@ -231,9 +242,35 @@ class RocmDriver final : public Driver {
     gpus_.clear();
     api_.check(api_.hsa_iterate_agents(note, this), "list HSA agents");
     if (gpus_.empty()) fail(Errc::unsupported, "the HSA runtime finds no GPU. Check ROCR_VISIBLE_DEVICES.");
+    number_as_hip_does();
     if (api_.export_dmabuf != nullptr) api_.system_info(system_info_dmabuf_supported, &dmabuf_);
     stay_loaded();
     started_.store(true, std::memory_order_release);
+  }
+
+  /// Programs number GPUs as HIP does, which filters and reorders the runtime's by a variable of its own.
+  /// The GPUs that HIP hides go last, so that memory on them still has a number.
+  void number_as_hip_does() {
+    const char* list = std::getenv("HIP_VISIBLE_DEVICES");
+    if (list == nullptr || *list == '\0') list = std::getenv("CUDA_VISIBLE_DEVICES");
+    visible_ = static_cast<int>(gpus_.size());
+    if (list == nullptr || *list == '\0') return;
+    const std::vector<hsa_agent_t> all = gpus_;
+    auto hidden = gpus_.begin();
+    for (const std::string& entry : split_list(list)) {
+      std::size_t index = 0;
+      while (index < all.size() && entry != std::to_string(index) && !has_uuid(all[index], entry)) ++index;
+      if (index == all.size()) break;  // HIP ignores everything from the first entry that names no GPU.
+      const auto found = std::ranges::find(hidden, gpus_.end(), all[index].handle, &hsa_agent_t::handle);
+      if (found != gpus_.end()) std::iter_swap(hidden++, found);
+    }
+    visible_ = static_cast<int>(hidden - gpus_.begin());
+  }
+
+  [[nodiscard]] bool has_uuid(hsa_agent_t gpu, std::string_view prefix) const {
+    std::array<char, 64> uuid{};
+    api_.agent_info(gpu, HSA_AMD_AGENT_INFO_UUID, uuid.data());
+    return prefix.starts_with("GPU-") && std::string_view(uuid.data()).starts_with(prefix);
   }
 
   [[nodiscard]] hsa_device_type_t type_of(hsa_agent_t agent) const {
@@ -301,6 +338,7 @@ class RocmDriver final : public Driver {
   std::mutex start_mutex_;
   std::atomic<bool> started_{false};
   std::vector<hsa_agent_t> gpus_;
+  int visible_ = 0;  ///< How many of them, from the first, HIP shows to the program.
   hsa_agent_t host_{};
   bool dmabuf_ = false;
 
@@ -314,7 +352,7 @@ class RocmDriver final : public Driver {
 
 std::unique_ptr<Driver> load_rocm() {
   // Distributions install the runtime as a dependency of MPI, and loading it takes milliseconds.
-  if (!any_file_exists({"/dev/kfd", "/dev/dxg"}) && !Library::loaded(rocm::library_name)) {
+  if (!any_file_exists({"/dev/kfd", "/dev/dxg"}) && !Library::loaded(rocm_library)) {
     fail(Errc::unsupported, "/dev/kfd is missing. If this node has an AMD GPU, load amdgpu or pass it in.");
   }
   return std::make_unique<rocm::RocmDriver>();

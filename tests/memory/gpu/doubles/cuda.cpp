@@ -18,6 +18,7 @@ struct CUctx_st {
   int device = 0;
   unsigned flags = 0;
   std::set<CUcontext> peers;
+  std::set<CUstream> streams;
 };
 
 struct CUstream_st {
@@ -57,6 +58,7 @@ thread_local std::vector<CUcontext> contexts;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
+bool is_default(CUstream stream) { return reinterpret_cast<Address>(stream) <= 2; }
 bool valid(CUdevice device) { return device >= 0 && device < device_count; }
 
 // A call that the test makes fail answers as a full or a faulty device would.
@@ -90,8 +92,7 @@ CUresult run(CUstream stream, const Copy* last) {
 }
 
 CUresult enqueue(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
-  if (reinterpret_cast<Address>(stream) <= 2)
-    broken_rule("a copy on a default stream can wait behind a kernel");
+  if (is_default(stream)) broken_rule("a copy on a default stream can wait behind a kernel");
   if (stream->context != current()) return CUDA_ERROR_INVALID_HANDLE;
   for (const CUdeviceptr address : {to, from}) {
     if (find_in(board().ranges, address) == nullptr && find_in(board().pinned, address) == nullptr) {
@@ -249,9 +250,9 @@ CUresult cuCtxSetFlags(unsigned flags) {
   return CUDA_SUCCESS;
 }
 
-// The blocking copies here have ended when they return, so there is never anything to wait for.
 CUresult cuCtxSynchronize() {
   ENTER_IN_CONTEXT(CUDA_ERROR_UNKNOWN);
+  for (CUstream stream : current()->streams) run(stream, nullptr);
   return CUDA_SUCCESS;
 }
 
@@ -348,19 +349,29 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   ENTER_IN_CONTEXT(CUDA_ERROR_OUT_OF_MEMORY);
   if (flags != CU_STREAM_NON_BLOCKING) broken_rule("a blocking stream can wait behind a kernel");
   *stream = new CUstream_st{current(), {}};
+  current()->streams.insert(*stream);
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
   ENTER_IN_CONTEXT(CUDA_ERROR_UNKNOWN);
   if (!stream->copies.empty()) broken_rule("a stream was destroyed with copies that nobody waited for");
+  stream->context->streams.erase(stream);
   delete stream;
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  ENTER(CUDA_ERROR_UNKNOWN);
+  *context = is_default(stream) ? current() : stream->context;
+  return *context != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+// A default stream is that of the current context, and does not wait for the non-blocking ones.
 CUresult cuStreamSynchronize(CUstream stream) {
-  ENTER_IN_CONTEXT(CUDA_ERROR_UNKNOWN);
-  return run(stream, nullptr);
+  ENTER(CUDA_ERROR_UNKNOWN);
+  if (!is_default(stream)) return run(stream, nullptr);
+  return current() != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {

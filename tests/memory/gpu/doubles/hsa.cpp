@@ -91,6 +91,8 @@ hsa_status_t agent_info(hsa_agent_t agent, int attribute, void* value) {
         is_gpu(agent.handle) ? HSA_DEVICE_TYPE_GPU : HSA_DEVICE_TYPE_CPU;
   } else if (attribute == HSA_AMD_AGENT_INFO_BDFID) {
     *static_cast<std::uint32_t*>(value) = 0x10 * (device_of(agent.handle) + 1) << 8;
+  } else if (attribute == HSA_AMD_AGENT_INFO_UUID) {
+    std::memcpy(value, device_of(agent.handle) == 0 ? "GPU-a0a0a0a0a0a0a0a0" : "GPU-b1b1b1b1b1b1b1b1", 21);
   } else if (attribute == HSA_AMD_AGENT_INFO_DOMAIN) {
     *static_cast<std::uint32_t*>(value) = 0;
   } else {
