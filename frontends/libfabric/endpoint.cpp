@@ -99,7 +99,7 @@ runtime::WorkerOptions options_for(const Domain& domain, const fi_info& info) {
                                  .devices = takes_device_memory(domain, info)};
   auto source = Names::read(info.src_addr, info.src_addrlen);
   if (!source || !source->keyed) source = domain.names.anywhere();
-  if (source->keyed) options.chosen = {source->ips.front(), source->port};
+  if (source->keyed) options.chosen = {{source->ips.front()}, source->port};
   return options;
 }
 

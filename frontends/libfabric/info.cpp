@@ -15,6 +15,7 @@
 #include "libfabric/names.hpp"
 #include "libfabric/registration.hpp"
 #include "os/socket.hpp"
+#include "wireup/listeners.hpp"
 
 namespace sennit::provider {
 namespace {
@@ -201,7 +202,9 @@ std::optional<wire::Address> resolve(const char* node, const char* service, std:
   require((flags & FI_NUMERICHOST) == 0 || node == nullptr || Ip::parse(node), "the node is not numeric");
   std::vector<Ip> ips;
   if (node != nullptr) {
-    ips = os::resolve(node);
+    ips = (flags & FI_SOURCE) != 0 ? wireup::listening_ips(node) : os::resolve(node);
+    if (ips.front() == Ip{} && !Ip::parse(node))
+      return resolve(nullptr, service != nullptr ? service : "0", flags, format);
     std::stable_partition(ips.begin(), ips.end(), std::mem_fn(&Ip::is_v4));
   } else if ((flags & FI_SOURCE) != 0) {
     ips = {Ip::parse("0.0.0.0").value(), Ip{}};

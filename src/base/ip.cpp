@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
+
 namespace sennit {
 namespace {
 
@@ -21,6 +23,14 @@ Ip Ip::from(Bytes bytes) {
 }
 
 std::optional<Ip> Ip::parse(std::string_view text) {
+  if (const std::size_t percent = text.find('%'); percent != std::string_view::npos) {
+    std::optional<Ip> ip = parse(text.substr(0, percent));
+    const std::string interface(text.substr(percent + 1));
+    if (!ip || !ip->is_link_local()) return std::nullopt;
+    ip->scope = if_nametoindex(interface.c_str());
+    if (ip->scope == 0) ip->scope = static_cast<std::uint32_t>(parse_count(interface).value_or(0));
+    return ip->scope != 0 ? ip : std::nullopt;
+  }
   const std::string terminated(text);
   std::array<std::byte, 16> bytes{};
   if (inet_pton(AF_INET, terminated.c_str(), bytes.data()) == 1) return from(Bytes(bytes).first(4));

@@ -18,6 +18,7 @@ struct Ip {
 
   /// From 4 or 16 bytes in network order.
   static Ip from(Bytes bytes);
+  /// A link-local address may name its interface, as in "fe80::2%eth0".
   static std::optional<Ip> parse(std::string_view text);
   static Ip loopback4();
 

@@ -1,7 +1,6 @@
 #include "capi/names.hpp"
 
 #include "base/text.hpp"
-#include "os/socket.hpp"
 
 namespace sennit::native {
 namespace {
@@ -23,11 +22,11 @@ std::optional<HostAndPort> split(std::string_view text) {
 
 }  // namespace
 
-SocketAddress parse_listening_address(std::string_view text) {
+wireup::Chosen parse_listening_address(std::string_view text) {
   const auto parts = split(text);
   if (!parts)
     fail(Errc::invalid_argument, "cannot listen on '{}'. Give PORT or HOST:PORT, such as 7000.", text);
-  return {parts->host.empty() ? Ip{} : os::resolve(parts->host).front(), parts->port};
+  return {parts->host.empty() ? std::vector{Ip{}} : wireup::listening_ips(parts->host), parts->port};
 }
 
 wireup::Target parse_peer_address(std::string_view text) {

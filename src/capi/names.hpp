@@ -2,11 +2,12 @@
 #pragma once
 
 #include "wireup/dialer.hpp"
+#include "wireup/listeners.hpp"
 
 namespace sennit::native {
 
 /// "PORT", ":PORT" or "HOST:PORT".
-SocketAddress parse_listening_address(std::string_view text);
+wireup::Chosen parse_listening_address(std::string_view text);
 /// An endpoint's own address, or "HOST:PORT". It looks no name up.
 wireup::Target parse_peer_address(std::string_view text);
 

@@ -15,16 +15,25 @@ Error system_error(std::string_view action, int number);
 /// RLIMIT_NOFILE.
 std::uint64_t descriptor_limit() noexcept;
 
+/// Throws if RLIMIT_FSIZE forbids a file of that size. The kernel would end the process with SIGXFSZ.
+void require_file_size(std::string_view action, std::uint64_t size);
+
 /// Grows by one in the child of each fork. An object made under an earlier number is the parent's.
 std::uint32_t fork_generation() noexcept;
 
+/// The error for a program that has closed the library's descriptors.
+Error descriptors_were_closed();
+
 /// Owns a file descriptor. A forked child does not share it, so it cannot keep a dead parent's sockets open.
+/// Its number is never 0, 1 or 2, which a daemon may print to or replace after it has closed them.
 class Descriptor {
  public:
   Descriptor() = default;
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor(Descriptor&& other) noexcept
+      : number_(std::exchange(other.number_, -1)), serial_(other.serial_) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(number_, other.number_);
+    std::swap(serial_, other.serial_);
     return *this;
   }
   ~Descriptor() { reset(); }
@@ -46,6 +55,8 @@ class Descriptor {
 
   [[nodiscard]] int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
+  /// False if it is inherited, or if the program has closed it. The number may then be another file's.
+  [[nodiscard]] bool intact() const noexcept;
   void reset() noexcept;
 
  private:
@@ -56,6 +67,7 @@ class Descriptor {
   explicit Descriptor(int number);
 
   int number_ = -1;
+  std::uint32_t serial_ = 0;  ///< Tells it from a later owner of the same number.
 };
 
 }  // namespace sennit::os

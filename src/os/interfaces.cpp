@@ -3,13 +3,16 @@
 #include <ifaddrs.h>
 #include <linux/rtnetlink.h>
 #include <net/if.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <fstream>
 #include <memory>
 #include <set>
 
+#include "base/text.hpp"
 #include "os/socket.hpp"
 
 namespace sennit::os {
@@ -92,9 +95,60 @@ long speed_of(const std::string& name) {
   return std::max(speed, 1L);
 }
 
+struct Assignment {
+  Interface interface;
+  unsigned flags;
+};
+
+/// For sandboxes that forbid netlink, on which getifaddrs() relies.
+std::vector<Assignment> assignments_without_netlink() {
+  const auto probe = Descriptor::open("list the network interfaces",
+                                      [] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  std::vector<Assignment> assignments;
+  const auto add = [&](const std::string& name, const Ip& ip) {
+    ifreq request{};
+    name.copy(request.ifr_name, sizeof request.ifr_name - 1);
+    if (ioctl(probe.get(), SIOCGIFFLAGS, &request) == 0)
+      assignments.push_back({{name, ip}, static_cast<unsigned short>(request.ifr_flags)});
+  };
+  ifconf list{};
+  if (ioctl(probe.get(), SIOCGIFCONF, &list) != 0) throw_errno("list the network interfaces");
+  std::vector<ifreq> entries(static_cast<std::size_t>(list.ifc_len) / sizeof(ifreq));
+  list.ifc_req = entries.data();
+  if (ioctl(probe.get(), SIOCGIFCONF, &list) != 0) throw_errno("list the network interfaces");
+  entries.resize(std::min(entries.size(), static_cast<std::size_t>(list.ifc_len) / sizeof(ifreq)));
+  for (const ifreq& entry : entries) {
+    if (const auto address = from_sockaddr(&entry.ifr_addr, sizeof entry.ifr_addr))
+      add(entry.ifr_name, address->ip);
+  }
+  // Each line has 32 hexadecimal digits, four numbers and a name.
+  std::ifstream table("/proc/net/if_inet6");
+  for (std::string digits, unused, name; table >> digits >> unused >> unused >> unused >> unused >> name;) {
+    for (std::size_t at = 4; at < digits.size(); at += 5) digits.insert(at, ":");
+    auto ip = Ip::parse(digits);
+    if (ip && ip->is_link_local()) ip->scope = if_nametoindex(name.c_str());
+    if (ip) add(name, *ip);
+  }
+  return assignments;
+}
+
+std::vector<Assignment> list_assignments() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return assignments_without_netlink();
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::vector<Assignment> assignments;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr) continue;
+    if (const auto address = from_sockaddr(entry->ifa_addr, sizeof(sockaddr_storage)))
+      assignments.push_back({{entry->ifa_name, address->ip}, entry->ifa_flags});
+  }
+  return assignments;
+}
+
 /// Compared field by field; lower is better.
 struct Rank {
   bool loopback;
+  bool link_local;
   bool no_carrier;
   bool private_bridge;  ///< Each host has the same addresses on its container bridges.
   bool repeat;          ///< The interface has an earlier address of this family.
@@ -109,39 +163,60 @@ struct Rank {
 }  // namespace
 
 std::vector<Interface> list_interfaces() {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) throw_errno("list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
   const std::set<unsigned> routed = interfaces_with_default_route();
   const std::set<unsigned> used = interfaces_with_neighbours();
   std::set<std::pair<unsigned, bool>> seen;
   std::vector<Rank> ranks;
   std::vector<Interface> interfaces;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
-    const auto address = from_sockaddr(entry->ifa_addr, sizeof(sockaddr_storage));
-    if (!address || address->ip.is_link_local()) continue;
-    const std::string name = entry->ifa_name;
-    const unsigned index = if_nametoindex(entry->ifa_name);
-    const Rank rank{.loopback = address->ip.is_loopback(),
-                    .no_carrier = (entry->ifa_flags & (IFF_RUNNING | has_carrier)) == 0,
+  for (const auto& [interface, flags] : list_assignments()) {
+    if ((flags & IFF_UP) == 0) continue;
+    const auto& [name, ip] = interface;
+    const unsigned index = if_nametoindex(name.c_str());
+    const Rank rank{.loopback = ip.is_loopback(),
+                    .link_local = ip.is_link_local(),
+                    .no_carrier = (flags & (IFF_RUNNING | has_carrier)) == 0,
                     .private_bridge = !routed.contains(index) && is_bridge(name),
-                    .repeat = !seen.emplace(index, address->ip.is_v4()).second,
-                    .v6 = !address->ip.is_v4(),
+                    .repeat = !ip.is_link_local() && !seen.emplace(index, ip.is_v4()).second,
+                    .v6 = !ip.is_v4(),
                     .slowness = -speed_of(name),
                     .no_default_route = !routed.contains(index),
                     .no_neighbours = !used.contains(index)};
     const auto after = std::ranges::upper_bound(ranks, rank);
-    interfaces.insert(interfaces.begin() + (after - ranks.begin()), {name, address->ip});
+    interfaces.insert(interfaces.begin() + (after - ranks.begin()), interface);
     ranks.insert(after, rank);
   }
   // An address has room for only a few, and the way out of this host must be one of them.
   const auto way_out = std::ranges::find(ranks, false, &Rank::no_default_route) - ranks.begin();
   const std::ptrdiff_t last_place = !ranks.empty() && ranks.front().v6 ? 1 : 3;
-  if (way_out > last_place && way_out < std::ssize(ranks))
+  if (way_out > last_place && way_out < std::ssize(ranks) && !ranks[way_out].link_local)
     std::rotate(interfaces.begin() + last_place, interfaces.begin() + way_out,
                 interfaces.begin() + way_out + 1);
   return interfaces;
+}
+
+std::vector<Ip> with_scopes(const std::vector<Ip>& ips) {
+  std::vector<Ip> scoped;
+  for (const Ip& ip : ips) {
+    const std::size_t before = scoped.size();
+    if (ip.is_link_local() && ip.scope == 0) {
+      for (const Interface& interface : list_interfaces()) {
+        const Ip candidate{ip.octets, interface.ip.scope};
+        if (candidate.scope != 0 && std::ranges::count(scoped, candidate) == 0) scoped.push_back(candidate);
+      }
+    }
+    if (scoped.size() == before) scoped.push_back(ip);
+  }
+  return scoped;
+}
+
+bool names_this_host(const std::string& name, std::span<const Ip> ips) {
+  if (Ip::parse(name) || !std::ranges::all_of(ips, &Ip::is_loopback)) return false;
+  const auto first_label = [](std::string_view full) { return lowercase(full.substr(0, full.find('.'))); };
+  std::array<char, HOST_NAME_MAX + 1> own{};
+  gethostname(own.data(), own.size() - 1);
+  const std::string label = first_label(name);
+  return !label.starts_with("localhost") && !name.ends_with(".localhost") &&
+         (label == first_label(own.data()) || std::ranges::count(ips, Ip::parse("127.0.1.1")) > 0);
 }
 
 bool is_own_address(const Ip& ip) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,13 @@ struct Interface {
 /// One entry for each address of each interface that is up, ordered by how likely another host is to reach
 /// it.
 std::vector<Interface> list_interfaces();
+
+/// Repeats each link-local address that names no interface for each interface that it could be on.
+std::vector<Ip> with_scopes(const std::vector<Ip>& ips);
+
+/// Whether `name` is this host's own, although it resolves only to the loopback addresses `ips`. Debian maps
+/// a host's name to 127.0.1.1, while other hosts know it by a real address.
+bool names_this_host(const std::string& name, std::span<const Ip> ips);
 
 /// Whether packets for that address stay on this host.
 bool is_own_address(const Ip& ip);

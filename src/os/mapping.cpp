@@ -8,6 +8,7 @@
 namespace sennit::os {
 
 Descriptor create_shared_memory(const char* label, std::size_t size) {
+  require_file_size("create shared memory", size);
   Descriptor memory = Descriptor::open("create shared memory",
                                        [&] { return memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   if (ftruncate(memory.get(), static_cast<off_t>(size)) != 0) throw_errno("size shared memory");

@@ -41,7 +41,7 @@ void Poller::update(int descriptor, std::uint32_t before, std::uint32_t after, W
 }
 
 void Poller::remove(int descriptor, const Watcher* watcher) noexcept {
-  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
+  if (epoll_.intact()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
   for (epoll_event& event : fetched_) {
     if (event.data.ptr == watcher) event.data.ptr = nullptr;
   }
@@ -61,11 +61,14 @@ bool Poller::dispatch(int timeout_ms) {
 Signal::Signal()
     : event_(Descriptor::open("create an event", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {}
 
-void Signal::raise() const noexcept { eventfd_write(event_.get(), 1); }
+// A write or a read must not reach a file that has taken the number since.
+void Signal::raise() const noexcept {
+  if (event_.intact()) eventfd_write(event_.get(), 1);
+}
 
 void Signal::clear() const noexcept {
   eventfd_t count = 0;
-  eventfd_read(event_.get(), &count);
+  if (event_.intact()) eventfd_read(event_.get(), &count);
 }
 
 Timer::Timer()
@@ -79,7 +82,7 @@ void Timer::start(std::chrono::microseconds delay) const noexcept {
 
 bool Timer::take_expiry() const noexcept {
   eventfd_t count = 0;
-  return eventfd_read(timer_.get(), &count) == 0;
+  return timer_.intact() && eventfd_read(timer_.get(), &count) == 0;
 }
 
 void sleep_on(std::span<pollfd> descriptors, Time deadline) noexcept {

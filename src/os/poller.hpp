@@ -37,6 +37,8 @@ class Poller {
   /// Calls the watchers of ready descriptors, waiting up to `timeout_ms` for one. True if any was ready.
   bool dispatch(int timeout_ms = 0);
 
+  /// It reports nothing afterwards.
+  void close() noexcept { epoll_.reset(); }
   [[nodiscard]] int descriptor() const { return epoll_.get(); }
 
  private:
@@ -51,6 +53,7 @@ class Signal {
   Signal();
   void raise() const noexcept;
   void clear() const noexcept;
+  [[nodiscard]] bool intact() const noexcept { return event_.intact(); }
   [[nodiscard]] int descriptor() const { return event_.get(); }
 
  private:

@@ -52,10 +52,6 @@ Descriptor open_tcp_socket(int family) {
   return socket;
 }
 
-void set_option(int socket, int level, int name, int value) {
-  setsockopt(socket, level, name, &value, sizeof value);
-}
-
 template <typename Address>
 sockaddr* generic(Address& address) {
   return reinterpret_cast<sockaddr*>(&address);
@@ -231,15 +227,8 @@ pid_t remote_process(int socket) { return credentials_of(socket).pid; }
 
 bool is_own_user(int socket) { return credentials_of(socket).uid == geteuid(); }
 
-void tune_tcp(int socket, std::chrono::milliseconds timeout) {
-  // The kernel counts whole seconds, and gives up one interval after the last probe.
-  const int seconds = static_cast<int>(timeout.count() / 1000);
-  const int interval = std::max(1, seconds / 6);
-  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::max(1, seconds / interval - 2));
+void set_option(int socket, int level, int name, int value) {
+  setsockopt(socket, level, name, &value, sizeof value);
 }
 
 bool is_nearby(int socket) { return state_of(socket).tcpi_min_rtt <= nearby_us; }
@@ -247,13 +236,6 @@ bool is_nearby(int socket) { return state_of(socket).tcpi_min_rtt <= nearby_us; 
 void restore_pacing(int socket) {
   const std::string usual = congestion_control_of(open_socket(AF_INET).get());
   if (paces(usual)) set_congestion_control(socket, usual);
-}
-
-std::uint32_t segments_received(int socket) { return state_of(socket).tcpi_segs_in; }
-
-std::chrono::milliseconds silence(int socket) {
-  const tcp_info state = state_of(socket);
-  return std::chrono::milliseconds(std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv));
 }
 
 std::size_t unacknowledged(int socket) {

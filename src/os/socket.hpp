@@ -45,17 +45,13 @@ pid_t remote_process(int socket);
 /// Whether this user runs the process at the other end of a Unix socket.
 bool is_own_user(int socket);
 
-/// Sends small writes at once, and has the kernel probe an idle peer so that a cut is noticed in `timeout`.
-void tune_tcp(int socket, std::chrono::milliseconds timeout);
+/// For options that are only wishes: a failure is ignored.
+void set_option(int socket, int level, int name, int value);
 /// Whether the shortest round trip so far is that of a cluster.
 bool is_nearby(int socket);
 /// BBR spaces segments out with a timer, which within a cluster only delays them, so where it is the system's
 /// choice our TCP sockets start with Reno. This gives a connected socket BBR back.
 void restore_pacing(int socket);
-/// How many TCP segments have arrived, acknowledgements and probes included.
-std::uint32_t segments_received(int socket);
-/// How long ago the last data or acknowledgement came. The answers to our probes count.
-std::chrono::milliseconds silence(int socket);
 /// How many written bytes the other end's kernel has not acknowledged.
 std::size_t unacknowledged(int socket);
 /// Whether the other end has room for more, while segments are delayed or lost on the way.

@@ -77,6 +77,12 @@ Record& Directory::for_connection(const wireup::Connected& connected) {
   record->features = connected.details.features;
   const auto remote = os::remote_address(connected.connection.socket.get());
   record->same_host = !remote || remote->ip == os::local_address(connected.connection.socket.get()).ip;
+  // It is behind NAT, so here its own addresses lead to somebody else.
+  if (connected.connection.dialled && !record->same_host &&
+      std::ranges::count(record->ips, remote->ip.octets, &Ip::octets) == 0) {
+    record->ips = {remote->ip};
+    record->port = remote->port;
+  }
   engine::Engine::expect(record->peer);
   if (!keyed_targets_) return *record;
   for (auto& [serial, other] : records_) {

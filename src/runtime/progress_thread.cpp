@@ -33,7 +33,7 @@ void ProgressThread::stop() noexcept {
   thread_.join();
 }
 
-// An expiry costs the program's core tens of microseconds, so a program that keeps polling moves it ahead.
+// A timer that fires costs the program's core tens of microseconds, so it is pushed back before it can.
 void ProgressThread::set_timer() {
   const os::Time now = os::now();
   if (now + shortest_hold < expiry_) return;
@@ -65,17 +65,18 @@ void ProgressThread::run(int greeter, int worker) {
                                  {timer_.descriptor(), POLLIN},
                                  {watching ? worker : -1, POLLIN}}};
     os::sleep_on(ready, state_ == Served::busy ? now
-                        : watching             ? std::min(greet_at, wants_ticks.load() ? tick_at : os::never)
+                        : watching             ? std::min(greet_at, tick_at)
                                                : std::min({greet_at, tick_at, look_at}));
     now = os::now();
     try {
+      if (!signal_.intact()) return client_.on_descriptors_closed();
       if (ready[0].revents != 0 || now >= greet_at) greet_at = client_.greet(now);
       if (ready[1].revents != 0) {
         signal_.clear();
         state_ = Served::done;
         looked_at = now;
         polls_seen = polls_.load();
-        // An expiry that came while we watched was passed over, and a standing request sets no new timer.
+        // The timer is ignored while we watch, and poll_soon() starts it only for the first request.
         if (poll_is_wanted()) timer_.start(longest_hold);
       }
       const bool ticks = now >= tick_at;
@@ -97,7 +98,7 @@ void ProgressThread::run(int greeter, int worker) {
       if (stands_in) {
         serve(true);
       } else if (state_ == Served::done &&
-                 (flushes || (ticks && wants_ticks.load() && sleepers.load() > 0))) {
+                 (flushes || (ticks && now >= tick_due.load() && sleepers.load() > 0))) {
         serve(false);
       }
     } catch (const std::exception&) {

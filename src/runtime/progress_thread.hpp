@@ -23,6 +23,8 @@ class ProgressThread {
     /// Returns when to call it again at the latest.
     virtual os::Time greet(os::Time now) = 0;
     virtual void request_tick() = 0;
+    /// The program has closed our descriptors. The thread ends after this call.
+    virtual void on_descriptors_closed() = 0;
     /// Makes progress in the program's place. `spin` keeps polling for a moment after the last work.
     virtual Served serve(const os::Signal& signal, bool watch, bool spin) = 0;
 
@@ -59,8 +61,8 @@ class ProgressThread {
   [[nodiscard]] const os::Signal& signal() const { return signal_; }
 
   std::atomic<unsigned> sleepers{0};
-  std::atomic<unsigned> joining{0};      ///< Connections that wait for the worker.
-  std::atomic<bool> wants_ticks{false};  ///< A deadline is running.
+  std::atomic<unsigned> joining{0};           ///< Connections that wait for the worker.
+  std::atomic<os::Time> tick_due{os::never};  ///< A sleeping worker needs no tick before this.
 
  private:
   /// For a count that has one writer at a time.

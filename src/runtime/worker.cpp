@@ -135,8 +135,12 @@ bool Worker::on_tick(os::Time now) {
   const std::uint64_t before = engine_.arrivals();
   bool wants_ticks = tend_peers(now);
   if (dials_) wants_ticks |= dials_->expire(now);
-  for (std::size_t i = 0; i < active_count_; ++i) wants_ticks |= active_[i]->tick(now);
-  thread_.wants_ticks.store(wants_ticks, std::memory_order_relaxed);
+  os::Time due = os::never;
+  for (std::size_t i = 0; i < active_count_; ++i) {
+    wants_ticks |= active_[i]->tick(now);
+    due = std::min(due, active_[i]->next_tick());
+  }
+  thread_.tick_due.store(wants_ticks ? now : due, std::memory_order_relaxed);
   return engine_.arrivals() != before;
 }
 
@@ -166,7 +170,7 @@ bool Worker::arm(const os::Signal& signal) {
     // Whatever has room to leave must leave first, since no link would wake us for it.
     if (assist() || engine_.progress() || !arm_links()) return false;
     // Deadlines may have started since the last tick.
-    thread_.wants_ticks.store(true, std::memory_order_relaxed);
+    thread_.tick_due.store({}, std::memory_order_relaxed);
   }
   if (std::ranges::count(waiters_, &signal) == 0) waiters_.push_back(&signal);
   return true;
@@ -188,6 +192,17 @@ void Worker::disarm(const os::Signal& signal) {
 os::Time Worker::greet(os::Time now) { return connector_->run(now); }
 
 void Worker::request_tick() { chores_.fetch_or(Chore::tick); }
+
+void Worker::on_descriptors_closed() {
+  const Visit visit(*this);
+  const Error reason = os::descriptors_were_closed();
+  // A receive from any peer has nobody to fail with.
+  warn_once("descriptors", reason.what());
+  poller_.close();
+  for (auto& [serial, record] : directory_.all()) engine_.end(record.peer, reason);
+  dials_->fail_all(reason);
+  request_chore(Chore::read_inbox);
+}
 
 Worker::Served Worker::serve(const os::Signal& signal, bool watch, bool spin) {
   const BiasedLock::Visit visit(lock_);
@@ -213,6 +228,7 @@ Worker::Served Worker::serve(const os::Signal& signal, bool watch, bool spin) {
 void Worker::close() noexcept try {
   if (std::exchange(closed_, true)) return;
   try {
+    if (!thread_.signal().intact()) on_descriptors_closed();
     linger();
   } catch (const std::exception&) {
     // Without memory to wait with, all that is left is to let go.

@@ -26,7 +26,7 @@ class Assistant {
 struct WorkerOptions {
   Settings settings;
   /// Where to listen for peers that have the user's key. Without it, only the holders of the address get in.
-  std::optional<SocketAddress> chosen;
+  std::optional<wireup::Chosen> chosen;
   bool shared = false;     ///< The program may call from several threads at once.
   bool automatic = false;  ///< Peers are served promptly while the program does not call.
   bool devices = true;     ///< Buffers and regions may be device memory.
@@ -190,6 +190,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   void cancel_poll_soon() override { thread_.cancel_poll_soon(); }
   os::Time greet(os::Time now) override;
   void request_tick() override;
+  void on_descriptors_closed() override;
   Served serve(const os::Signal& signal, bool watch, bool spin) override;
 
   // worker_peers.cpp

@@ -13,6 +13,7 @@ using State = engine::Peer::State;
 
 /// How long receives outlast a peer that closed in good order.
 constexpr auto goodbye_grace = 400ms;
+constexpr std::size_t most_held_statistics = 256;
 
 std::string device_text(const engine::Statistics& counts) {
   std::vector<std::string> parts;
@@ -35,6 +36,7 @@ void Worker::release(const engine::Peer& peer) { directory_.release(Record::of(p
 
 void Worker::connect(Dial& dial, wireup::Target target, std::optional<os::Time> deadline) {
   if (closed_) fail(Errc::canceled, "this endpoint was closed");
+  if (!thread_.signal().intact()) throw os::descriptors_were_closed();
   dials_->start(dial, std::move(target), deadline);
   if (!dials_->unsettled()) return;
   request_chore(Chore::read_inbox);
@@ -58,6 +60,7 @@ std::string Worker::name_of(const engine::Peer& peer) {
 }
 
 void Worker::dial(engine::Peer& peer) {
+  if (!thread_.signal().intact()) throw os::descriptors_were_closed();
   const Record& record = Record::of(peer);
   if (record.identity == connector_->identity()) {
     post(wireup::Connected{*record.identity});
@@ -273,6 +276,9 @@ void Worker::note_statistics(const Record& record) {
       counts.bytes_sent + counts.bytes_received, counts.messages_sent, counts.bytes_sent,
       counts.messages_received, counts.bytes_received, counts.direct_bytes, device_text(counts),
       record.reason));
+  // A server whose clients come and go cannot keep every line until it closes.
+  if (statistics_.size() < most_held_statistics) return;
+  for (const std::string& line : std::exchange(statistics_, {})) print_line(line);
 }
 
 }  // namespace sennit::runtime

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "os/interfaces.hpp"
+#include "os/path_watch.hpp"
 #include "os/process.hpp"
 #include "os/socket.hpp"
 #include "wireup/key_file.hpp"
@@ -69,21 +70,6 @@ Setback setback_of(int number, const Itinerary::Place& place) {
     default:
       return Setback::hopeless;
   }
-}
-
-/// A link-local address that came with no interface is tried on each interface that has such an address.
-std::vector<Ip> with_scopes(const std::vector<Ip>& ips) {
-  std::vector<Ip> scoped;
-  for (const Ip& ip : ips) {
-    const std::size_t before = scoped.size();
-    if (ip.is_link_local() && ip.scope == 0) {
-      for (const os::Interface& interface : os::list_interfaces()) {
-        if (interface.ip.scope != 0) scoped.push_back({ip.octets, interface.ip.scope});
-      }
-    }
-    if (scoped.size() == before) scoped.push_back(ip);
-  }
-  return scoped;
 }
 
 }  // namespace
@@ -338,7 +324,7 @@ void Connector::look_up(Dial& dial, os::Time now) {
   const auto pause =
       std::clamp<std::chrono::nanoseconds>((now - dial.start) / 4, first_lookup_pause, longest_lookup_pause);
   if (now >= dial.lookup_at && dial.target.host.empty()) {
-    dial.itinerary.set_addresses(with_scopes(address.ips), address.port);
+    dial.itinerary.set_addresses(os::with_scopes(address.ips), address.port);
     dial.lookup_at = os::never;
   } else if (now >= dial.lookup_at) {
     dial.lookup = resolver_.look_up(dial.target.host);
@@ -349,7 +335,7 @@ void Connector::look_up(Dial& dial, os::Time now) {
   if (answer->failure) {
     dial.lookup_failure = answer->failure->what();
   } else {
-    dial.itinerary.set_addresses(with_scopes(answer->ips), address.port);
+    dial.itinerary.set_addresses(os::with_scopes(answer->ips), address.port);
   }
   dial.lookup.reset();
   dial.lookup_at = now + pause;
@@ -509,11 +495,9 @@ void Connector::conclude(Attempt& attempt) {
     return attempt.give_up(Setback::passing, {Errc::unreachable, "it still has an earlier connection"});
   }
   const wire::Details& details = greeting.peer_details();
-  if (!attempt.local) {
-    // Each end's probes are the other's sign of life, so both use the shorter time.
-    os::tune_tcp(attempt.socket.get(),
-                 std::min(settings_.peer_timeout, std::chrono::milliseconds(details.peer_timeout_ms)));
-  }
+  const auto peer_timeout =
+      std::min(settings_.peer_timeout, std::chrono::milliseconds(details.peer_timeout_ms));
+  if (!attempt.local) os::tune_tcp(attempt.socket.get(), peer_timeout);
   connected_.insert(greeting.peer());
   const bool dialled = attempt.dial != nullptr;
   if (dialled) attempt.dial->itinerary.withdraw(*attempt.place);
@@ -523,7 +507,8 @@ void Connector::conclude(Attempt& attempt) {
                      .local = attempt.local,
                      .leader = greeting.leader(),
                      .dialled = dialled,
-                     .peer_offer = details.offer}});
+                     .peer_offer = details.offer,
+                     .peer_timeout = peer_timeout}});
 }
 
 }  // namespace sennit::wireup

@@ -18,8 +18,8 @@ namespace sennit::wireup {
 class Connector final : public Dialer {
  public:
   struct Plan {
-    std::optional<SocketAddress> chosen;  ///< Set for an endpoint that is reached with the user's key.
-    wire::Details details;  ///< The connector adds the port, the IP addresses and the peer timeout.
+    std::optional<Chosen> chosen;  ///< Set for an endpoint that is reached with the user's key.
+    wire::Details details;         ///< The connector adds the port, the IP addresses and the peer timeout.
   };
 
   Connector(const Settings& settings, Plan plan, std::function<void(ConnectorEvent)> report);

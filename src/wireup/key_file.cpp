@@ -45,6 +45,7 @@ void create(const std::string& path) {
   sodium_bin2hex(hex.data(), hex.size(), reinterpret_cast<const unsigned char*>(key.data()), key.size());
   const std::string text = fmt::format("{} {} {}\n", label, version, hex.data());
 
+  os::require_file_size("create the key file", text.size());
   std::string draft = path + ".XXXXXX";
   const auto file = os::Descriptor::try_open([&] { return mkostemp(draft.data(), O_CLOEXEC); });
   if (!file) cannot("create", path, errno);

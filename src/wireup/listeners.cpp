@@ -29,7 +29,7 @@ bool selects(const std::string& pattern, const os::Interface& interface) {
   const std::size_t slash = pattern.find('/');
   const auto network = Ip::parse(std::string_view(pattern).substr(0, slash));
   if (!network) return fnmatch(pattern.c_str(), interface.name.c_str(), 0) == 0;
-  if (slash == std::string::npos) return interface.ip == *network;
+  if (slash == std::string::npos) return interface.ip.octets == network->octets;
   const auto bits = parse_count(std::string_view(pattern).substr(slash + 1));
   if (!bits || *bits > 8 * network->bytes().size()) {
     fail(Errc::invalid_argument, "FI_SENNIT_INTERFACES names '{}', which is no network. Write it like {}/{}.",
@@ -38,7 +38,12 @@ bool selects(const std::string& pattern, const os::Interface& interface) {
   return interface.ip.in_network(*network, *bits);
 }
 
+bool is_routable(const os::Interface& interface) {
+  return !interface.ip.is_loopback() && !interface.ip.is_link_local();
+}
+
 /// What FI_SENNIT_INTERFACES selects, in its order. A leading ^ makes it the list of those to leave out.
+/// Link-local addresses count only where there is no other.
 std::vector<os::Interface> select_interfaces(std::vector<std::string> patterns) {
   const std::vector<os::Interface> all = os::list_interfaces();
   const std::string written = join(patterns, ",");
@@ -49,13 +54,18 @@ std::vector<os::Interface> select_interfaces(std::vector<std::string> patterns) 
   std::vector<os::Interface> selected;
   if (excludes) {
     std::ranges::copy_if(all, std::back_inserter(selected), [&](const os::Interface& interface) {
-      return (selected.empty() || !interface.ip.is_loopback()) &&
+      return (selected.empty() || selected.back().ip.is_link_local() || !interface.ip.is_loopback()) &&
+             (!interface.ip.is_link_local() || std::ranges::none_of(selected, is_routable)) &&
              std::ranges::none_of(patterns, [&](const auto& pattern) { return selects(pattern, interface); });
     });
   } else {
     for (const std::string& pattern : patterns) {
-      std::ranges::copy_if(all, std::back_inserter(selected),
-                           [&](const os::Interface& interface) { return selects(pattern, interface); });
+      const auto first = std::ssize(selected);
+      std::ranges::copy_if(all, std::back_inserter(selected), [&](const os::Interface& interface) {
+        return selects(pattern, interface) &&
+               (!interface.ip.is_link_local() ||
+                std::none_of(selected.begin() + first, selected.end(), is_routable));
+      });
     }
   }
   if (!selected.empty() || patterns.empty()) return selected;
@@ -63,6 +73,7 @@ std::vector<os::Interface> select_interfaces(std::vector<std::string> patterns) 
   std::vector<std::string> names;
   std::vector<std::string> present;
   for (const os::Interface& interface : all) {
+    if (interface.ip.is_link_local() && std::ranges::count(names, interface.name) > 0) continue;
     names.push_back(interface.name);
     present.push_back(fmt::format("{} ({})", interface.name, interface.ip.text()));
   }
@@ -97,30 +108,43 @@ std::vector<std::string> local_names(const Settings& settings, const wire::Ident
   return names;
 }
 
+std::vector<Ip> listening_ips(const std::string& host) {
+  std::vector<Ip> ips = os::resolve(host);
+  return os::names_this_host(host, ips) ? std::vector{Ip{}} : ips;
+}
+
 std::vector<Ip> advertised_ips(const Settings& settings) {
   std::vector<Ip> ips;
   const auto add = [&](const Ip& ip) {
     if (std::ranges::count(ips, ip) == 0) ips.push_back(ip);
   };
-  try {
-    for (const std::string& name : settings.advertise) std::ranges::for_each(os::resolve(name), add);
-  } catch (const Error& error) {
-    fail(error.code(), "FI_SENNIT_ADVERTISE: {}", error.what());
+  const auto add_interfaces = [&] {
+    for (const os::Interface& interface : select_interfaces(settings.interfaces)) add(interface.ip);
+  };
+  if (settings.advertise.empty()) add_interfaces();
+  for (const std::string& name : settings.advertise) {
+    std::vector<Ip> named;
+    try {
+      named = os::resolve(name);
+    } catch (const Error& error) {
+      fail(error.code(), "FI_SENNIT_ADVERTISE: {}", error.what());
+    }
+    if (os::names_this_host(name, named)) {
+      add_interfaces();
+    } else {
+      std::ranges::for_each(named, add);
+    }
   }
-  if (!ips.empty()) return ips;
-  for (const os::Interface& interface : select_interfaces(settings.interfaces)) add(interface.ip);
   return ips;
 }
 
 Listeners::Listeners(const Settings& settings, const wire::Identity& identity,
-                     const std::optional<SocketAddress>& chosen) {
+                     const std::optional<Chosen>& chosen) {
   if (chosen || settings.allows("tcp") || settings.allows("ofi")) {
-    const SocketAddress address = chosen.value_or(SocketAddress{});
-    ips_ = address.ip.is_any() || !settings.advertise.empty() ? advertised_ips(settings)
-                                                              : std::vector{address.ip};
-    if (address.ip.is_any() && address.ip.is_v4())
-      std::erase_if(ips_, [](const Ip& ip) { return !ip.is_v4(); });
-    listen_tcp(settings, address);
+    ips_ = listen_tcp(settings, chosen.value_or(Chosen{}));
+    const Ip first = ips_.front();
+    if (first.is_any() || !settings.advertise.empty()) ips_ = advertised_ips(settings);
+    if (first.is_any() && first.is_v4()) std::erase_if(ips_, [](const Ip& ip) { return !ip.is_v4(); });
   }
   for (const std::string& name : local_names(settings, identity)) {
     const bool is_file = name.starts_with('/');
@@ -145,17 +169,39 @@ Listeners::~Listeners() {
   if (!path_.empty()) unlink(path_.c_str());
 }
 
-void Listeners::listen_tcp(const Settings& settings, const SocketAddress& address) {
-  const PortRange range = address.port != 0 ? PortRange{address.port, address.port} : settings.port_range;
-  for (unsigned port = range.first; port <= range.last; ++port) {
-    if (os::Descriptor socket = os::listen_tcp({address.ip, static_cast<std::uint16_t>(port)})) {
-      port_ = os::local_address(socket.get()).port;
-      return sockets_.push_back({std::move(socket), false});
+/// Binds one port at each of the addresses that this host has. Returns 0 or an errno.
+int Listeners::bind_all(std::span<const Ip> ips, std::uint16_t port, std::vector<Ip>& bound) {
+  sockets_.clear();
+  bound.clear();
+  port_ = port;
+  int number = EADDRNOTAVAIL;
+  for (const Ip& ip : ips) {
+    os::Descriptor socket = os::listen_tcp({ip, port_});
+    if (!socket) {
+      number = errno;
+      if (number == EADDRNOTAVAIL || number == EAFNOSUPPORT) continue;
+      return number;
     }
-    if (errno != EADDRINUSE) break;
+    port_ = os::local_address(socket.get()).port;
+    sockets_.push_back({std::move(socket), false});
+    bound.push_back(ip);
   }
-  const int number = errno;
-  throw os::system_error(fmt::format("listen on {}{}", SocketAddress{address.ip, range.first}.text(),
+  return bound.empty() ? number : 0;
+}
+
+/// Returns the addresses that were bound.
+std::vector<Ip> Listeners::listen_tcp(const Settings& settings, const Chosen& chosen) {
+  // The port that the kernel picks for one address may be taken at the next.
+  constexpr unsigned kernel_picks = 16;
+  const PortRange range = chosen.port != 0 ? PortRange{chosen.port, chosen.port} : settings.port_range;
+  const unsigned tries = range.first == 0 ? kernel_picks : range.last - range.first + 1U;
+  const std::vector<Ip> ips = os::with_scopes(chosen.ips);
+  std::vector<Ip> bound;
+  int number = EADDRINUSE;
+  for (unsigned i = 0; i < tries && number == EADDRINUSE; ++i)
+    number = bind_all(ips, static_cast<std::uint16_t>(range.first == 0 ? 0 : range.first + i), bound);
+  if (number == 0) return bound;
+  throw os::system_error(fmt::format("listen on {}{}", SocketAddress{ips.front(), range.first}.text(),
                                      range.last > range.first ? fmt::format("-{}", range.last) : ""),
                          number);
 }

@@ -17,11 +17,19 @@ std::vector<std::string> local_names(const Settings& settings, const wire::Ident
 /// The IP addresses to advertise, best first. Throws if the settings select none.
 std::vector<Ip> advertised_ips(const Settings& settings);
 
+/// Where a program asks to listen.
+struct Chosen {
+  std::vector<Ip> ips{Ip{}};  ///< Each that this host has is bound. The default stands for all.
+  std::uint16_t port = 0;     ///< 0 leaves it to FI_SENNIT_PORT_RANGE.
+};
+
+/// The addresses on which to listen so as to be reached under that host name or IP address. Throws if there
+/// is none.
+std::vector<Ip> listening_ips(const std::string& host);
+
 class Listeners {
  public:
-  /// `chosen` is where the program asked to listen; its IP address or its port may be left open.
-  Listeners(const Settings& settings, const wire::Identity& identity,
-            const std::optional<SocketAddress>& chosen);
+  Listeners(const Settings& settings, const wire::Identity& identity, const std::optional<Chosen>& chosen);
   Listeners(const Listeners&) = delete;
   Listeners& operator=(const Listeners&) = delete;
   ~Listeners();
@@ -37,7 +45,8 @@ class Listeners {
   [[nodiscard]] const std::vector<Ip>& ips() const { return ips_; }
 
  private:
-  void listen_tcp(const Settings& settings, const SocketAddress& address);
+  std::vector<Ip> listen_tcp(const Settings& settings, const Chosen& chosen);
+  int bind_all(std::span<const Ip> ips, std::uint16_t port, std::vector<Ip>& bound);
 
   std::vector<Socket> sockets_;
   std::uint16_t port_ = 0;

@@ -1,5 +1,4 @@
 // Strangers, exhausted limits, and what the log says of bad requests.
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/resource.h>
 
@@ -35,24 +34,6 @@ os::Descriptor knock(const wire::Address& address, bool local, std::string_view 
   if (!socket || !becomes(socket, POLLOUT)) check(-errno, "connecting");
   os::send_bytes(socket.get(), std::as_bytes(std::span(bytes)));
   return socket;
-}
-
-void limit(int resource, rlim_t most) {
-  rlimit limits{};
-  getrlimit(resource, &limits);
-  limits.rlim_cur = std::min(most, limits.rlim_max);
-  ASSERT_EQ(setrlimit(resource, &limits), 0);
-}
-
-/// Opens files until it has that many or can open no more.
-std::vector<os::Descriptor> take_descriptors(std::size_t most) {
-  std::vector<os::Descriptor> taken;
-  while (taken.size() < most) {
-    os::Descriptor file = os::Descriptor::try_open([] { return open("/", O_PATH | O_CLOEXEC); });
-    if (!file) break;
-    taken.push_back(std::move(file));
-  }
-  return taken;
 }
 
 void try_a_wrong_secret(const Options& options) {

@@ -165,10 +165,6 @@ void dial_across(const Host& first, const Host& second, const std::string& expec
   duet(role(first, true), role(second, false), "uses tcp: reached at " + expected);
 }
 
-Scene two_hosts(const char* name, const std::function<void(const Host&, const Host&)>& body) {
-  return {name, [=] { body(Host(), Host()); }};
-}
-
 void behind_nat(bool keyed) {
   const Host client;
   const Host router;

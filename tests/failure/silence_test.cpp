@@ -4,6 +4,9 @@
 namespace sennit::test {
 namespace {
 
+/// How long after its timeout a cut shows at the latest.
+constexpr auto probing = 3s;
+
 /// `send_after` the cut, if at all, bytes are sent into it.
 Scene cut(const char* link, std::chrono::seconds timeout, std::optional<Clock::duration> send_after) {
   return {fmt::format("a cut under {} with a timeout of {} s", link, timeout.count()), [=] {
@@ -24,20 +27,119 @@ Scene cut(const char* link, std::chrono::seconds timeout, std::optional<Clock::d
             other.hear();
             EXPECT_HAS(printed(), fmt::format("uses {}", link));
             node.receive(peer, {}, {.id = 1, .tag = never_sent});
+            const auto start = Clock::now();
             here.cut("net");
             there.cut("net");
-            const auto start = Clock::now();
             if (send_after) {
               idle(node, *send_after);
               node.write(peer, bytes, 0, key, {.id = 2});
               expect_lost(await(node, 2));
             }
             expect_lost(await(node, 1), "FI_SENNIT_PEER_TIMEOUT");
-            EXPECT_LT(Clock::now() - start, timeout + slack);
+            EXPECT_GT(Clock::now() - start, timeout);
+            EXPECT_LT(Clock::now() - start, timeout + probing + slack);
           }};
 }
 
-enum class Mishap { kill, cut, stop };
+enum class Traffic { none, one_way, both_ways };
+
+/// The cut ends after the last retransmission that the kernel would make by itself within the timeout.
+void survive_a_short_cut(const char* link, Traffic traffic) {
+  const Host here;
+  const Host there;
+  here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
+  const Options options = use_link(link);
+  set("PEER_TIMEOUT", "10s");
+  const auto role = [&](const Pipe& pipe, bool sends, const Step& cut,
+                        const std::function<void(Node&)>& wait) {
+    Node node(options);
+    const fi_addr_t peer = meet(node, pipe);
+    exchange(node, peer);
+    cut();
+    if (sends) node.send(peer, "into the cut", {.id = 1, .tag = never_sent});
+    wait(node);
+    exchange(node, peer);
+    pipe.say();
+    pipe.hear();
+  };
+  Actor other([&](const Pipe& parent) {
+    there.enter();
+    role(
+        parent, traffic == Traffic::both_ways,
+        [&] {
+          parent.say();
+          parent.hear();
+        },
+        [](Node& node) { idle(node, 14s); });
+  });
+  here.enter();
+  Clock::time_point start;
+  role(
+      other, traffic != Traffic::none,
+      [&] {
+        other.hear();
+        start = Clock::now();
+        for (const Host* host : {&here, &there}) host->cut("net");
+        other.say();
+      },
+      [&](Node& node) {
+        idle(node, start + 8s - Clock::now());
+        for (const Host* host : {&here, &there}) host->mend();
+        // A loaded machine has made it a long cut.
+        if (Clock::now() - start >= 10s) _exit(0);
+        idle(node, 6s);
+      });
+  EXPECT_TRUE(other.succeeded());
+}
+
+void drop_large_packets(const Host& here, const Host& there) {
+  here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
+  set("PEER_TIMEOUT", "4s");
+  const Actor other([&](const Pipe& parent) {
+    there.enter();
+    stay(defaults(), parent);
+  });
+  here.enter();
+  Node node(defaults());
+  const fi_addr_t peer = meet(node, other);
+  exchange(node, peer);
+  other.hear();
+  there.run(
+      "nft 'add table inet hop; add chain inet hop in { type filter hook input priority 0; }; "
+      "add rule inet hop in meta length > 1000 drop'");
+  const auto start = Clock::now();
+  const std::string bytes = pattern(large);
+  node.write(peer, bytes, 0, key, {.id = 1});
+  expect_lost(await(node, 1), "MTU");
+  EXPECT_LT(Clock::now() - start, 4s + probing + slack);
+}
+
+/// The peer's window is closed, so only its host's probes are a sign of life.
+void cut_off_a_stopped_peer(const Host& here, const Host& there) {
+  here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
+  set("PEER_TIMEOUT", "3s");
+  const Actor other([&](const Pipe& parent) {
+    there.enter();
+    stay(defaults(), parent);
+  });
+  here.enter();
+  Node node(defaults());
+  const fi_addr_t peer = meet(node, other);
+  exchange(node, peer);
+  other.hear();
+  other.stop();
+  const std::string bytes = pattern(1 << 20);
+  for (int i = 0; i < 24; ++i) node.write(peer, bytes, 0, key, {.id = 2});
+  node.receive(peer, {}, {.id = 1, .tag = never_sent});
+  idle(node, 15s);
+  EXPECT_EQ(printed().find("lost peer"), std::string::npos);
+  for (const Host* host : {&here, &there}) host->cut("net");
+  const auto start = Clock::now();
+  expect_lost(await(node, 1), "FI_SENNIT_PEER_TIMEOUT");
+  EXPECT_LT(Clock::now() - start, 3s + probing + slack);
+}
+
+enum class Mishap { kill, cut, stop, idleness };
 
 /// The network caps each flow, so bulk data is on several streams, in both directions, when it happens.
 void strike_the_streams(Mishap mishap) {
@@ -70,6 +172,21 @@ void strike_the_streams(Mishap mishap) {
   }
   write(1);
 
+  if (mishap == Mishap::idleness) {
+    idle(node, 5s);
+    // Every stream has carried a heartbeat within the last four seconds.
+    shell(
+        "! ss -Htni state established | grep -E "
+        "'lastsnd:([4-9]|[0-9]{2,})[0-9]{3} lastrcv:([4-9]|[0-9]{2,})[0-9]{3}'");
+    node.read(peer, room, 0, key, {.id = 2});
+    EXPECT_EQ(await(node, 2).err, 0);
+    EXPECT_TRUE(room == bytes);
+    write(2);
+    node.read(peer, room, 0, key, {.id = 2});
+    EXPECT_EQ(await(node, 2).err, 0);
+    EXPECT_TRUE(room == bytes);
+    return;
+  }
   constexpr unsigned count = 6;
   for (unsigned i = 0; i < count / 2; ++i) {
     node.write(peer, bytes, 0, key, {.id = 2});
@@ -93,7 +210,7 @@ void strike_the_streams(Mishap mishap) {
   const auto start = Clock::now();
   expect_lost(await(node, 3));
   for (unsigned i = 0; i < count; ++i) await(node, 2);
-  EXPECT_LT(Clock::now() - start, (mishap == Mishap::kill ? 1s : 3s) + slack);
+  EXPECT_LT(Clock::now() - start, (mishap == Mishap::kill ? 1s : 3s + probing) + slack);
 }
 
 /// Both ends have more to send than any buffer holds when one stops, or just makes no call, for long.
@@ -174,11 +291,24 @@ TEST(Silence, OfTheNetworkIsDeathAndOfAStoppedOrBusyPeerIsNot) {
     scenes.push_back({"busy " + scene.name, scene.body});
   for (const char* link : {"tcp", "ofi"})
     scenes.insert(scenes.end(), {cut(link, 3s, std::nullopt), cut(link, 4s, 0s), cut(link, 7s, 4500ms)});
-  for (const Mishap mishap : {Mishap::kill, Mishap::cut, Mishap::stop})
+  for (const Mishap mishap : {Mishap::kill, Mishap::cut, Mishap::stop, Mishap::idleness})
     scenes.push_back(
         {fmt::format("streams, mishap {}", static_cast<int>(mishap)), [=] { strike_the_streams(mishap); }});
   scenes.push_back({"stopped before first contact", stop_before_first_contact});
   scenes.push_back({"closing before first contact", close_before_first_contact});
+  together(scenes);
+}
+
+TEST(Silence, EndsAPathOnlyAfterTheWholeTimeout) {
+  SKIP_IF_SANITIZED("it mostly waits");
+  std::vector<Scene> scenes{two_hosts("large packets are dropped", drop_large_packets),
+                            two_hosts("a stopped peer is cut off", cut_off_a_stopped_peer)};
+  for (const char* link : {"tcp", "ofi"}) {
+    for (const Traffic traffic : {Traffic::none, Traffic::one_way, Traffic::both_ways}) {
+      scenes.push_back({fmt::format("a short cut under {}, traffic {}", link, static_cast<int>(traffic)),
+                        [=] { survive_a_short_cut(link, traffic); }});
+    }
+  }
   together(scenes);
 }
 

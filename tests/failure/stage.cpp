@@ -13,8 +13,6 @@
 #include <list>
 #include <thread>
 
-#include "os/descriptor.hpp"
-
 namespace sennit::test {
 namespace {
 
@@ -155,6 +153,29 @@ void Host::cut(const std::string& name) const {
                   "add rule inet cut in iifname {} drop'",
                   name));
 }
+
+Scene two_hosts(const char* name, const std::function<void(const Host&, const Host&)>& body) {
+  return {name, [=] { body(Host(), Host()); }};
+}
+
+void limit(int resource, rlim_t most) {
+  rlimit limits{};
+  getrlimit(resource, &limits);
+  limits.rlim_cur = std::min(most, limits.rlim_max);
+  ASSERT_EQ(setrlimit(resource, &limits), 0);
+}
+
+std::vector<os::Descriptor> take_descriptors(std::size_t most) {
+  std::vector<os::Descriptor> taken;
+  while (taken.size() < most) {
+    os::Descriptor file = os::Descriptor::try_open([] { return open("/", O_PATH | O_CLOEXEC); });
+    if (!file) break;
+    taken.push_back(std::move(file));
+  }
+  return taken;
+}
+
+void Host::mend() const { run("nft delete table inet cut"); }
 
 void exchange(Node& node, fi_addr_t peer) {
   constexpr std::uintptr_t sent = 1000;

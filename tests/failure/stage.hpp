@@ -2,10 +2,12 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 
 #include <chrono>
 
 #include "frontends/libfabric/fixture.hpp"
+#include "os/descriptor.hpp"
 
 #define SKIP_IF_SANITIZED(reason) \
   if (sennit::test::sanitized) GTEST_SKIP() << (reason)
@@ -71,10 +73,18 @@ class Host {
              const std::string& other_address) const;
   /// Drops, with no answer, every packet that arrives by that cable.
   void cut(const std::string& name) const;
+  void mend() const;
 
  private:
   Actor holder_;
 };
+
+Scene two_hosts(const char* name, const std::function<void(const Host&, const Host&)>& body);
+
+/// Lowers a soft limit of this process.
+void limit(int resource, rlim_t most);
+/// Opens files until it has that many or can open no more.
+std::vector<os::Descriptor> take_descriptors(std::size_t most);
 
 /// Both ends call it: each sends the other messages of every kind and checks what it gets.
 void exchange(Node& node, fi_addr_t peer);

@@ -24,6 +24,8 @@ struct Connection {
   bool dialled = false;               ///< This end made it.
   std::vector<std::byte> peer_offer;  ///< What the ofi link at the other end returned from offer().
   std::string remarks;                ///< Why better links were passed over; part of Traits::reason.
+  /// The shorter of the two ends' settings, since each end's probes are the other's sign of life.
+  std::chrono::milliseconds peer_timeout = Settings().peer_timeout;
 };
 
 /// What a link may ask of the endpoint that it serves.
@@ -37,7 +39,7 @@ class Host {
 
   /// Has the link polled within a millisecond, even if the program never calls again.
   virtual void poll_soon() = 0;
-  /// The reason for one poll_soon() since the link's last poll has gone.
+  /// Takes back one poll_soon() made since the last poll, because the held bytes have left after all.
   virtual void cancel_poll_soon() {}
 
   // Each connection given to adopt() ends in one of these three, during that call or a later poll.
@@ -81,6 +83,8 @@ class Link {
 
   /// For deadlines. Called about every 100 ms while it returns true, and after each adopt() or wake-up.
   virtual bool tick(os::Time now);
+  /// After tick() has returned false: when to call it again even if nothing wakes the endpoint.
+  [[nodiscard]] virtual os::Time next_tick() const { return os::never; }
 };
 
 }  // namespace sennit::transport

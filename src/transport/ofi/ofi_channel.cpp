@@ -463,9 +463,9 @@ void OfiChannel::tick(os::Time now) {
   now_ = now;
   if (state_ == State::open) {
     bulk_.tick(now);
-    // The kernel does not probe while a query is in flight. It probes once a second at most.
-    const auto timeout = std::max(common_.host.settings().peer_timeout, 2000ms);
-    if (query_sent_ && os::silence(connection_.socket.get()) + 2 * grace >= timeout) lose_socket(cut_reason);
+    // The kernel does not probe while a query is in flight.
+    if ((query_sent_ || path_.state().queued) && path_.is_dead(connection_.socket.get(), now))
+      lose_socket(path_.failure().what());
     watch_packets(now);
   } else if (state_ == State::ending && flow_->arrived() != last_arrived_) {
     deadline_ = std::max(deadline_, now + grace);

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "os/path_watch.hpp"
 #include "transport/contract/link.hpp"
 #include "transport/ofi/bulk.hpp"
 
@@ -128,6 +129,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   os::Time stalled_since_ = os::never;
   int stalled_answers_ = 0;
   bool query_sent_ = false;
+  os::PathWatch path_{connection_.peer_timeout};
   bool status_due_ = false;
 };
 

@@ -202,7 +202,7 @@ int ShmChannel::collect_descriptor(std::uint32_t number) {
   const std::uint32_t index = number - first_borrowed_;
   if (index >= borrowed_.size() || !borrowed_[index]) return -1;
   const os::Descriptor descriptor = std::move(borrowed_[index]);
-  return fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0);
+  return fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 3);
 }
 
 void ShmChannel::close() {

@@ -11,22 +11,23 @@ namespace {
 /// The receiver reads one lane at a time, so the others' turns must fit in their receive buffers.
 constexpr std::size_t turn_size = 128 * KiB;
 
-void tune(int socket, const Host& host) {
-  os::tune_tcp(socket, host.settings().peer_timeout);
-  choose_pacing(socket, host.settings());
-}
-
 }  // namespace
 
 void choose_pacing(int socket, const Settings& settings) {
   if (settings.tcp_pacing || !os::is_nearby(socket)) os::restore_pacing(socket);
 }
 
-Lanes::Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count)
-    : host_(host), watcher_(watcher) {
+Lanes::Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count,
+             std::chrono::milliseconds peer_timeout)
+    : host_(host), peer_timeout_(peer_timeout), watcher_(watcher) {
   for (std::size_t lane = 0; lane < count; ++lane) {
     lanes_.push_back(std::make_unique<Lane>(*this, wire::token_of_stream(token, lane)));
   }
+}
+
+void Lanes::tune(int socket) const {
+  os::tune_tcp(socket, peer_timeout_);
+  choose_pacing(socket, host_.settings());
 }
 
 void Lanes::dial(const SocketAddress& address) {
@@ -42,7 +43,7 @@ bool Lanes::accept(const wire::StreamToken& token, os::Descriptor& socket) {
     if (lane->connected || !wire::same_token(lane->token, token)) continue;
     lane->socket = std::move(socket);
     lane->connected = true;
-    tune(lane->socket.get(), host_);
+    tune(lane->socket.get());
     return true;
   }
   return false;
@@ -75,7 +76,7 @@ void Lanes::Lane::on_ready(std::uint32_t ready) {
   const std::vector<std::byte> opening = wire::stream_opening(token);
   connected = os::send_bytes(socket.get(), opening) == std::ssize(opening);
   if (!connected) return lanes.close();
-  tune(socket.get(), lanes.host_);
+  lanes.tune(socket.get());
 }
 
 Lanes::Sent Lanes::send(memory::Cursor& cursor) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "os/path_watch.hpp"
 #include "transport/contract/link.hpp"
 
 namespace sennit::transport::tcp {
@@ -17,7 +18,8 @@ class Lanes {
   static constexpr std::size_t most = 8;
 
   /// `watcher` hears of the events that await_input() and send() ask for.
-  Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count);
+  Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count,
+        std::chrono::milliseconds peer_timeout);
 
   /// The end that dialled the main connection dials these too, since it may be behind NAT.
   void dial(const SocketAddress& address);
@@ -38,13 +40,14 @@ class Lanes {
   void on_room();
 
   [[nodiscard]] int socket(std::size_t lane) const { return lanes_[lane]->socket.get(); }
+  os::PathWatch& path(std::size_t lane) { return lanes_[lane]->path; }
   /// The watcher hears of input on this lane, or with `wanted` false no longer.
   void await_input(std::size_t lane, bool wanted);
   [[nodiscard]] std::size_t unacknowledged() const;
 
  private:
   struct Lane final : os::Watcher {
-    Lane(Lanes& all, const wire::StreamToken& own) : lanes(all), token(own) {}
+    Lane(Lanes& all, const wire::StreamToken& own) : lanes(all), token(own), path(all.peer_timeout_) {}
     ~Lane() { watch(0); }
     void watch(std::uint32_t wanted);
     void on_ready(std::uint32_t ready) override;
@@ -52,11 +55,15 @@ class Lanes {
     Lanes& lanes;
     wire::StreamToken token;
     os::Descriptor socket;
+    os::PathWatch path;
     std::uint32_t events = 0;
     bool connected = false;
   };
 
+  void tune(int socket) const;
+
   Host& host_;
+  std::chrono::milliseconds peer_timeout_;
   os::Watcher& watcher_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::size_t turn_ = 0;

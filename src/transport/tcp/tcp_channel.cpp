@@ -4,11 +4,12 @@
 #include <cerrno>
 #include <system_error>
 
-#include "base/text.hpp"
 #include "os/socket.hpp"
 
 namespace sennit::transport::tcp {
 namespace {
+
+using namespace std::chrono_literals;
 
 constexpr std::size_t header_size = sizeof(wire::Header);
 /// Gathered bytes leave as soon as they fill the largest segment that the kernel builds.
@@ -28,13 +29,26 @@ wire::Header payload_header(std::size_t size) {
   return {static_cast<std::uint32_t>(size), wire::Type::payload};
 }
 
+/// `number` is an errno, or 0 for the end of the stream.
+Error connection_lost(int number) {
+  if (number == 0 || number == ECONNRESET || number == EPIPE)
+    return {Errc::peer_lost, "its process ended or closed the connection"};
+  if (number == ETIMEDOUT || number == EHOSTUNREACH || number == ENETUNREACH || number == EHOSTDOWN) {
+    return make_error(Errc::peer_lost,
+                      "the network to it is cut ({}). If it is only slow, raise FI_SENNIT_PEER_TIMEOUT.",
+                      std::generic_category().message(number));
+  }
+  return {Errc::peer_lost, os::system_error("use the connection", number).what()};
+}
+
 }  // namespace
 
 TcpChannel::TcpChannel(Common& common, Connection connection)
     : common_(common),
       socket_(std::move(connection.socket)),
       local_(connection.local),
-      dialled_(connection.dialled) {
+      dialled_(connection.dialled),
+      path_(connection.peer_timeout) {
   const auto remote = os::remote_address(socket_.get());
   std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
   if (!connection.remarks.empty()) reason += "; " + connection.remarks;
@@ -208,7 +222,7 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
     return total;
   }
   sent_in_poll_ = common_.polling ? 0 : common_.polls;
-  unanswered_ = !local_;
+  written_ = true;
   corked_ = cork;
   const ssize_t count =
       cork ? os::send_corked(socket_.get(), segments)
@@ -216,7 +230,7 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
           ? os::send_bytes(socket_.get(), {static_cast<std::byte*>(segments[0].iov_base), total})
           : os::send_segments(socket_.get(), segments);
   if (count < 0 && count != -EAGAIN && count != -EINTR) {
-    break_off();
+    break_off(static_cast<int>(-count));
     dropped_ += total;
     return total;
   }
@@ -228,7 +242,8 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
   return sent;
 }
 
-void TcpChannel::break_off() {
+void TcpChannel::break_off(int number) {
+  write_error_ = number;
   broken_ = true;
   // After an error of our own, such as a want of memory, the socket is healthy and no read would end.
   shutdown(socket_.get(), SHUT_RDWR);
@@ -256,36 +271,38 @@ void TcpChannel::flush() {
 
 std::size_t TcpChannel::undelivered() {
   // What a Unix socket holds survives this process.
-  return dropped_ + end_ - begin_ + (local_ ? 0 : unacknowledged());
+  return dropped_ + end_ - begin_ + (local_ || !written_ ? 0 : unacknowledged());
 }
 
 std::size_t TcpChannel::unacknowledged() const {
   return os::unacknowledged(socket_.get()) + (striping_ ? lanes_->unacknowledged() : 0);
 }
 
-// The kernel's own probes stop while it has bytes to send, and its limit on those would also end a peer
-// that is merely stopped. A stopped peer's kernel still sends probes, so silence means a cut.
-bool TcpChannel::check_network(std::chrono::milliseconds elapsed) {
-  if (!unanswered_ || retired()) return false;
-  const std::uint32_t received = os::segments_received(socket_.get());
-  unanswered_ = unacknowledged() > 0;
-  const bool heard = std::exchange(segments_received_, received) != received;
-  if (!unanswered_) {
-    silence_.reset();
-    return false;
+/// Also ends the channel if the path is dead, and says in `check_at_` when to look again.
+bool TcpChannel::needs_heartbeat(os::PathWatch& path, int socket, os::Time now) {
+  if (path.is_dead(socket, now)) end(path.failure());
+  const bool idle = !path.state().queued;
+  // Proxies drop a connection that carries no bytes, whatever the kernels' probes say.
+  const auto period = std::clamp<std::chrono::milliseconds>(path.timeout() / 3, 1s, 10s);
+  const auto left = idle ? std::max(period - path.state().since_data, 0ms) : 0ms;
+  check_at_ = std::min(check_at_, now + left);
+  return idle && left == 0ms && begin_ == end_ && owed_ == 0 && !broken_;
+}
+
+os::Time TcpChannel::check_paths(os::Time now) {
+  if (local_ || retired()) return os::never;
+  if (!written_ && now < check_at_) return check_at_;
+  check_at_ = os::never;
+  const bool written = written_ && unacknowledged() > 0;
+  if (needs_heartbeat(path_, socket_.get(), now)) tell(payload_header(0), {});
+  for (std::size_t lane = 0; striping_ && lane < lanes_->count() && !retired(); ++lane) {
+    if (needs_heartbeat(lanes_->path(lane), lanes_->socket(lane), now)) send_lane_heartbeat(lane);
   }
-  // The cut may be older than these bytes, and the kernel has stopped counting its probes.
-  silence_ = !silence_ ? os::silence(socket_.get())
-             : heard   ? std::chrono::milliseconds(0)
-                       : *silence_ + elapsed;
-  // Probes come once a second at most.
-  const auto timeout = std::max(common_.host.settings().peer_timeout, std::chrono::milliseconds(2000));
-  if (*silence_ + 2 * elapsed < timeout) return true;
-  end(make_error(Errc::peer_lost,
-                 "its host has been silent for {}. If the network is only slow, raise "
-                 "FI_SENNIT_PEER_TIMEOUT.",
-                 format_duration(timeout)));
-  return false;
+  if (retired()) return os::never;
+  const bool holds_frames = begin_ < end_ || owed_ > 0;
+  if (!holds_frames && !pending_control_.empty()) flush();
+  written_ = written;
+  return check_at_;
 }
 
 // Input
@@ -301,16 +318,7 @@ bool TcpChannel::read() {
     const ssize_t count = lane_left_ > 0 ? read_lane() : read_once(drained);
     if (count > 0) continue;
     if (count == -EAGAIN || count == -EINTR) return reads > 0;
-    if (count == -ETIMEDOUT || count == -EHOSTUNREACH || count == -ENETUNREACH) {
-      end(make_error(Errc::peer_lost,
-                     "the network to it is cut ({}). If it is only slow, raise "
-                     "FI_SENNIT_PEER_TIMEOUT.",
-                     std::generic_category().message(static_cast<int>(-count))));
-    } else if (count == 0 || count == -ECONNRESET) {
-      end({Errc::peer_lost, "its process ended or closed the connection"});
-    } else {
-      end(os::system_error("read from it", static_cast<int>(-count)));
-    }
+    end(connection_lost(count == 0 ? write_error_ : static_cast<int>(-count)));
   }
   return true;
 }

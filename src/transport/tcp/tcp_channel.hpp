@@ -53,8 +53,8 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   /// Takes the socket if the token is that of a lane that this channel has invited.
   bool accept_lane(const wire::StreamToken& token, os::Descriptor& socket);
 
-  /// Ends the channel if sent bytes have long had no answer. True while some are unanswered.
-  bool check_network(std::chrono::milliseconds elapsed);
+  /// Ends the channel if a path is dead, and sends heartbeats on idle ones. Returns when to call it again.
+  os::Time check_paths(os::Time now);
   [[nodiscard]] bool retired() const { return receiver_ == nullptr; }
 
  private:
@@ -71,7 +71,8 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   std::size_t copy_payload(memory::Segments segments, std::size_t total, bool more);
   ssize_t read_once(bool& drained);
   void parse(Bytes bytes);
-  void break_off();
+  void break_off(int number);
+  bool needs_heartbeat(os::PathWatch& path, int socket, os::Time now);
   void end(const Error& reason);
   [[nodiscard]] std::size_t unacknowledged() const;
 
@@ -91,6 +92,7 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   void append_control_frames();
   bool on_private(wire::Header header, const std::byte* body);
   std::size_t stripe(memory::Segments segments, std::size_t total);
+  void send_lane_heartbeat(std::size_t lane);
   ssize_t read_lane();
   void await_lane(bool waiting);
 
@@ -123,6 +125,7 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   bool awaiting_lane_ = false;
   std::size_t lane_ = 0;
   std::size_t lane_left_ = 0;              ///< The next bytes, which are on that lane.
+  bool lane_heartbeat_ = false;            ///< Those bytes are no payload.
   std::size_t invited_ = Lanes::most + 1;  ///< The number in the last invitation.
   bool wanted_lanes_ = false;
   unsigned waits_ = 0;  ///< In a row, for which the network was to blame.
@@ -130,9 +133,10 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   os::Time full_since_;
   os::Time room_since_;
 
-  bool unanswered_ = false;
-  std::uint32_t segments_received_ = 0;
-  std::optional<std::chrono::milliseconds> silence_;
+  os::PathWatch path_;
+  os::Time check_at_;
+  bool written_ = false;  ///< More than heartbeats has been written since all was last seen acknowledged.
+  int write_error_ = 0;
 };
 
 }  // namespace sennit::transport::tcp

@@ -17,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-enum class Private : std::uint8_t { lanes_wanted = 128, lanes_invited, lanes_ready, on_lane };
+enum class Private : std::uint8_t { lanes_wanted = 128, lanes_invited, lanes_ready, on_lane, lane_heartbeat };
 
 /// The network was the limit this many times in a row, and for this long in all.
 constexpr unsigned waits_for_lanes = 4;
@@ -63,7 +63,7 @@ std::size_t TcpChannel::lanes_allowed() const {
 }
 
 void TcpChannel::make_lanes(const wire::StreamToken& token, std::size_t count) {
-  lanes_ = std::make_unique<Lanes>(common_.host, lane_watcher_, token, count);
+  lanes_ = std::make_unique<Lanes>(common_.host, lane_watcher_, token, count, path_.timeout());
   common_.lanes += count;
 }
 
@@ -142,6 +142,12 @@ bool TcpChannel::on_private(wire::Header header, const std::byte* body) {
       lane_ = number;
       lane_left_ = load<std::uint32_t>(body);
       return true;
+    case Private::lane_heartbeat:
+      if (!striping_ || header.size != 0 || number >= lanes_->count()) return false;
+      lane_ = number;
+      lane_left_ = 1;
+      lane_heartbeat_ = true;
+      return true;
   }
   return false;
 }
@@ -149,11 +155,12 @@ bool TcpChannel::on_private(wire::Header header, const std::byte* body) {
 std::size_t TcpChannel::stripe(memory::Segments segments, std::size_t total) {
   constexpr std::size_t marker_size = sizeof(wire::Header) + sizeof(std::uint32_t);
   memory::Cursor cursor(segments, total);
+  written_ = true;
   while (cursor.left() > 0 && !lanes_->full() && !broken_) {
     std::byte* marker = room(marker_size);
     if (marker == nullptr) break;
     const auto [lane, count] = lanes_->send(cursor);
-    if (count < 0) break_off();
+    if (count < 0) break_off(static_cast<int>(-count));
     if (lanes_->full()) ++common_.full;
     if (count <= 0) continue;
     store(store(marker, header_of(Private::on_lane, sizeof(std::uint32_t), lane)),
@@ -162,6 +169,11 @@ std::size_t TcpChannel::stripe(memory::Segments segments, std::size_t total) {
   }
   flush();
   return broken_ ? total : total - cursor.left();
+}
+
+void TcpChannel::send_lane_heartbeat(std::size_t lane) {
+  if (os::send_bytes(lanes_->socket(lane), bytes_of(std::byte{})) == 1)
+    tell(header_of(Private::lane_heartbeat, 0, lane), {});
 }
 
 void TcpChannel::LaneWatcher::on_ready(std::uint32_t events) {
@@ -176,7 +188,8 @@ void TcpChannel::LaneWatcher::on_ready(std::uint32_t events) {
 ssize_t TcpChannel::read_lane() {
   const MutableBytes input = common_.input->bytes;
   std::array<iovec, 64> room{};
-  const memory::Segments landing = receiver_->landing(room, lane_left_);
+  const memory::Segments landing =
+      lane_heartbeat_ ? memory::Segments() : receiver_->landing(room, lane_left_);
   const bool lands = memory::total_size(landing) > 0;
   const ssize_t count =
       lands ? os::receive_segments(lanes_->socket(lane_), landing)
@@ -190,7 +203,7 @@ ssize_t TcpChannel::read_lane() {
   if (lane_left_ == 0) await_lane(false);
   if (lands) {
     receiver_->on_landed(size);
-  } else {
+  } else if (!std::exchange(lane_heartbeat_, false)) {
     receiver_->on_payload(input.first(size));
   }
   if (lane_left_ == 0 && !retired()) {

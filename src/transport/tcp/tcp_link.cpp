@@ -66,14 +66,14 @@ class TcpLink final : public Link {
   void disarm() override {}
 
   bool tick(os::Time now) override {
-    const auto elapsed = std::chrono::duration_cast<std::chrono::milliseconds>(now - last_check_);
-    if (elapsed < 200ms) return !channels_.empty();
+    if (now - last_check_ < 200ms) return !channels_.empty();
     last_check_ = now;
-    bool waiting = false;
-    // Time in which this process was stopped or asleep is not the peer's silence.
-    for (const auto& channel : channels_) waiting |= channel->check_network(std::min(elapsed, 400ms));
-    return waiting;
+    next_check_ = os::never;
+    for (const auto& channel : channels_) next_check_ = std::min(next_check_, channel->check_paths(now));
+    return next_check_ <= now;
   }
+
+  [[nodiscard]] os::Time next_tick() const override { return channels_.empty() ? os::never : next_check_; }
 
  private:
   bool flush() {
@@ -124,6 +124,7 @@ class TcpLink final : public Link {
   std::uint32_t streak_ = 0;
   std::uint32_t quiet_polls_ = 0;
   os::Time last_check_;
+  os::Time next_check_ = os::never;
 };
 
 }  // namespace
