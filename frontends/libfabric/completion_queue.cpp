@@ -149,7 +149,7 @@ template <typename Entry>
   if (waitable_.set.yield_policy.after_poll(worked || taken > 0)) [[unlikely]]
     look();
   if (taken > 0) return static_cast<ssize_t>(taken);
-  if (blocked) return -FI_EAVAIL;
+  if (blocked) return at_error_;
   return count == 0 && has_entries() ? 0 : -FI_EAGAIN;
 }
 

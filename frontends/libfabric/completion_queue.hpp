@@ -54,6 +54,8 @@ class CompletionQueue final : public Object<CompletionQueue, fid_cq> {
   /// Where that worker's completions go. They stay readable after it has been detached.
   Completions& attach(runtime::Worker& worker);
   void detach(runtime::Worker& worker);
+  /// From here on, a read that meets an error entry gives -FI_EIO in place of -FI_EAVAIL.
+  void fail_reads_at_errors() { at_error_ = -FI_EIO; }
 
   /// `Entry` is the struct of the queue's format.
   template <typename Entry>
@@ -77,6 +79,7 @@ class CompletionQueue final : public Object<CompletionQueue, fid_cq> {
   std::vector<Source> sources_;
   Waitable waitable_;
   std::size_t next_ = 0;  ///< Sources take turns to be first.
+  ssize_t at_error_ = -FI_EAVAIL;
   const Use<Domain> domain_;
   std::atomic<bool> signalled_{false};
   std::string error_text_;  ///< Lent to the program until it reads the next error.

@@ -2,7 +2,6 @@
 #include "libfabric/endpoint.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/log.hpp"
 #include "libfabric/address_vector.hpp"
@@ -103,14 +102,6 @@ runtime::WorkerOptions options_for(const Domain& domain, const fi_info& info) {
   return options;
 }
 
-/// Open MPI's btl ofi, set to carry messages. Its receives name no sender, so the loss of a peer fails none
-/// of them, and of an error entry it prints only the number. It ends the job on any such entry.
-bool serves_open_mpi(const fi_info& info) {
-  return std::getenv("OMPI_MCA_btl_ofi_mode") != nullptr &&
-         (info.caps & limit::operations) == (FI_MSG | FI_RMA | FI_ATOMIC) &&
-         std::getenv("PMIX_RANK") != nullptr;
-}
-
 /// The limit that an option names; 0 if it names none.
 std::size_t limit_named(int option) {
   switch (option) {
@@ -154,7 +145,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     : Object(FI_CLASS_EP, context),
       directed_((info.caps & FI_DIRECTED_RECV) != 0),
       devices_(takes_device_memory(domain, info)),
-      open_mpi_(serves_open_mpi(info)),
+      open_mpi_(recognise_open_mpi(info)),
       domain_(domain),
       caps_(complete_caps(info.caps == 0 ? limit::caps : info.caps)) {
   if (info.ep_attr != nullptr && info.ep_attr->type != FI_EP_RDM) {
@@ -182,7 +173,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
   }
   try {
     runtime::WorkerOptions options = options_for(domain, info);
-    if (open_mpi_) options.on_lost = [this](const Error& reason) { report_loss(reason); };
+    if (open_mpi_ != OpenMpi::no) options.on_lost = [this](const Error& reason) { report_loss(reason); };
     worker_ = runtime::Worker::open(std::move(options), *this, domain.regions);
   } catch (const Error& error) {
     // An error number cannot name the setting or the limit that is at fault.
@@ -253,6 +244,7 @@ int Endpoint::bind_queue(CompletionQueue& queue, std::uint64_t flags) {
     return -FI_EBADFLAGS;
   if ((transmits && transmit_.queue) || (receives && receive_.queue)) return -FI_EINVAL;
   Completions& completions = queue.attach(*worker_);
+  if (open_mpi_ != OpenMpi::no) queue.fail_reads_at_errors();
   const runtime::Worker::Visit visit(*worker_);
   for (Side* side : {transmits ? &transmit_ : nullptr, receives ? &receive_ : nullptr}) {
     if (side == nullptr) continue;
@@ -417,7 +409,13 @@ void Endpoint::on_complete(const engine::Completion& completion) {
 
 [[gnu::noinline]] void Endpoint::complete_rarely(const engine::Completion& completion) {
   const std::uint64_t flags = completion.cookie;
-  const bool failed = completion.error != Errc::ok;
+  bool failed = completion.error != Errc::ok;
+  if (open_mpi_ != OpenMpi::no &&
+      (completion.error == Errc::peer_lost || completion.error == Errc::unreachable)) {
+    // A send's completion only gives its buffer back, and report_loss() speaks for the peer.
+    if ((flags & FI_SEND) != 0) failed = false;
+    if (failed ? open_mpi_ == OpenMpi::tolerant : (flags & cookie::report) == 0) return;
+  }
   if ((flags & cookie::uncounted) == 0 && (completion.has_message || failed)) count(flags, failed);
   // The release of a buffer is reported whatever was asked, or the program would never get it back.
   Completions* completions = ((flags & FI_RECV) != 0 ? receive_ : transmit_).completions;
@@ -431,14 +429,14 @@ void Endpoint::on_complete(const engine::Completion& completion) {
     completions->failures.push_back(
         {completion.error, completion.overflow, completion.reason == nullptr ? "" : completion.reason});
     if (completion.reason != nullptr) log_warning(completion.reason);
-    if (completion.reason != nullptr && open_mpi_) warn_once("open mpi", completion.reason);
+    if (completion.reason != nullptr && open_mpi_ != OpenMpi::no) warn_once("open mpi", completion.reason);
   }
   completions->push() = entry;
 }
 
 void Endpoint::report_loss(const Error& reason) {
-  complete_rarely(
-      {.cookie = FI_MSG | FI_RECV | cookie::uncounted, .error = reason.code(), .reason = reason.what()});
+  warn_once("open mpi", reason.what());
+  complete_rarely({.cookie = FI_MSG | FI_RECV | cookie::uncounted, .error = reason.code()});
 }
 
 void Endpoint::on_access(const engine::Access& access) {

@@ -3,6 +3,7 @@
 #include "libfabric/completion_queue.hpp"
 #include "libfabric/counter.hpp"
 #include "libfabric/limits.hpp"
+#include "libfabric/open_mpi.hpp"
 
 namespace sennit::provider {
 
@@ -154,7 +155,7 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
   std::vector<engine::Peer*> peers_;  ///< By fi_addr_t.
   bool directed_;
   bool devices_;
-  bool open_mpi_;
+  OpenMpi open_mpi_;
   bool counts_ = false;  ///< Some counter is bound.
   std::uint32_t default_options_ = 0;
   std::uint32_t send_order_ = 0;

@@ -33,7 +33,7 @@ struct WorkerOptions {
   Assistant* assistant = nullptr;
   std::string name;            ///< Peers learn it in the greeting. At most 63 bytes.
   std::uint64_t features = 0;  ///< They learn these bits too.
-  /// Called like the listener, for each peer that ends without having closed.
+  /// Called like the listener, for each peer that cannot be reached or ends without having closed.
   std::function<void(const Error&)> on_lost = nullptr;
 };
 

@@ -119,6 +119,7 @@ void Worker::on_event(const wireup::DialFailed& event) {
   engine_.give_up(record->peer, event.reason);
   directory_.untidy = true;
   if (settings_.verbose) print_line(record->peer.failure()->what());
+  if (on_lost_) on_lost_(record->peer.failure().value());
 }
 
 void Worker::on_event(wireup::StreamOffered& event) {

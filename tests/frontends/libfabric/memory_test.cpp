@@ -55,15 +55,16 @@ TEST_P(Memory, WritesAndReadsEverySizeAtAnOffset) {
 }
 
 TEST_P(Memory, ObeysTheGrantedKeyAndAddressModes) {
-  for (const int mode : {FI_MR_VIRT_ADDR, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED,
-                         static_cast<int>(FI_MR_BASIC)}) {
+  constexpr int basic = 1;  // FI_MR_BASIC, of which libfabric 2 warns.
+  for (const int mode :
+       {FI_MR_VIRT_ADDR, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED, basic}) {
     options.mr_mode = mode;
     open();
     const int granted = b->info->domain_attr->mr_mode;
     EXPECT_EQ(granted, mode & ~FI_MR_ALLOCATED);
     const Region other(*b, 8, 1);
-    const Region region(*b, 8, (granted & (FI_MR_PROV_KEY | FI_MR_BASIC)) != 0 ? 1 : 2);
-    const bool by_address = (granted & (FI_MR_VIRT_ADDR | FI_MR_BASIC)) != 0;
+    const Region region(*b, 8, (granted & (FI_MR_PROV_KEY | basic)) != 0 ? 1 : 2);
+    const bool by_address = (granted & (FI_MR_VIRT_ADDR | basic)) != 0;
     const std::uint64_t base = by_address ? reinterpret_cast<std::uintptr_t>(region.bytes.data()) : 0;
     a->write(to_b, "text", base + 2, fi_mr_key(region.mr.get()), delivered);
     a->complete();

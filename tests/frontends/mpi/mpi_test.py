@@ -89,16 +89,32 @@ class Jobs(unittest.TestCase):
                 self.assertNotEqual(result.returncode, 0)
                 self.assertRegex(result.stderr, f"sennit: .*{name}")
 
-    def test_a_receive_from_a_rank_that_is_cut_off_ends_the_job(self):
+    def test_a_rank_that_is_cut_off_ends_the_job(self):
         # Only Sennit's path is cut, so the launcher sees nothing wrong.
         rules = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; " + "; ".join(
             f"add rule ip cut in tcp {end} 20000-20009 drop" for end in ("sport", "dport")
         )
-        words = ("-n", "2", "--map-by", "node", BUILD / "bin/mpi_loss", f"nft '{rules}'")
-        settings = {"FI_SENNIT_PORT_RANGE": "20000-20009", "FI_SENNIT_PEER_TIMEOUT": "3"}
-        result = self.attempt(*words, hosts="twohosts", **settings)
-        self.assertNotEqual(result.returncode, 0)
-        self.assertRegex(result.stderr, r"sennit: .*lost peer")
+        cut = f"nft '{rules}'"
+        settings = {
+            "FI_SENNIT_PORT_RANGE": "20000-20009",
+            "FI_SENNIT_PEER_TIMEOUT": "3",
+            "FI_SENNIT_CONNECT_TIMEOUT": "5",
+        }
+        for cause, before, after in (("lost peer", "true", cut), ("cannot reach peer", cut, "true")):
+            with self.subTest(cause):
+                rank = ("sh", "-c", f'{before} && exec "$@"', "sh", BUILD / "bin/mpi_loss", after)
+                result = self.attempt("-n", "2", "--map-by", "node", *rank, hosts="twohosts", **settings)
+                self.assertNotEqual(result.returncode, 0)
+                self.assertRegex(result.stderr, f"sennit: .*{cause}")
+
+    def test_under_fault_tolerance_the_other_ranks_outlive_one_that_dies(self):
+        if ") 4." in subprocess.check_output([MPIRUN[0], "--version"], text=True):
+            self.skipTest("Open MPI 4 has no fault tolerance")
+        for links in ("shm", "tcp"):
+            with self.subTest(links):
+                words = ("--with-ft", "ulfm", "-n", "3", BUILD / "bin/mpi_survivors")
+                result = self.attempt(*words, FI_SENNIT_LINKS=links)
+                self.assertIn("2 survivors are right", result.stdout, result.stderr)
 
     def test_hpcc_succeeds_on_two_hosts(self):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))

@@ -1,0 +1,51 @@
+// Under Open MPI's fault tolerance, the last rank dies with traffic in flight and the others go on without
+// it.
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
+
+#ifdef MPIX_ERR_PROC_FAILED
+enum { LARGE = 1 << 20 };
+static char data[LARGE];
+
+static int names_a_failure(int result) {
+  int kind = MPI_SUCCESS;
+  MPI_Error_class(result, &kind);
+  return kind == MPIX_ERR_PROC_FAILED;
+}
+
+int main(int count, char** arguments) {
+  MPI_Init(&count, &arguments);
+  MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+  int rank = 0;
+  int ranks = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  const int doomed = ranks - 1;
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == doomed) {
+    MPI_Request request;
+    MPI_Isend(data, LARGE, MPI_CHAR, 0, 0, MPI_COMM_WORLD, &request);
+    MPI_Ssend(NULL, 0, MPI_CHAR, 0, 1, MPI_COMM_WORLD);
+    raise(SIGKILL);  // NOLINT(clang-analyzer-optin.mpi.MPI-Checker)
+  }
+  if (rank == 0) MPI_Recv(NULL, 0, MPI_CHAR, doomed, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  int result = MPI_SUCCESS;
+  for (int i = 0; i < 100000 && result == MPI_SUCCESS; i++)
+    result = MPI_Send(data, 8, MPI_CHAR, doomed, 2, MPI_COMM_WORLD);
+  int right = names_a_failure(MPI_Ssend(data, LARGE, MPI_CHAR, doomed, 2, MPI_COMM_WORLD));
+  if (rank == 0)
+    right &= names_a_failure(MPI_Recv(data, LARGE, MPI_CHAR, doomed, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE));
+  right &= result == MPI_SUCCESS || names_a_failure(result);
+  MPI_Comm rest;
+  MPIX_Comm_shrink(MPI_COMM_WORLD, &rest);
+  MPI_Allreduce(MPI_IN_PLACE, &right, 1, MPI_INT, MPI_SUM, rest);
+  if (rank == 0) printf("%d survivors are right\n", right);
+  return MPI_Finalize();
+}
+#else
+int main(void) { return puts("this MPI has no fault tolerance") < 0; }
+#endif
