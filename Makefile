@@ -18,7 +18,7 @@ ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 .NOTPARALLEL:
 .PHONY: all help run test test-sanitized test-restless test-fuzz test-model test-gpu test-rdma test-nic bench lint \
-	install clean test-python test-debian-13 bench-native deb configure configure-tests configure-python
+	install clean test-python test-launchers test-debian-13 bench-native deb configure configure-tests configure-python
 
 all: configure ## Build the sennit command, the provider and the libraries
 	$(compile)
@@ -68,6 +68,10 @@ test-python: packages-python configure-tests ## Install the Python package from 
 	$(compile) --target sennit_cuda_double sennit_hsa_double
 	SENNIT_CUDA_INCLUDE="$$(realpath "$$(tools/cuda-headers build/cuda-headers)")" \
 		SENNIT_CUDA_DOUBLE=$(abspath $(BUILD))/gpu-doubles/libcuda.so.1 tests/package/python
+
+test-launchers: packages-slurm configure-tests ## Run MPI programs under Open MPI 5, MPICH, Intel MPI and Slurm
+	$(compile) --target sennit_command sennit-fi
+	SENNIT_BUILD=$(abspath $(BUILD)) python3 tests/frontends/mpi/launchers_test.py
 
 test-debian-13: packages-debian ## Run `make run test` on a Debian 13 that debootstrap makes; needs root
 	tools/with-debian trixie build/debian-13 make run test JOBS=$(JOBS) CMAKE_FLAGS="$(CMAKE_FLAGS)" CTEST_FLAGS="$(CTEST_FLAGS)"

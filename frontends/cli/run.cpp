@@ -44,16 +44,33 @@ int execute(std::vector<std::string>& command) {
   return number == ENOENT ? 127 : 126;
 }
 
+/// Under Slurm the command may run once for each task, and the first speaks for all.
+bool speaks() {
+  const std::string task = variable("SLURM_PROCID");
+  return task.empty() || task == "0";
+}
+
+/// Slurm drops a prolog's standard error, and gives the task's output the lines that start with "print".
+void tell_through_slurm(const std::string& text) {
+  for (const std::string& line : split("sennit: " + text, '\n')) fmt::print("print {}\n", line);
+}
+
 /// Slurm takes each line as it stands, so quotes would become part of a value and a newline would end it.
-void print_for_slurm(const Launch& launch) {
-  std::string lines;
+/// Settings are left for the provider to check, since a task may never use it.
+void print_task_prolog() try {
+  const Launch launch = plan_launch(provider_folder());
+  for (const std::string& warning : launch.warnings) {
+    if (speaks()) tell_through_slurm("warning: " + warning);
+  }
   for (const auto& [name, value] : launch.variables) {
     if (value.find('\n') != std::string::npos)
       fail(Errc::invalid_argument, "{} holds a newline, which a task prolog cannot pass on. Remove it.",
            name);
-    lines += fmt::format("export {}={}\n", name, value);
+    fmt::print("export {}={}\n", name, value);
   }
-  fmt::print("{}", lines);
+} catch (const Error& error) {
+  tell_through_slurm(error.what());
+  throw;
 }
 
 int run(RunOptions& options) {
@@ -70,20 +87,18 @@ int run(RunOptions& options) {
          "sennit run mpirun -n 4 ./program",
          options.command[0]);
   }
+  if (options.task_prolog) {
+    print_task_prolog();
+    return 0;
+  }
   checked_settings();
   const Launch launch = plan_launch(provider_folder());
-  // Under Slurm this may run once for each task, and the first speaks for all.
-  const std::string task = variable("SLURM_PROCID");
   for (const auto& warnings : {launch.warnings, find_bypasses(options.command)}) {
     for (const std::string& warning : warnings) {
-      if (task.empty() || task == "0") print_line("warning: " + warning);
+      if (speaks()) print_line("warning: " + warning);
     }
   }
 
-  if (options.task_prolog) {
-    print_for_slurm(launch);
-    return 0;
-  }
   if (options.print_environment) {
     for (const auto& [name, value] : launch.variables)
       fmt::print("export {}={}\n", name, shell_quoted(value));

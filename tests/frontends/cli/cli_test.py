@@ -93,6 +93,8 @@ class Run(Case):
         names = expected.keys() - {"PATH", "HOME"}
         self.assertCountEqual(lines, [f"export {name}={expected[name]}" for name in names])
         self.expect(sennit("run", "--print-env", "--task-prolog", FI_PROVIDER_PATH="a\nb"), 2, "newline")
+        warned = sennit("run", "--print-env", "--task-prolog", OMPI_MCA_pml="ucx")
+        self.assertIn("print sennit: warning: OMPI_MCA_pml=ucx is kept", warned.stdout)
         self.expect(sennit("run", "--task-prolog", "true"), 2, "--print-env --task-prolog")
 
 
