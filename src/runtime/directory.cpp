@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "os/interfaces.hpp"
-#include "os/socket.hpp"
-
 namespace sennit::runtime {
 
 using State = engine::Peer::State;
@@ -30,19 +27,10 @@ Record* Directory::unmet(const wire::Identity& identity) const {
                                                                                           : found->second;
 }
 
-bool Directory::is_own(const Ip& ip) {
-  if (!own_ips_) {
-    std::vector<Ip> ips;
-    for (const os::Interface& interface : os::list_interfaces()) ips.push_back(interface.ip);
-    own_ips_ = std::move(ips);
-  }
-  return ip.is_loopback() || ip.is_any() || std::ranges::count(*own_ips_, ip) > 0;
-}
-
 /// An address that this host has too, such as a container bridge's, names only a peer on this host.
-bool Directory::listens_at(const Record& record, const wire::Address& keyed) {
+bool Directory::listens_at(const Record& record, const wire::Address& keyed) const {
   return record.port == keyed.port && std::ranges::any_of(keyed.ips, [&](const Ip& ip) {
-           return std::ranges::count(record.ips, ip) > 0 && (record.same_host || !is_own(ip));
+           return std::ranges::count(record.ips, ip) > 0 && (record.same_host || !is_own_(ip));
          });
 }
 
@@ -75,10 +63,10 @@ Record& Directory::for_connection(const wireup::Connected& connected) {
   record->ips = connected.details.ips;
   record->name = connected.details.name;
   record->features = connected.details.features;
-  const auto remote = os::remote_address(connected.connection.socket.get());
-  record->same_host = !remote || remote->ip == os::local_address(connected.connection.socket.get()).ip;
+  const std::optional<SocketAddress>& remote = connected.remote;
+  record->same_host = !remote;
   // It is behind NAT, so here its own addresses lead to somebody else.
-  if (connected.connection.dialled && !record->same_host &&
+  if (connected.connection.dialled && remote &&
       std::ranges::count(record->ips, remote->ip.octets, &Ip::octets) == 0) {
     record->ips = {remote->ip};
     record->port = remote->port;
@@ -111,6 +99,7 @@ void Directory::make_alias(Record& alias, Record& actual) {
     engine_.merge(other.peer, actual.peer);
   }
   ++actual.holds;
+  watch(alias);
   if (actual.peer.label == engine::Peer::no_label) actual.peer.label = alias.peer.label;
   if (!actual.target) actual.target = alias.target;
   engine_.merge(alias.peer, actual.peer);
@@ -123,8 +112,18 @@ void Directory::retire(Record& record) {
 }
 
 bool Directory::forgettable(const Record& record) {
-  const State state = record.peer.state();
-  return record.holds == 0 && record.peer.unused() && (state == State::ended || state == State::unconnected);
+  return record.holds == 0 && record.peer.unused() && record.is_over();
+}
+
+void Directory::for_each_watched(const std::function<void(Record&)>& visit) {
+  List<Record> due;
+  while (Record* record = watched_.pop_front()) due.push_back(*record);
+  try {
+    while (Record* record = due.pop_front()) visit(*record);
+  } catch (...) {
+    while (Record* record = due.pop_front()) watch(*record);
+    throw;
+  }
 }
 
 void Directory::forget(Record& record) {
@@ -132,7 +131,8 @@ void Directory::forget(Record& record) {
     const auto found = record.identity ? names->find(*record.identity) : names->end();
     if (found != names->end() && found->second == &record) names->erase(found);
   }
-  if (&record.peer.actual() != &record.peer) --Record::of(record.peer.actual()).holds;
+  if (&record.peer.actual() != &record.peer) release(Record::of(record.peer.actual()));
+  record.unlink();
   records_.erase(record.serial);
 }
 

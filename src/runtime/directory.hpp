@@ -1,15 +1,17 @@
 // An endpoint's peers: who each one is, under whichever names it is known, and when it can be forgotten.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 
+#include "base/list.hpp"
 #include "engine/engine.hpp"
 #include "wireup/dialer.hpp"
 
 namespace sennit::runtime {
 
-struct Record {
+struct Record : ListHook<> {
   Record(engine::Engine& engine, std::uint64_t number) : peer(engine, this), serial(number) {}
 
   engine::Peer peer;
@@ -32,18 +34,25 @@ struct Record {
   std::uint64_t last_label = engine::Peer::no_label;  ///< Names it after the face has let go.
   unsigned holds = 0;
 
+  /// It has no connection, and none is being made.
+  [[nodiscard]] bool is_over() const {
+    return peer.state() == engine::Peer::State::ended || peer.state() == engine::Peer::State::unconnected;
+  }
   static Record& of(const engine::Peer& peer) { return *static_cast<Record*>(peer.owner); }
 };
 
 class Directory {
  public:
-  explicit Directory(engine::Engine& engine) : engine_(engine) {}
+  /// `is_own` tells whether an IP address is this host's.
+  Directory(engine::Engine& engine, bool (*is_own)(const Ip&)) : engine_(engine), is_own_(is_own) {}
 
   Record& add();
   /// Records and dials are numbered from one count.
   std::uint64_t next_serial() { return ++serials_; }
   void reach(Record& record) { engine_.reach(record.peer); }
-  void release(Record& record) { untidy |= --record.holds == 0; }
+  void release(Record& record) {
+    if (--record.holds == 0) watch(record);
+  }
   /// A peer that ended before the program named it, while messages from it wait; otherwise null.
   [[nodiscard]] Record* unmet(const wire::Identity& identity) const;
   /// The living peer that an address names, new if need be. A peer that ended before anyone named it stands
@@ -64,19 +73,24 @@ class Directory {
   [[nodiscard]] static bool forgettable(const Record& record);
   void forget(Record& record);
 
-  bool untidy = false;  ///< Some record has a deadline, or may be forgotten.
+  /// It has a deadline, or may be forgettable.
+  void watch(Record& record) {
+    if (!record.linked()) watched_.push_back(record);
+  }
+  /// Stops watching each record, and then visits it.
+  void for_each_watched(const std::function<void(Record&)>& visit);
 
  private:
-  [[nodiscard]] bool listens_at(const Record& record, const wire::Address& keyed);
-  [[nodiscard]] bool is_own(const Ip& ip);
+  [[nodiscard]] bool listens_at(const Record& record, const wire::Address& keyed) const;
   void make_alias(Record& alias, Record& actual);
 
   engine::Engine& engine_;
+  bool (*is_own_)(const Ip&);
+  List<Record> watched_;
   std::map<std::uint64_t, Record> records_;
   std::map<wire::Identity, Record*> living_;
   std::map<wire::Identity, Record*> departed_;  ///< The last of each identity that has ended.
   std::uint64_t serials_ = 0;
-  std::optional<std::vector<Ip>> own_ips_;
   bool keyed_targets_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/log.hpp"
+#include "os/interfaces.hpp"
 #include "transport/self/self_link.hpp"
 #include "transport/shm/shm_link.hpp"
 #include "transport/tcp/tcp_link.hpp"
@@ -47,7 +48,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
       on_lost_(std::move(options.on_lost)),
       engine_(*this, listener, regions, device_settings(options)),
       settings_(std::move(options.settings)),
-      directory_(engine_),
+      directory_(engine_, os::is_own_address),
       thread_(*this, options.automatic) {
   poller_.add(inbox_signal_.descriptor(), EPOLLIN, nullptr);
   reserve_memory_for_errors();
@@ -66,6 +67,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
   connector_.emplace(settings_, std::move(plan),
                      [this](wireup::ConnectorEvent event) { post(std::move(event)); });
   dials_.emplace(directory_, *connector_);
+  peering_.emplace(engine_, directory_, *dials_, *connector_, settings_.connect_timeout, thread_.joining);
   address_ = connector_->address();
 
   Record& self = directory_.for_address(address_);
@@ -238,9 +240,10 @@ void Worker::close() noexcept try {
   const Error reason(Errc::canceled, "this endpoint was closed");
   dials_->fail_all(reason);
   dials_->settle();
+  for (auto& [serial, record] : directory_.all()) engine_.end(record.peer, reason);
+  peering_.reset();
   dials_.reset();
   connector_.reset();
-  for (auto& [serial, record] : directory_.all()) engine_.end(record.peer, reason);
   // Peers learn of the end when the sockets close, and a face may keep a closed worker for long.
   inbox_.clear();
   active_count_ = 0;

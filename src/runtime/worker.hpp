@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "runtime/biased_lock.hpp"
-#include "runtime/dials.hpp"
+#include "runtime/peering.hpp"
 #include "runtime/progress_thread.hpp"
 #include "wireup/connector.hpp"
 
@@ -197,14 +197,15 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   void post(wireup::ConnectorEvent event);
   void request_chore(Chore chore);
   bool read_events();
-  void on_event(const wireup::Identified& event);
+  template <typename Event>
+  void on_event(Event& event) {
+    peering_->on_event(event);
+  }
   void on_event(wireup::Connected& event);
-  void on_event(const wireup::DialRedundant& event);
-  void on_event(const wireup::DialFailed& event);
+  void on_event(wireup::DialFailed& event);
   void on_event(wireup::StreamOffered& event);
   void adopt(Record& record, transport::Connection connection);
   void activate(transport::Link& link);
-  void set_joining(Record& record, bool joining);
   void dial(engine::Peer& peer) override;
   std::string name_of(const engine::Peer& peer) override;
   void on_ended(engine::Peer& peer) override;
@@ -247,6 +248,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   std::vector<wireup::ConnectorEvent> inbox_;
   std::optional<wireup::Connector> connector_;
   std::optional<Dials> dials_;
+  std::optional<Peering> peering_;
   wire::Address address_;
   ProgressThread thread_;
 };

@@ -8,11 +8,8 @@
 namespace sennit::runtime {
 namespace {
 
-using namespace std::chrono_literals;
 using State = engine::Peer::State;
 
-/// How long receives outlast a peer that closed in good order.
-constexpr auto goodbye_grace = 400ms;
 constexpr std::size_t most_held_statistics = 256;
 
 std::string device_text(const engine::Statistics& counts) {
@@ -65,7 +62,7 @@ void Worker::dial(engine::Peer& peer) {
   if (record.identity == connector_->identity()) {
     post(wireup::Connected{*record.identity});
   } else {
-    connector_->dial(wireup::DialId{record.serial}, {record.target.value()}, std::nullopt);
+    peering_->dial(record);
   }
 }
 
@@ -98,26 +95,9 @@ bool Worker::read_events() {
   return !events.empty();
 }
 
-void Worker::on_event(const wireup::Identified& event) {
-  if (dials_->on_event(event)) return;
-  if (Record* record = directory_.find(static_cast<std::uint64_t>(event.dial))) {
-    directory_.identify(*record, event.identity);
-  }
-}
-
-void Worker::on_event(const wireup::DialRedundant& event) {
-  if (dials_->on_event(event)) return;
-  // If the record is still waiting, the connection that the connector knew has ended meanwhile.
-  Record* record = directory_.find(static_cast<std::uint64_t>(event.dial));
-  if (record != nullptr && !record->greeted && record->peer.state() == State::connecting) dial(record->peer);
-}
-
-void Worker::on_event(const wireup::DialFailed& event) {
-  if (dials_->on_event(event)) return;
-  Record* record = directory_.find(static_cast<std::uint64_t>(event.dial));
-  if (record == nullptr || record->greeted || record->peer.state() != State::connecting) return;
-  engine_.give_up(record->peer, event.reason);
-  directory_.untidy = true;
+void Worker::on_event(wireup::DialFailed& event) {
+  const Record* record = peering_->on_event(event);
+  if (record == nullptr) return;
   if (settings_.verbose) print_line(record->peer.failure()->what());
   if (on_lost_) on_lost_(record->peer.failure().value());
 }
@@ -127,29 +107,14 @@ void Worker::on_event(wireup::StreamOffered& event) {
 }
 
 void Worker::on_event(wireup::Connected& event) {
-  Record* known = directory_.find(event.identity);
   if (event.identity == connector_->identity()) {
-    if (known == nullptr) return;
+    const Record* self = directory_.find(event.identity);
+    if (self == nullptr) return;
     activate(*self_);
-    return self_->adopt({.serial = known->serial});
+    return self_->adopt({.serial = self->serial});
   }
-  if (known != nullptr && known->greeted) {
-    // The connector already counts the new connection as the pair's.
-    known->greeted = false;
-    engine_.end(known->peer, {Errc::peer_lost, "it gave up the connection and made a new one"});
-  }
-  Record* found = nullptr;
-  try {
-    found = &directory_.for_connection(event);
-  } catch (...) {
-    connector_->forget(event.identity);
-    throw;
-  }
-  Record& record = *found;
+  Record& record = peering_->on_event(event, os::now());
   record.links = event.details.links;
-  set_joining(record, true);
-  // On this host the socket tells of a death, so a peer that is slow to answer is only stopped.
-  if (event.connection.local) record.deadline = os::never;
   reserve_memory_for_errors();
   event.connection.serial = record.serial;
   if (!event.connection.local) {
@@ -191,24 +156,15 @@ void Worker::activate(transport::Link& link) {
   if (std::ranges::count(active_, &link) == 0) active_[active_count_++] = &link;
 }
 
-void Worker::set_joining(Record& record, bool joining) {
-  if (std::exchange(record.joining, joining) == joining) return;
-  thread_.joining += joining ? 1 : -1;
-  record.deadline = joining ? os::now() + settings_.connect_timeout : os::never;
-  directory_.untidy = true;
-}
-
 void Worker::on_channel(std::uint64_t serial, transport::Channel& channel) {
   Record* record = directory_.find(serial);
   if (record == nullptr || record->peer.state() == State::ended) return channel.close();
-  set_joining(*record, false);
   record->link = channel.traits().link;
   record->reason = channel.traits().reason;
   if (settings_.verbose)
     print_line(fmt::format("{} uses {}: {}", name_of(record->peer), record->link, record->reason));
-  dials_->on_joined(*record);
+  peering_->on_joined(*record, channel);
   if (dials_->unsettled()) request_chore(Chore::read_inbox);
-  engine_.connect(record->peer, channel);
 }
 
 void Worker::on_declined(transport::Connection connection) {
@@ -226,14 +182,8 @@ void Worker::on_failed(std::uint64_t serial, const Error& reason) {
 void Worker::on_ended(engine::Peer& peer) {
   Record& record = Record::of(peer);
   if (peer.channel() != nullptr) record.reason = peer.channel()->traits().reason;
-  const bool was_joining = record.joining;
-  set_joining(record, false);
-  directory_.retire(record);
-  directory_.untidy = true;
-  if (peer.said_goodbye()) record.deadline = os::now() + goodbye_grace;
-  if (!connector_) return;
-  if (record.greeted) connector_->forget(record.identity.value());
-  if (record.greeted && was_joining) dials_->on_join_failed(record);
+  if (!peering_) return;
+  peering_->on_ended(record, os::now());
   if (dials_->unsettled()) request_chore(Chore::read_inbox);
   if (settings_.verbose && !closed_) print_line(peer.failure()->what());
   if (on_lost_ && !closed_ && !peer.said_goodbye()) on_lost_(peer.failure().value());
@@ -241,31 +191,7 @@ void Worker::on_ended(engine::Peer& peer) {
 
 /// True if a deadline is still running.
 bool Worker::tend_peers(os::Time now) {
-  if (!std::exchange(directory_.untidy, false)) return false;
-  bool waiting = false;
-  auto& records = directory_.all();
-  for (auto next = records.begin(); next != records.end();) {
-    Record& record = (next++)->second;
-    if (now >= record.deadline) {
-      record.deadline = os::never;
-      if (record.joining) {
-        engine_.end(record.peer, make_error(Errc::unreachable, "it did not set up a link within {}",
-                                            format_duration(settings_.connect_timeout)));
-      }
-      engine_.end_receives(record.peer);
-    }
-    waiting |= record.deadline != os::never;
-    const bool over = record.peer.state() == State::ended || record.peer.state() == State::unconnected;
-    if (Directory::forgettable(record)) {
-      note_statistics(record);
-      directory_.untidy |= &record.peer.actual() != &record.peer;
-      directory_.forget(record);
-    } else if (over && record.holds == 0) {
-      directory_.untidy = true;
-    }
-  }
-  directory_.untidy |= waiting;
-  return waiting;
+  return peering_ && peering_->tend(now, [this](const Record& record) { note_statistics(record); });
 }
 
 void Worker::note_statistics(const Record& record) {

@@ -498,11 +498,14 @@ void Connector::conclude(Attempt& attempt) {
   const auto peer_timeout =
       std::min(settings_.peer_timeout, std::chrono::milliseconds(details.peer_timeout_ms));
   if (!attempt.local) os::tune_tcp(attempt.socket.get(), peer_timeout);
+  std::optional<SocketAddress> remote = os::remote_address(attempt.socket.get());
+  if (remote && remote->ip == os::local_address(attempt.socket.get()).ip) remote.reset();
   connected_.insert(greeting.peer());
   const bool dialled = attempt.dial != nullptr;
   if (dialled) attempt.dial->itinerary.withdraw(*attempt.place);
   report_(Connected{greeting.peer(),
                     details,
+                    remote,
                     {.socket = attempt.leave(),
                      .local = attempt.local,
                      .leader = greeting.leader(),

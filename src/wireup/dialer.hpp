@@ -32,6 +32,7 @@ struct Identified {
 struct Connected {
   wire::Identity identity;
   wire::Details details;
+  std::optional<SocketAddress> remote;  ///< Missing for a peer on this host.
   transport::Connection connection;
 };
 
