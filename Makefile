@@ -66,8 +66,7 @@ test-nic: configure-tests ## Check the NIC link on this host's RDMA NIC
 
 test-python: packages-python configure-tests ## Install the Python package from git and as a wheel, and test it
 	$(compile) --target sennit_cuda_double sennit_hsa_double
-	SENNIT_CUDA_INCLUDE="$$(realpath "$$(tools/cuda-headers build/cuda-headers)")" \
-		SENNIT_CUDA_DOUBLE=$(abspath $(BUILD))/gpu-doubles/libcuda.so.1 tests/package/python
+	SENNIT_CUDA_DOUBLE=$(abspath $(BUILD))/gpu-doubles/libcuda.so.1 tests/package/python
 
 test-launchers: packages-slurm configure-tests ## Run MPI programs under Open MPI 5, MPICH, Intel MPI and Slurm
 	$(compile) --target sennit_command sennit-fi

@@ -15,7 +15,7 @@ CopyQueue& Queues::between(Side to, Side from) {
 }
 
 void Copies::start(Queues& queues, Side to, Side from, std::size_t size) {
-  // Room comes first, since a copy that runs must never be lost from sight.
+  // Reserve first: if recording a started copy threw, nobody would wait for that copy.
   if (running_.size() == running_.capacity()) running_.reserve(2 * running_.size() + 1);
   CopyQueue& queue = queues.between(to, from);
   running_.emplace_back(&queue, queue.start(to, from, size));
@@ -53,7 +53,7 @@ Piece Pieces::peek(std::size_t limit) {
   if (known_.origin == Origin::mistaken) throw mistake(known_);
   // Memory that the driver would not describe has no size. The copy then reports the driver's error.
   if (known_.size == 0 || known_.holds(address, next.iov_len)) return {{address, &known_}, size};
-  // Only reservations of virtual memory are put side by side on purpose.
+  // A buffer may span two allocations only in CUDA's virtual memory, where the program places them.
   const auto inside = static_cast<std::size_t>(known_.base + known_.size - address);
   Placement beyond;
   if (known_.origin != Origin::virtual_memory || !locate(address + inside, beyond)) {

@@ -24,7 +24,7 @@ class CopyQueue {
  public:
   virtual ~CopyQueue() = default;
   virtual CopyId start(Side to, Side from, std::size_t size) = 0;
-  /// Once this has returned true or thrown, the copy touches no memory and its id is spent.
+  /// Once this has returned true or thrown, the copy touches no memory and its id is no longer valid.
   virtual bool finished(CopyId copy) = 0;
 };
 

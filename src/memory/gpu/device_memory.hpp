@@ -6,7 +6,7 @@
 
 namespace sennit::memory {
 
-/// Device memory that Sennit allocated. It keeps what was known at allocation, so nothing is asked later.
+/// Device memory that Sennit allocated. It keeps its placement, so the driver is not asked again.
 class DeviceMemory {
  public:
   DeviceMemory() = default;

@@ -49,7 +49,7 @@ PeerToPeer effective(PeerToPeer wanted) {
 }
 
 Failure permit_staging(PeerToPeer mode, Path path, Detour detour, std::string_view detail) {
-  // Staging that was asked for is no fallback.
+  // Neither staging that the program asked for nor a small transfer deserves a warning.
   if (mode == PeerToPeer::disabled || (path == Path::small && mode != PeerToPeer::required)) return {};
   const auto reason = [&] {
     return fmt::format("{}{}{}", describe(detour), detail.empty() ? "" : " In detail: ", detail);

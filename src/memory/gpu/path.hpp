@@ -9,7 +9,7 @@
 
 namespace sennit::memory {
 
-/// Up to this size the bytes travel inside frames, which is the fastest way for them and so no fallback.
+/// Up to this size the bytes travel inside frames, which is the fastest way, so there is no warning.
 constexpr std::size_t small_transfer = 8 * KiB;
 
 enum class Path : std::uint8_t {
@@ -53,7 +53,7 @@ enum class PeerToPeer : std::uint8_t {
 PeerToPeer effective(PeerToPeer wanted);
 
 /// Decides on a transfer that is about to be staged: warns, once for each reason, or returns the error that
-/// it must end with. `detail` is the driver's own word, if there is one.
+/// it must end with. `detail` is the driver's error text, if there is one.
 Failure permit_staging(PeerToPeer mode, Path path, Detour detour, std::string_view detail = {});
 
 }  // namespace sennit::memory

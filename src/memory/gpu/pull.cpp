@@ -82,7 +82,7 @@ const Placement* Importer::map(ProcessToken process, const Grant& grant, int des
       mapping.placement = descriptor < 0 ? reader.driver->map_handle(reader, grant.extent, grant.handle)
                                          : reader.driver->map_descriptor(reader, grant.extent, descriptor);
     } catch (const std::exception&) {
-      // The drivers' codes do not tell a refusal that lasts from one that passes.
+      // The drivers' error codes do not say whether a failure is temporary, so the mapping is retried later.
       note(mapping.refusal);
       mapping.uses_to_retry = mapping.refusals++ == 0 ? 1 : uses_between_retries;
     }
@@ -105,7 +105,7 @@ void Importer::drop_stale(ProcessToken process, const Extent& extent) noexcept {
 
 void Importer::drop(Position mapping) noexcept {
   if (!mapping->refusal) {
-    // Unmapping is rare and slow in any case, so nobody counts which copies read which mapping.
+    // Unmapping is rare and slow anyway, so it waits for all pulls, not only those of this mapping.
     const auto lock = lock_pulls();
     all_pulls.for_each([this](Pull& pull) {
       if (&pull.importer_ == this) pull.wait();
@@ -198,7 +198,7 @@ Pull::Need Pull::copy(const Grant& grant, int descriptor, Span span) try {
   }
   return Need::ticket;
 } catch (const std::exception&) {
-  // Not thrown on, so that the descriptors in the rest of the ticket are still collected and closed.
+  // Not rethrown, so that the descriptors in the rest of the ticket are still collected and closed.
   note(failure_);
   return Need::nothing;
 }

@@ -23,7 +23,7 @@ using Collect = std::function<int(std::uint32_t loan)>;
 /// Returns once no copy reads a source in this process. No mapping keeps such memory alive.
 void settle_local_pulls() noexcept;
 
-/// An endpoint's mappings of other processes' device memory. The one used longest ago makes room.
+/// An endpoint's mappings of other processes' device memory. The least recently used is evicted first.
 class Importer {
  public:
   explicit Importer(std::size_t limit) : limit_(limit) {}
@@ -50,7 +50,7 @@ class Importer {
   };
   using Position = std::list<Mapping>::iterator;
 
-  /// Null if that takes a descriptor and there is none. Throws if the driver refuses.
+  /// Null if the grant needs a descriptor and none was lent. Throws if the driver refuses.
   const Placement* map(ProcessToken process, const Grant& grant, int descriptor, const Placement& reader);
   void drop_stale(ProcessToken process, const Extent& extent) noexcept;
   void drop(Position mapping) noexcept;

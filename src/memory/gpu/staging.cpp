@@ -5,7 +5,7 @@
 namespace sennit::memory {
 namespace {
 
-/// A transfer that would fit one chunk is cut up all the same, or nothing would overlap.
+/// Even a transfer that would fit one chunk is split, so that copying and sending overlap.
 std::size_t step_for(std::size_t size) {
   return std::max(round_up(size / StagingPool::depth, 4 * KiB), 128 * KiB);
 }
@@ -29,7 +29,7 @@ Bytes Outflow::ready() noexcept {
   prefetch();
   try {
     if (window_ == nullptr && held_ == 0 && !failure_ && !all_started()) {
-      // The next caller may seize this chunk in turn, so its bytes have to be on offer before then.
+      // Another transfer may seize this chunk as soon as we return, so its copy is waited for here.
       fill(stage_.pool.seize(*this));
       chunks_.front()->copies.wait(failure_);
     }

@@ -25,7 +25,7 @@ class Outflow final : ChunkHolder {
   Outflow(Stage& stage, const Buffer& from, Window* window = nullptr);
   ~Outflow() { release(); }
 
-  /// Called before another pipeline takes the chunks away, for a user that keeps ready() for longer.
+  /// Called before another pipeline takes the chunks away, so that the user can stop reading from ready().
   std::function<void()> before_surrender;
 
   /// Starts copies into whatever chunks are free.
@@ -39,7 +39,7 @@ class Outflow final : ChunkHolder {
 
   [[nodiscard]] std::size_t left() const { return size_ - sent_; }
   [[nodiscard]] bool all_started() const { return pieces_.left() == 0; }
-  /// Whether ready() will have more without any word from the peer.
+  /// Whether ready() will have more without a message from the peer.
   [[nodiscard]] bool copying() const { return !chunks_.empty(); }
   [[nodiscard]] const Failure& failure() const { return failure_; }
 
@@ -71,7 +71,7 @@ class Inflow final : ChunkHolder {
   /// Pinned memory for the next bytes, which stays until another pipeline is called. Empty after a failure.
   MutableBytes room() noexcept;
   void filled(std::size_t size) noexcept;
-  /// The next bytes are in a window's chunk, which goes home when they have landed.
+  /// The next bytes are in a window's chunk, which returns to its window once they are copied.
   void adopt(Chunk& chunk, std::size_t size) noexcept;
 
   /// Whether no copy is running. Once left() is 0 too, every byte has landed or there is a failure.

@@ -13,7 +13,7 @@ namespace sennit::memory {
 
 class Chunk;
 
-/// Where a chunk goes when a transfer is done with it.
+/// The pool or window that owns a chunk, and takes it back when a transfer is done with it.
 class ChunkHome {
  public:
   virtual void give(Chunk& chunk) noexcept = 0;
@@ -31,7 +31,7 @@ class Chunk : public ListHook<> {
   [[nodiscard]] MutableBytes memory() const { return memory_; }
   /// The address by which that device reaches the first byte. Throws if the memory cannot be pinned.
   std::byte* pinned_for(const Placement& device);
-  /// Only once its copies have ended.
+  /// Returns the chunk to its owner. Its copies must have ended.
   void go_home() noexcept {
     unlink();
     size = 0;
@@ -56,7 +56,7 @@ class Chunk : public ListHook<> {
 /// A transfer that holds chunks of the pool.
 class ChunkHolder : public ListHook<> {
  public:
-  /// Sends every chunk home, waiting for the device if need be, but never for a peer.
+  /// Returns every chunk to its owner, waiting for the device if need be, but never for a peer.
   virtual void surrender() = 0;
 
  protected:
@@ -76,7 +76,7 @@ class StagingPool final : ChunkHome {
 
   /// Null if all are taken.
   Chunk* take(ChunkHolder& holder);
-  /// If all are taken, those who have gone longest without taking one surrender theirs.
+  /// Like take(), but if none is free, the transfers that have been idle longest must give theirs up.
   Chunk& seize(ChunkHolder& holder);
 
   bool reserve_window();

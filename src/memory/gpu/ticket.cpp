@@ -92,7 +92,7 @@ Grant Exporter::grant(const Piece& piece, const Lend& lend) {
     }
     return grant;
   } catch (const Error&) {
-    // The bytes can still be staged, and if the driver is broken that will say so.
+    // The bytes can still be staged. If the driver is broken, staging reports the error.
     return local;
   }
 }

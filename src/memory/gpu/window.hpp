@@ -1,7 +1,7 @@
 // Staging on one host without a copy by the processor.
 //
 // A window is a few chunks that two processes have both mapped and pinned. The source's device fills one, the
-// sink's device empties it, and frames say whose turn it is.
+// sink's device empties it, and frames pass each chunk from one end to the other.
 #pragma once
 
 #include <deque>
@@ -32,7 +32,7 @@ class Window final : ChunkHome {
   Chunk* take();
   /// The peer has handed this chunk over, to be used at once. Null if it was not the peer's.
   Chunk* claim(unsigned index);
-  /// The peer has handed these over, to lie idle. False if they were not all the peer's.
+  /// The peer has handed these over, to be kept until needed. False if they were not all the peer's.
   bool accept(ChunkSet chunks);
 
   /// Hands a chunk in use to the peer, and returns its index.

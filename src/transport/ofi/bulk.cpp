@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A further NIC pays for its registration from about this size on.
+/// Each further NIC costs a registration, which pays off only if it carries about this much.
 constexpr std::size_t stripe_size = 512 * KiB;
 /// Small enough that a slow network still shows progress.
 constexpr std::size_t largest_piece = 16 * MiB;
@@ -20,7 +20,7 @@ constexpr std::size_t active_pulls = 32;
 /// How long an abandoned pull waits for its reads before their endpoint is closed.
 constexpr auto patience = 20ms;
 constexpr auto retry_lane_after = 30s;
-/// A lane also fails when its peer leaves, which is no cause for a warning, and is known by then.
+/// A lane also fails when its peer exits. The warning waits this long, by when such a channel has ended.
 constexpr auto notice_of_departure = 200ms;
 
 /// Device memory is registered by allocation, so its segments must lie in one.
@@ -40,7 +40,7 @@ void warn_of_copies(const Nic& nic, const memory::Placement* placement, std::str
   }
 }
 
-/// Without the guard's last word, the bytes may be ones that the source stored after withdrawing the buffer.
+/// Unless the last guard read succeeded, the source may have stored these bytes after withdrawing the buffer.
 void erase_what_was_read(const Pull& pull) {
   std::size_t left = pull.into.size - pull.unposted;
   for (const iovec& segment : pull.into.segments) {
@@ -203,7 +203,7 @@ bool Bulk::pull(transport::PullId id, Bytes ticket, const memory::Buffer& into) 
   pull.source = pull.sink = {};
   pull.unposted = into.size;
   pull.admitted = pull.confirmed = pull.failed = pull.moved = false;
-  // Behind others it waits for the next poll, so that it cannot take the reads that they need.
+  // If other pulls are ahead, it starts at the next poll, so that it cannot use up the NIC's reads first.
   const bool its_turn = pulls_.empty();
   pulls_.push_back(pull);
   ++nics_.transfers;
@@ -279,7 +279,7 @@ void Bulk::open(Lane& lane) try {
   const Introduction introduction{lane.token, lane.ours, lane.theirs, route_table.address(Traffic::reads)};
   messenger_.notify(notice::introduce, bytes_of(introduction));
   lane.state = Lane::State::introduced;
-  lane.deadline = os::never;  // A source that is busy computing is no fault of the NICs.
+  lane.deadline = os::never;  // The source may be computing, so its welcome has no deadline.
 } catch (const Error& error) {
   close(lane, error.what());
 }
@@ -315,7 +315,7 @@ void Bulk::on_introduction(wire::Type type, const Introduction& introduction) {
       shortage_check_ = std::min(shortage_check_, os::now() + shortage_patience);
       answer = notice::welcome;
     } catch (const Error&) {
-      // The sink reports it, and has the bytes streamed.
+      // The sink is turned away. It warns, and has the bytes streamed.
     }
   }
   messenger_.notify(answer, bytes_of(introduction));
@@ -478,7 +478,7 @@ void Bulk::tick(os::Time now) {
   }
   if (now >= shortage_check_) check_for_shortage(now);
 
-  // Reads that a failed NIC never ends are given up. That loses nothing if the peer was only slow.
+  // A failed NIC may never end its reads. Giving up is safe with a slow peer too: the bytes are streamed.
   bool moving = pulls_.empty();
   pulls_.for_each([&](Pull& pull) { moving = std::exchange(pull.moved, false) || moving; });
   still_since_ = moving ? os::never : std::min(still_since_, now);

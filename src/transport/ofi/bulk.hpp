@@ -75,7 +75,7 @@ struct Lane {
 };
 
 struct Pull : ListHook<> {
-  /// The share of one lane.
+  /// What this pull needs to read over one lane.
   struct Stripe {
     Lane* lane = nullptr;
     Place guard{};

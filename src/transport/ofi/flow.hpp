@@ -92,9 +92,9 @@ class Flow {
   [[nodiscard]] Route& route() const { return *route_; }
   [[nodiscard]] std::size_t max_body() const { return capacity_ - packet_overhead; }
 
-  /// Names this flow at the other end.
+  /// Takes the token that our packets must carry, and lets the route connect.
   void begin(Token peer);
-  /// Asks the other end for its first packet. False if the NIC is busy, or still has the last knock.
+  /// Asks the other end for its first packet. False if the NIC is busy, or has not yet sent the last request.
   bool knock();
   /// A packet has come from the other end, so the NIC reaches us.
   [[nodiscard]] bool heard() const { return heard_; }
@@ -133,7 +133,7 @@ class Flow {
 
   [[nodiscard]] bool holds_frames() const { return open_ != nullptr; }
 
-  /// Takes the peer's word on what has arrived and what may be sent. False if that cannot be true.
+  /// Records the peer's count of arrived packets and its limit for sending. False if they are impossible.
   bool acknowledge(std::uint32_t arrived, std::uint32_t limit);
   /// Raises the limit for the peer as far as its share allows, and returns it.
   std::uint32_t grant();
@@ -142,7 +142,7 @@ class Flow {
   [[nodiscard]] std::uint32_t acknowledged() const { return acknowledged_; }
   /// Packets sent or being filled.
   [[nodiscard]] std::uint32_t committed() const { return sent_ + (open_ != nullptr ? 1 : 0); }
-  /// The bytes of the engine's frames that the peer has not confirmed. It will be asked to.
+  /// The bytes of the engine's frames that the peer has not confirmed. service() then asks it to.
   std::size_t unconfirmed();
   /// The bytes of the engine's frames that are not in a send that has succeeded.
   [[nodiscard]] std::size_t unsent() const { return open_bytes() + route_->bytes_in_doubt; }

@@ -17,8 +17,9 @@ using namespace std::chrono_literals;
 
 /// Up to here a copy costs less than two registrations and the round trips of a pull.
 constexpr std::size_t eager_limit = 64 * KiB;
-/// The socket may outrun the last packets. This is how long after the latest one another is waited for.
+/// The socket's end can overtake the last packets, so an ending channel waits this long after each for more.
 constexpr auto grace = 150ms;
+/// How long packets may stay unconfirmed before the peer is asked about them over the socket.
 constexpr auto longest_silence = 1000ms;
 /// A peer that was stopped may answer before it has seen what reached it meanwhile, so one answer is too few.
 constexpr int stalled_answers_needed = 4;
@@ -151,7 +152,7 @@ void OfiChannel::make_contact() {
 /// Each end writes two records and reads two, so a declined socket is left clean.
 bool OfiChannel::agree() {
   read_socket();
-  // Nothing is read after the peer's verdict, so its end has to be asked for.
+  // The socket is not read after the peer's verdict, so a hang-up must be polled for.
   if (watched_ && peer_decided_ && !decided_ && os::hung_up(connection_.socket.get()))
     lose_socket("the peer closed its connection or died");
   if (flow_ && peer_greeted_ && refusal_.empty()) make_contact();
@@ -374,7 +375,7 @@ bool OfiChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer
 
 void OfiChannel::abandon(transport::PullId pull) {
   bulk_.abandon(pull);
-  wake();  // Waiting for its reads may have reaped others' completions.
+  wake();  // While it waited for its reads, it may have taken completions that need serving.
 }
 
 std::size_t OfiChannel::undelivered() {
@@ -463,7 +464,7 @@ void OfiChannel::tick(os::Time now) {
   now_ = now;
   if (state_ == State::open) {
     bulk_.tick(now);
-    // The kernel does not probe while a query is in flight.
+    // The kernel sends no keepalive while a query is unacknowledged, so a cut is detected here.
     if ((query_sent_ || path_.state().queued) && path_.is_dead(connection_.socket.get(), now))
       lose_socket(path_.failure().what());
     watch_packets(now);

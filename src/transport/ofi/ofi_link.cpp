@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 /// A token is a channel's slot under 40 random bits, which a stale or foreign packet does not have.
 constexpr std::uint64_t slot_mask = (std::uint64_t{1} << 24) - 1;
 
-/// Where nothing signals work, a sleeper is woken to look, less often the longer it finds none.
+/// If the provider has no descriptor to sleep on, a timer wakes the sleeper. Its period doubles while idle.
 constexpr std::chrono::nanoseconds shortest_nap = 50us;
 constexpr std::chrono::nanoseconds longest_nap = 4ms;
 

@@ -155,7 +155,7 @@ class Rail {
     bool acknowledges = false;  ///< A send succeeds only once the peer's NIC has it.
   };
   /// The completion queue has room for this many of each at once. Some NICs do not guard against an overrun,
-  /// so nothing is posted that is not counted here. That rules out fi_inject, which takes an entry unseen.
+  /// so nothing is posted that is not counted here. That rules out fi_inject, whose entries are hidden.
   static constexpr std::size_t max_receives = 256;
   static constexpr std::size_t max_sends = 1024;
   static constexpr std::size_t max_reads = 256;

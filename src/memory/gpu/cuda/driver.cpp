@@ -80,8 +80,8 @@ class Stream final : public CopyQueue {
 
 class CudaDriver final : public Driver {
  public:
-  // Starting CUDA would fix CUDA_VISIBLE_DEVICES and rule out fork, so where a GPU is evident that is left
-  // to the program. Until it does so no pointer is device memory, and the queries below say as much.
+  // cuInit freezes CUDA_VISIBLE_DEVICES and rules out fork, so on a node with a GPU the program calls it.
+  // Until then no pointer is device memory. Elsewhere it is called here, to fail if the driver has no GPU.
   CudaDriver() {
     if (!gpu_is_evident(Kind::cuda)) start();
   }
@@ -199,7 +199,7 @@ class CudaDriver final : public Driver {
     api_.check(api_.cuIpcOpenMemHandle(&address, std::bit_cast<CUipcMemHandle>(handle),
                                        CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
                "map the peer's CUDA memory");
-    // The extent's size is the peer's word, and a copy past the real end would read other memory of ours.
+    // The extent's size comes from the peer, and a copy past the real end would read other memory of ours.
     CUdeviceptr base = 0;
     std::size_t size = 0;
     CUresult result = api_.cuMemGetAddressRange(&base, &size, address);
@@ -275,7 +275,7 @@ class CudaDriver final : public Driver {
     if (placement.origin != Origin::virtual_memory) {
       result = api_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, number(placement.base));
     } else if (api_.cuCtxSetFlags != nullptr && api_.cuCtxGetFlags(&flags) == CUDA_SUCCESS) {
-      // Setting them takes the context's write lock, for which a kernel launch may be waiting on us.
+      // Set only once: it takes the context's write lock, which can deadlock with a kernel launch.
       result =
           (flags & CU_CTX_SYNC_MEMOPS) != 0 ? CUDA_SUCCESS : api_.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
     }

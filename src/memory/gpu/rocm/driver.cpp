@@ -66,8 +66,8 @@ class Signals final : public CopyQueue {
 
 class RocmDriver final : public Driver {
  public:
-  // Starting the runtime would fix ROCR_VISIBLE_DEVICES and rule out fork, so where a GPU is evident that is
-  // left to the program. Until it does so no pointer is device memory.
+  // hsa_init freezes ROCR_VISIBLE_DEVICES and rules out fork, so on a node with a GPU the program calls it.
+  // Until then no pointer is device memory. Elsewhere it is called here, to fail if the runtime has no GPU.
   RocmDriver() {
     if (!gpu_is_evident(Kind::rocm)) start();
   }
@@ -212,8 +212,8 @@ class RocmDriver final : public Driver {
             static_cast<std::uint8_t>(place & 7)};
   }
 
-  // The runtime's blocking copies do block, and each dispatch begins with a fence that takes in a NIC's
-  // writes.
+  // Nothing to do: the runtime's blocking copies have ended when they return, and each kernel dispatch begins
+  // with a fence that makes a NIC's writes visible.
   void prepare_for_nic(const Placement& /*placement*/) override {}
   void flush_nic_writes(const Placement& /*placement*/) override {}
 
