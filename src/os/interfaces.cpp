@@ -124,7 +124,7 @@ std::vector<Assignment> assignments_without_netlink() {
   // Each line has 32 hexadecimal digits, four numbers and a name.
   std::ifstream table("/proc/net/if_inet6");
   for (std::string digits, unused, name; table >> digits >> unused >> unused >> unused >> unused >> name;) {
-    for (std::size_t at = 4; at < digits.size(); at += 5) digits.insert(at, ":");
+    for (std::size_t at = 4; at < digits.size(); at += 5) digits.insert(at, 1, ':');
     auto ip = Ip::parse(digits);
     if (ip && ip->is_link_local()) ip->scope = if_nametoindex(name.c_str());
     if (ip) add(name, *ip);
