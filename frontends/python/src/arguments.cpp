@@ -150,7 +150,7 @@ std::shared_ptr<View> view_of(nb::handle object) {
   auto view = std::make_shared<View>();
   const auto vendor = take_exported(object, *view) ? std::nullopt : take_array(object, *view);
   reject_null(view->bytes.data(), view->bytes.size());
-  if (vendor && view->bytes.size() > 0) {
+  if (vendor && !view->bytes.empty()) {
     with_devices([&] { memory::require_known(view->bytes.data(), *vendor); });
     view->on_device = nb::borrow(object);
   }
