@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
 #endif
@@ -44,7 +45,10 @@ int main(int count, char** arguments) {
   MPIX_Comm_shrink(MPI_COMM_WORLD, &rest);
   MPI_Allreduce(MPI_IN_PLACE, &right, 1, MPI_INT, MPI_SUM, rest);
   if (rank == 0) printf("%d survivors are right\n", right);
-  return MPI_Finalize();
+  // After a death, MPI_Finalize of Open MPI 5.0.7 can wait for ever on its launcher.
+  fflush(stdout);
+  MPI_Barrier(rest);
+  _exit(0);
 }
 #else
 int main(void) { return puts("this MPI has no fault tolerance") < 0; }

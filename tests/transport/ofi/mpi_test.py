@@ -28,10 +28,12 @@ class Job:
             "mpi_yield_when_idle",
             "1",
         ]
-        for host, variables in ranks:
-            line += ["-n", "1", "-host", f"{host}:2", "env", *variables, f"{BUILD}/bin/mpi_tour", "20", ":"]
+        # Debian 13's mpirun crashes if each rank has a command and a host of its own.
+        cases = "".join(f"{rank}) exec env {' '.join(own)} $0 20;;" for rank, (_, own) in enumerate(ranks))
+        line += ["-host", ",".join(host for host, _ in ranks), "-n", str(len(ranks))]
+        line += ["sh", "-c", f"case $OMPI_COMM_WORLD_RANK in {cases} esac", f"{BUILD}/bin/mpi_tour"]
         environment = os.environ | {"FI_SENNIT_STATS": "1"}
-        ended = subprocess.run(line[:-1], env=environment, capture_output=True, text=True, timeout=100)
+        ended = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=100)
         self.log = ended.stdout + ended.stderr
         assert ended.returncode == 0 and "are right" in ended.stdout, self.log
         self.warnings = re.findall(r"^sennit: warning: (.*)", ended.stderr, re.MULTILINE)
