@@ -4,6 +4,7 @@
 #include "libfabric/counter.hpp"
 #include "libfabric/endpoint.hpp"
 #include "libfabric/event_queue.hpp"
+#include "libfabric/open_mpi.hpp"
 #include "libfabric/registration.hpp"
 
 namespace sennit::provider {
@@ -98,6 +99,11 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       next_key(random_key()) {
   ops = &domain_operations;
   mr = &Registration::operations_of_domain;
+  if (virtual_addresses && own_keys && recognise_open_mpi(info) != OpenMpi::no) {
+    all_memory = {
+        .key = next_key++, .size = UINTPTR_MAX, .rights = memory::right::read | memory::right::write};
+    regions.add(*all_memory);
+  }
 }
 
 /// Every control call ends before it returns, so a bound event queue never gets an event.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "libfabric/names.hpp"
@@ -38,6 +39,10 @@ class Domain final : public Object<Domain, fid_domain> {
   /// Starts at random, so that a key from before a restart names nothing.
   std::atomic<std::uint64_t> next_key;
   memory::RegionTable regions;
+  /// Under Open MPI, the one region behind every registration of host memory. On one host, Open MPI reads a
+  /// dynamic window's keys while the owner moves them, so any of them must fit. Its own transports likewise
+  /// let a rank of the job reach any address.
+  std::optional<memory::Region> all_memory;
 
   std::mutex mutex;  ///< For the two lists.
   std::vector<Endpoint*> endpoints;

@@ -442,8 +442,8 @@ void Endpoint::report_loss(const Error& reason) {
 void Endpoint::on_access(const engine::Access& access) {
   const std::uint64_t direction = access.read ? FI_REMOTE_READ : FI_REMOTE_WRITE;
   if (counts_) count(direction, false);
-  Counter* counter =
-      access.region == nullptr ? nullptr : static_cast<Registration*>(access.region->owner)->counter();
+  const auto* owner = access.region == nullptr ? nullptr : static_cast<Registration*>(access.region->owner);
+  Counter* counter = owner == nullptr ? nullptr : owner->counter();
   if (counter != nullptr && (!access.read || access.atomic)) counter->count(false);
   if (!access.has_data || receive_.completions == nullptr) return;
   const std::uint64_t flags = (access.atomic ? FI_ATOMIC : FI_RMA) | direction | FI_REMOTE_CQ_DATA;

@@ -13,6 +13,7 @@
 #include "base/text.hpp"
 #include "libfabric/limits.hpp"
 #include "libfabric/names.hpp"
+#include "libfabric/open_mpi.hpp"
 #include "libfabric/registration.hpp"
 #include "os/socket.hpp"
 #include "wireup/listeners.hpp"
@@ -127,16 +128,16 @@ void grant_endpoint(const fi_info& hints, fi_info& info) {
   granted.rx_ctx_cnt = at_most("ep_attr->rx_ctx_cnt", asked.rx_ctx_cnt, 1);
 }
 
-int grant_mr_mode(std::uint32_t version, int asked) {
+int grant_mr_mode(std::uint32_t version, int asked, bool open_mpi) {
   if (FI_VERSION_LT(version, FI_VERSION(1, 5))) {
     require(asked <= abi::mr_scalable, "domain_attr->mr_mode has bits that API versions before 1.5 lack");
     return asked == 0 ? abi::mr_scalable : asked;
   }
   if (asked == abi::mr_basic || asked == abi::mr_scalable) return asked;
   // No bit is needed. A program that offers these and no others is choosing them, rather than listing all
-  // that it could bear.
+  // that it could bear. Open MPI gets them for the sake of Domain::all_memory.
   constexpr int choices = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
-  return (asked & ~(choices | FI_MR_ALLOCATED)) == 0 ? asked & choices : 0;
+  return open_mpi || (asked & ~(choices | FI_MR_ALLOCATED)) == 0 ? asked & choices : 0;
 }
 
 void grant_domain(std::uint32_t version, const fi_info& hints, fi_info& info) {
@@ -151,7 +152,7 @@ void grant_domain(std::uint32_t version, const fi_info& hints, fi_info& info) {
       asked.data_progress != FI_PROGRESS_UNSPEC ? asked.data_progress : FI_PROGRESS_MANUAL;
   granted.resource_mgmt = FI_RM_ENABLED;
   granted.av_type = asked.av_type;  // Both kinds are offered, and they are the same.
-  granted.mr_mode = grant_mr_mode(version, asked.mr_mode);
+  granted.mr_mode = grant_mr_mode(version, asked.mr_mode, recognise_open_mpi(info) != OpenMpi::no);
   granted.mr_key_size = at_most("domain_attr->mr_key_size", asked.mr_key_size, limit::key_size);
   granted.cq_data_size = at_most("domain_attr->cq_data_size", asked.cq_data_size, limit::data_size);
   granted.cq_cnt = at_most("domain_attr->cq_cnt", asked.cq_cnt, limit::objects);

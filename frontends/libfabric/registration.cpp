@@ -62,6 +62,11 @@ Registration::Registration(Domain& domain, const fi_mr_attr& attributes, std::ui
     region_.placement =
         memory::place_region(segment.iov_base, segment.iov_len, claimed_kind(attributes, flags));
   }
+  mem_desc = &region_.placement;
+  if (domain.all_memory && region_.placement.kind == memory::Kind::host) {
+    key = domain.all_memory->key;
+    return;
+  }
   region_.key = domain.own_keys ? domain.next_key++ : attributes.requested_key;
   region_.memory = static_cast<std::byte*>(segment.iov_base);
   region_.size = segment.iov_len;
@@ -70,7 +75,6 @@ Registration::Registration(Domain& domain, const fi_mr_attr& attributes, std::ui
                    ((attributes.access & FI_REMOTE_WRITE) != 0 ? memory::right::write : 0);
   region_.owner = this;
   key = region_.key;
-  mem_desc = &region_.placement;
   if (region_.rights != 0 && !domain.regions.add(region_)) {
     fail(Errc::key_in_use,
          "the key {:#x} belongs to another open region. Choose another, or use FI_MR_PROV_KEY.", key);

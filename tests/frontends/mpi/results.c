@@ -98,6 +98,36 @@ static int window_outlives_its_memory(int count) {
   return MPI_Win_free(&window) == MPI_SUCCESS && right;
 }
 
+// Ranks attach pages, each below the last, while their partners count in one that was attached first.
+static int dynamic_window_may_grow_under_accesses(void) {
+  enum { PAGES = 30, INTS = 2048, ROUNDS = 10 };
+  int* counter = &in[(size_t)PAGES * INTS];
+  *counter = 0;
+  MPI_Win window;
+  MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+  MPI_Win_attach(window, counter, sizeof *counter);
+  MPI_Aint theirs = 0;
+  MPI_Get_address(counter, &theirs);
+  MPI_Sendrecv_replace(&theirs, 1, MPI_AINT, partner, 4, partner, 4, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
+  MPI_Win_lock_all(0, window);
+  int right = 1;
+  for (int count = 0; count < PAGES * ROUNDS; count++) {
+    if (count % ROUNDS == 0)
+      MPI_Win_attach(window, counter - (size_t)(count / ROUNDS + 1) * INTS, sizeof(int));
+    const int next = count + 1;
+    int found = -1;
+    // Over any transport, Open MPI may miss a region at the moment that it moves.
+    int result = MPI_ERR_RMA_RANGE;
+    for (int tries = 0; tries < 10000000 && result == MPI_ERR_RMA_RANGE; tries++)
+      result = MPI_Compare_and_swap(&next, &count, &found, MPI_INT, partner, theirs, window);
+    MPI_Win_flush(partner, window);
+    right &= found == count;
+  }
+  MPI_Win_unlock_all(window);
+  return MPI_Win_free(&window) == MPI_SUCCESS && right;
+}
+
 // Programs choose a GPU by this rank.
 static int local_rank_counts_the_ranks_of_a_host(void) {
   char(*hosts)[MPI_MAX_PROCESSOR_NAME] = calloc(ranks, sizeof *hosts);
@@ -151,6 +181,8 @@ int main(int count, char** arguments) {
     CHECK(cancelled_send_is_gone_or_arrives(sizes[i]));
     CHECK(window_outlives_its_memory(sizes[i]));
   }
+  // More ranks would only make it slow where they share cores.
+  if (ranks == 2) CHECK(dynamic_window_may_grow_under_accesses());
   CHECK(local_rank_counts_the_ranks_of_a_host());
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
   CHECK(revocation_holds_or_is_refused());
