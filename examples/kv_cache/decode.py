@@ -24,7 +24,7 @@ def fetch(
         local_offsets=paged.offsets(pages),
         remote_offsets=paged.offsets(ready["pages"]),
         sizes=paged.BLOCK_BYTES,
-        notify=f"prompt {prompt}".encode(),
+        notify=str(ready["ticket"]).encode(),
     ).wait()
 
 

@@ -71,7 +71,7 @@ ssize_t post(fid_ep* handle, Family family, const fi_msg_atomic& call, Elements 
   }
   if (left > 0 && call.op != FI_ATOMIC_READ) return -FI_EINVAL;
   return Endpoint::of(handle).transmit(request, call.addr, [&](engine::Engine& engine) {
-    return engine.atomic(request, std::span(blocks).first(call.rma_iov_count), atomic);
+    return engine.access().atomic(request, std::span(blocks).first(call.rma_iov_count), atomic);
   });
 }
 

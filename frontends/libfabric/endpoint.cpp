@@ -23,7 +23,7 @@ fi_ops_ep endpoint_operations{
             runtime::Worker& worker = Endpoint::of(endpoint).worker();
             const runtime::Worker::Post entry(worker);
             // An operation that has ended already is no error: its completion is in the queue.
-            worker.engine().cancel(context);
+            worker.engine().operations().cancel(context);
             return 0;
           });
         },
@@ -325,7 +325,7 @@ int Endpoint::get_option(int name, void* value, std::size_t* size) {
   if (name != FI_OPT_MIN_MULTI_RECV && limit_named(name) == 0) return -FI_ENOPROTOOPT;
   const runtime::Worker::Entry entry(*worker_);
   const std::size_t answer =
-      name == FI_OPT_MIN_MULTI_RECV ? worker_->engine().multiple_minimum : limit_named(name);
+      name == FI_OPT_MIN_MULTI_RECV ? worker_->engine().receiver().multiple_minimum : limit_named(name);
   return Names::give(bytes_of(answer), value, size) ? 0 : -FI_ETOOSMALL;
 }
 
@@ -354,14 +354,14 @@ int Endpoint::set_option(int name, const void* value, std::size_t size) {
   // A lower limit is a promise of the program's, which gains nothing here.
   if (name != FI_OPT_MIN_MULTI_RECV) return wanted <= limit_named(name) ? 0 : -FI_EINVAL;
   const runtime::Worker::Entry entry(*worker_);
-  worker_->engine().multiple_minimum = wanted;
+  worker_->engine().receiver().multiple_minimum = wanted;
   return 0;
 }
 
 void Endpoint::forget(const memory::Region& region) {
   if (worker_->inherited()) return;
   const runtime::Worker::Visit visit(*worker_);
-  worker_->engine().forget(region);
+  worker_->engine().server().forget(region);
 }
 
 void Endpoint::add_peer(fi_addr_t index, const wire::Address& address) {

@@ -37,7 +37,8 @@ struct Message {
                                            Manner manner) {
   Request request = message.request(space, manner);
   if (!describe_buffers(request, message.segments, message.count)) return -FI_EINVAL;
-  return endpoint.transmit(request, message.address, [&](Engine& engine) { return engine.send(request); });
+  return endpoint.transmit(request, message.address,
+                           [&](Engine& engine) { return engine.sender().send(request); });
 }
 
 [[gnu::always_inline]] inline ssize_t receive(Endpoint& endpoint, Space space, const Message& message,
@@ -45,7 +46,8 @@ struct Message {
   Request request = message.request(space, manner);
   if (!describe_buffers(request, message.segments, message.count)) return -FI_EINVAL;
   if ((manner.options & option::multiple) != 0 && message.count != 1) return -FI_EINVAL;
-  return endpoint.receive(request, message.address, [&](Engine& engine) { return engine.receive(request); });
+  return endpoint.receive(request, message.address,
+                          [&](Engine& engine) { return engine.receiver().receive(request); });
 }
 
 ssize_t probe(Endpoint& endpoint, const Message& message, std::uint64_t flags) {
@@ -58,9 +60,9 @@ ssize_t probe(Endpoint& endpoint, const Message& message, std::uint64_t flags) {
   if (!describe_buffers(request, message.segments, message.count)) return -FI_EINVAL;
   // The context alone names a claimed message; Open MPI passes the address 0 with it.
   return endpoint.receive(request, peeks ? message.address : FI_ADDR_UNSPEC, [&](Engine& engine) {
-    if (!peeks) return engine.receive_claimed(request);
+    if (!peeks) return engine.receiver().receive_claimed(request, request.context);
     endpoint.worker().progress();
-    return engine.peek(request);
+    return engine.receiver().peek(request);
   });
 }
 

@@ -25,7 +25,8 @@ ssize_t post(fid_ep* handle, const fi_msg_rma& call, Manner manner) {
   }
   const auto blocks = std::span(room).first(call.rma_iov_count);
   return Endpoint::of(handle).transmit(request, call.addr, [&](engine::Engine& engine) {
-    return writes ? engine.write(request, blocks) : engine.read(request, blocks);
+    return engine.access().transfer(writes ? engine::Direction::write : engine::Direction::read, request,
+                                    blocks);
   });
 }
 

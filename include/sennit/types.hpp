@@ -65,6 +65,8 @@ struct Options {
   bool automatic_progress = true;
   /// Asked by every call that waits, twenty times a second. True ends that wait with Errc::timed_out.
   std::function<bool()> interrupted;
+  /// Peers learn it on connecting, and it stands in their error texts. At most 63 bytes.
+  std::string name;
 };
 
 /// A receive takes messages whose tag equals `tag` in every bit that `ignore` leaves clear.

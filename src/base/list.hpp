@@ -38,11 +38,15 @@ class List {
   [[nodiscard]] Item* after(const Hook& hook) const { return item(hook.next_); }
   [[nodiscard]] Item* before(const Hook& hook) const { return item(hook.previous_); }
 
-  void push_back(Hook& hook) {
-    hook.next_ = &head_;
-    hook.previous_ = head_.previous_;
-    head_.previous_->next_ = &hook;
-    head_.previous_ = &hook;
+  void push_back(Hook& hook) { insert(nullptr, hook); }
+
+  /// Before `next`, or at the back if that is null.
+  void insert(Hook* next, Hook& hook) {
+    if (next == nullptr) next = &head_;
+    hook.next_ = next;
+    hook.previous_ = next->previous_;
+    next->previous_->next_ = &hook;
+    next->previous_ = &hook;
   }
 
   Item* pop_front() {

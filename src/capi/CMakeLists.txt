@@ -1,5 +1,6 @@
 sennit_layer(capi
-  SOURCES copier.cpp core.cpp messages.cpp names.cpp plan.cpp regions.cpp shared_region.cpp transfers.cpp
+  SOURCES boundary.cpp completions.cpp core.cpp descriptions.cpp messages.cpp names.cpp peer_events.cpp peers.cpp
+          receives.cpp regions.cpp requests.cpp transfers.cpp
   USES sennit_runtime)
 
 add_library(sennit SHARED $<TARGET_OBJECTS:sennit_capi>)

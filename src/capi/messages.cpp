@@ -1,335 +1,206 @@
-// Endpoints and peers, and the messages between them.
-#include "capi/core.hpp"
-#include "capi/names.hpp"
+// The calls that send and receive messages and notifications.
+#include "capi/requests.hpp"
 
-namespace sennit::native {
+using namespace sennit;
+using namespace sennit::capi;
 
-using engine::Space;
-using PeerState = engine::Peer::State;
-
-Peer Core::connect(wireup::Target target, Timeout timeout) {
-  runtime::Dial dial;
-  const os::Time now = os::now();
-  {
-    const Call call(*this);
-    worker_->connect(
-        dial, std::move(target),
-        timeout == forever ? std::nullopt : std::optional(now + std::min<Timeout>(timeout, os::never - now)));
-  }
-  std::exception_ptr failure;
-  try {
-    wait(forever, [&] {
-      const runtime::Worker::Entry entry(*worker_);
-      return closed_ || dial.done;
-    });
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  Peer peer;
-  {
-    const runtime::Worker::Post post(*worker_);
-    worker_->cancel(dial);
-    if (dial.peer != nullptr) {
-      share(*dial.peer, peer);
-      worker_->release(*dial.peer);
-    }
-    if (closed_) fail_as_closed();
-  }
-  if (failure) std::rethrow_exception(failure);
-  if (dial.failure) throw Error(*dial.failure);
-  if (!dial.done) fail(Errc::timed_out, "the wait for the peer was interrupted");
-  return peer;
-}
-
-std::vector<Peer> Core::peers() {
-  // Declared first, since a Peer cannot be destroyed under the lock.
-  std::vector<Peer> connected;
-  const runtime::Worker::Entry entry(*worker_);
-  if (closed_) return {};
-  look_around();
-  connected.reserve(worker_->records().size());
-  for (auto& [serial, record] : worker_->records()) {
-    if (record.peer.state() == PeerState::connected) share(record.peer, connected.emplace_back());
-  }
-  return connected;
-}
-
-bool Core::alive(const Peer& peer) {
-  const runtime::Worker::Entry entry(*worker_);
-  if (closed_) return false;
-  look_around();
-  return inner(peer).state() == PeerState::connected;
-}
-
-void Core::send(Task& task, engine::Peer& peer, ConstBuffer message, std::uint64_t tag, Space space) {
-  const iovec segment{const_cast<std::byte*>(message.data()), message.size()};
-  if (task.kind == Task::Kind::send) task.size = message.size();
-  task.tag = tag;
-  accept(worker_->engine().send({.peer = &peer,
-                                 .segments = {&segment, 1},
-                                 .size = message.size(),
-                                 .context = &task,
-                                 .tag = tag,
-                                 .space = space,
-                                 .id = &task.id}));
-  if (!task.done.load(std::memory_order_relaxed)) hold(task, &peer);
-}
-
-void Core::receive(Task& task, engine::Peer* peer, Buffer into, Match match, Space space) {
-  const iovec segment{into.data(), into.size()};
-  accept(worker_->engine().receive({.peer = peer,
-                                    .segments = {&segment, 1},
-                                    .size = into.size(),
-                                    .context = &task,
-                                    .tag = match.tag,
-                                    .ignore = match.ignore,
-                                    .space = space,
-                                    .id = &task.id}));
-}
-
-void Core::receive_whole(Task& task, engine::Peer* peer, Match match) {
-  task.more().match = match;
-  task.stage = Task::Stage::seeking;
-  hold(task, peer);
-  task.shown = false;
-  // A notification is left where it is until someone looks.
-  if (task.kind == Task::Kind::notification) return;
-  seeking_.push_back(task);
-  wanted = true;
-  seek(task);
-}
-
-/// True if the task has found its message, or has failed.
-bool Core::seek(Task& task) {
-  const Space space = task.kind == Task::Kind::notification ? Space::notice : Space::tagged;
-  const Match match = task.extras->match;
-  try {
-    accept(worker_->engine().peek({.peer = task.peer,
-                                   .context = &task,
-                                   .cookie = for_peek,
-                                   .tag = match.tag,
-                                   .ignore = match.ignore,
-                                   .space = space}));
-    if (peeked_.error != Errc::ok) return peeked_.error != Errc::no_message;
-    task.extras->data = std::make_shared_for_overwrite<std::byte[]>(peeked_.size);
-    task.extras->serial = ++messages_sought_;
-    hold(task, peeked_.peer);
-    task.unlink();
-    task.stage = Task::Stage::posted;
-    receive(task, task.peer, {task.extras->data.get(), peeked_.size}, match, space);
-  } catch (...) {
-    const Error error = current_error();
-    finish(task, error.code(), error.what());
-  }
-  return true;
-}
-
-/// Keeps a notification that no wait has returned for the next request, so that giving up loses none.
-[[gnu::noinline]] bool Core::pass_on(Task& task) noexcept try {
-  const runtime::Worker::Post post(*worker_);
-  const bool failed = task.done.load(std::memory_order_relaxed) && task.error != Errc::ok;
-  if (closed_ || failed || task.shown || !task.extras || !task.extras->data) return false;
-  const auto order = [](const Task* kept) { return kept->extras->serial; };
-  passed_on_.insert(std::ranges::upper_bound(passed_on_, order(&task), {}, order), &task);
-  return true;
-} catch (const std::exception&) {
-  return false;
-}
-
-[[gnu::noinline]] bool Core::take_notification(Task& task) {
-  const runtime::Worker::Entry entry(*worker_);
-  if (task.done.load(std::memory_order_relaxed) || task.stage != Task::Stage::seeking)
-    return task.done.load(std::memory_order_relaxed);
-  const auto found = std::ranges::find_if(passed_on_, [&](Task* left) {
-    return task.peer == nullptr || &task.peer->actual() == &left->peer->actual();
-  });
-  if (found == passed_on_.end()) {
-    if (seek(task)) worker_->wake_all();
-  } else if (Task& left = **found; left.done.load(std::memory_order_relaxed)) {
-    passed_on_.erase(found);
-    std::swap(task.peer, left.peer);
-    std::swap(task.extras, left.extras);
-    task.size = left.size;
-    finish(task, left.error);
-    recycle(left);
-  }
-  return task.done.load(std::memory_order_relaxed);
-}
-
-void Core::notify(Task& task, engine::Peer& peer, ConstBuffer notice) {
-  task.more().notice.emplace(notice.begin(), notice.end());
-  hold(task, &peer);
-  send_notice(task);
-}
-
-void Core::send_notice(Task& task) {
-  task.stage = Task::Stage::notifying;
-  try {
-    send(task, task.peer->actual(), task.extras->notice.value(), 0, Space::notice);
-  } catch (...) {
-    const Error error = current_error();
-    finish(task, error.code(), error.what());
-  }
-}
-
-}  // namespace sennit::native
-
-namespace sennit {
-
-using engine::Space;
-using native::Core;
-using native::Task;
-using Kind = Task::Kind;
+/// Its request holds the sender and the endpoint, and its address names the engine's claim.
+struct sennit_message {
+  sennit_request probe = SENNIT_REQUEST_INIT;
+};
 
 namespace {
 
-bool is_usable(const Core* core) { return core != nullptr && !core->inherited(); }
+using engine::Space;
+namespace option = engine::option;
 
-[[gnu::flatten]] Request post_receive(Core* owner, engine::Peer* peer, Buffer into, Match match) {
-  return Core::post(owner, Kind::receive,
-                    [&](Core& core, Task& task) { core.receive(task, peer, into, match, Space::tagged); });
+Bytes bytes_at(const void* buffer, std::size_t size) { return {static_cast<const std::byte*>(buffer), size}; }
+
+/// Under the lock. With no request, nothing reports its end.
+void send(Core& core, sennit_peer* peer, Space space, Bytes bytes, std::uint64_t tag, std::uint32_t options,
+          sennit_request* request) {
+  engine::check_pointer(bytes.data(), bytes.size());
+  const iovec segment{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  if (request != nullptr) request->tag = tag;
+  accept(core.engine().sender().send(
+      {.peer = &given(inner(peer), "peer").actual(),
+       .segments = {&segment, 1},
+       .size = bytes.size(),
+       .context = request,
+       .tag = tag,
+       .options = options | (request == nullptr ? option::silent : option::on_arrival),
+       .space = space,
+       .id = request == nullptr ? nullptr : &task_of(*request).id}));
 }
 
-Request post_receive_whole(Core* owner, Kind kind, engine::Peer* peer, Match match) {
-  return Core::post(owner, kind, [&](Core& core, Task& task) { core.receive_whole(task, peer, match); });
+[[gnu::noinline]] sennit_status inject(sennit_endpoint* endpoint, sennit_peer* peer, Space space, Bytes bytes,
+                                       std::uint64_t tag) {
+  return guarded([&] {
+    const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
+    endpoint->check_open();
+    if (const std::optional<Error>& failure = given(inner(peer), "peer").actual().failure())
+      throw Error(*failure);
+    send(*endpoint, peer, space, bytes, tag, option::inject, nullptr);
+  });
+}
+
+void describe_receive(Task& task, const sennit_peer* peer, iovec buffer, std::uint64_t tag,
+                      std::uint64_t ignore) {
+  task.directed = peer != nullptr;
+  task.buffer.iov_base = buffer.iov_base;
+  task.buffer.iov_len = buffer.iov_len;
+  task.tag = tag;
+  task.ignore = ignore;
+}
+
+sennit_status receive_whole(sennit_endpoint* endpoint, sennit_peer* peer, Task::Kind kind, std::uint64_t tag,
+                            std::uint64_t ignore, sennit_request* request) {
+  return post(endpoint, request, kind, [&](Task& task) {
+    describe_receive(task, peer, {}, tag, ignore);
+    endpoint->receives.start(*request, inner(peer));
+  });
 }
 
 }  // namespace
 
-const char* version() noexcept { return SENNIT_VERSION; }
-
-Result<Endpoint> Endpoint::open(const Options& options) noexcept {
-  try {
-    Endpoint endpoint;
-    endpoint.core_ = new Core(options);
-    return endpoint;
-  } catch (...) {
-    return current_error();
-  }
-}
-
-Endpoint::~Endpoint() {
-  if (core_ == nullptr) return;
-  core_->close();
-  core_->release([] {});
-}
-
-void Endpoint::close() noexcept {  // NOLINT(readability-make-member-function-const)
-  if (core_ != nullptr) core_->close();
-}
-
-std::string Endpoint::address() const { return core_ == nullptr ? "" : core_->worker().address().text(); }
-
-std::uint16_t Endpoint::port() const noexcept {
-  return core_ == nullptr ? 0 : core_->worker().address().port;
-}
-
-Result<Peer> Endpoint::connect(std::string_view address, Timeout timeout) const noexcept {
-  try {
-    return Core::usable(core_).connect(native::parse_peer_address(address), timeout);
-  } catch (...) {
-    return current_error();
-  }
-}
-
-std::vector<Peer> Endpoint::peers() const { return is_usable(core_) ? core_->peers() : std::vector<Peer>(); }
-
-Request Endpoint::recv(Buffer into, Match match) const noexcept {
-  return post_receive(core_, nullptr, into, match);
-}
-
-Request Endpoint::recv_message(Match match) const noexcept {
-  return post_receive_whole(core_, Kind::message, nullptr, match);
-}
-
-Request Endpoint::notification() const noexcept {
-  return post_receive_whole(core_, Kind::notification, nullptr, {});
-}
-
-bool Endpoint::progress() const noexcept { return is_usable(core_) && core_->progress(); }
-
-Result<int> Endpoint::descriptor() const noexcept {
-  try {
-    return Core::usable(core_).waits().descriptor();
-  } catch (...) {
-    return current_error();
-  }
-}
-
-bool Endpoint::arm() const noexcept {
-  try {
-    return Core::usable(core_).waits().try_arm();
-  } catch (const std::exception&) {
-    return false;
-  }
-}
-
-Peer::Peer(const Peer& other) noexcept {
-  if (is_usable(other.core_)) {
-    const runtime::Worker::Entry entry(other.core_->worker());
-    other.core_->share(*other.peer_, *this);
-  } else {
-    core_ = other.core_;
-    peer_ = other.peer_;
-  }
-}
-
-[[gnu::flatten]] void Peer::release() noexcept {
-  core_->release([&] { core_->worker().release(*peer_); });
-}
-
-std::uint64_t Peer::id() const noexcept {
-  if (!is_usable(core_)) return 0;
-  const runtime::Worker::Entry entry(core_->worker());
-  return runtime::Record::of(Core::inner(*this)).serial;
-}
-
-[[gnu::flatten]] Request Peer::send(ConstBuffer message, std::uint64_t tag) const noexcept {
-  return Core::post(core_, Kind::send, [&](Core& core, Task& task) {
-    core.send(task, Core::inner(*this), message, tag, Space::tagged);
+sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                          uint64_t tag, sennit_request* request) {
+  return post(endpoint, request, Task::Kind::send, [&](Task& /*task*/) {
+    send(*endpoint, peer, Space::tagged, bytes_at(buffer, size), tag, 0, request);
   });
 }
 
-Request Peer::recv(Buffer into, Match match) const noexcept {
-  return post_receive(core_, peer_, into, match);
+[[gnu::flatten]] sennit_status sennit_try_send(sennit_endpoint* endpoint, sennit_peer* peer,
+                                               const void* buffer, size_t size, uint64_t tag) try {
+  const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
+  engine::Peer& to = given(inner(peer), "peer");
+  const transport::Channel* channel = to.queue.clear();
+  if (channel == nullptr || !channel->traits().commit_is_arrival || endpoint->closed() ||
+      (buffer == nullptr && size > 0) || (endpoint->engine().locates() && !engine::in_host_memory(buffer)))
+      [[unlikely]] {
+    return SENNIT_AGAIN;
+  }
+  return engine::MessageSender::try_send(to, {static_cast<std::uint8_t>(Space::tagged), tag},
+                                         bytes_at(buffer, size))
+             ? SENNIT_OK
+             : SENNIT_AGAIN;
+} catch (...) {
+  return failed();
 }
 
-Request Peer::recv_message(Match match) const noexcept {
-  return post_receive_whole(core_, Kind::message, peer_, match);
+sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                            uint64_t tag) {
+  const sennit_status status = sennit_try_send(endpoint, peer, buffer, size, tag);
+  return status != SENNIT_AGAIN ? status : inject(endpoint, peer, Space::tagged, bytes_at(buffer, size), tag);
 }
 
-Request Peer::notification() const noexcept {
-  return post_receive_whole(core_, Kind::notification, peer_, {});
+[[gnu::flatten]] sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer,
+                                           size_t capacity, uint64_t tag, uint64_t ignore,
+                                           sennit_request* request) {
+  return post(endpoint, request, Task::Kind::receive, [&](Task& task) {
+    describe_receive(task, peer, {buffer, capacity}, tag, ignore);
+    engine::Engine& engine = endpoint->engine();
+    const bool usual = buffer != nullptr && (request->flags & SENNIT_LAZY) == 0 &&
+                       !endpoint->receives.watches() && (!engine.locates() || engine::in_host_memory(buffer));
+    const engine::Operation* receive = usual ? engine.receiver().try_post(inner(peer), Space::tagged, tag,
+                                                                          ignore, {buffer, capacity}, request)
+                                             : nullptr;
+    if (receive == nullptr) [[unlikely]]
+      return endpoint->receives.start(*request, inner(peer));
+    task.id = receive->id();
+  });
 }
 
-Request Peer::notify(ConstBuffer notice) const noexcept {
-  return Core::post(core_, Kind::send,
-                    [&](Core& core, Task& task) { core.notify(task, Core::inner(*this), notice); });
+sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
+                                   uint64_t ignore, sennit_request* request) {
+  return receive_whole(endpoint, peer, Task::Kind::any_size, tag, ignore, request);
 }
 
-bool Peer::alive() const noexcept { return is_usable(core_) && core_->alive(*this); }
-
-Path Peer::path() const {
-  if (!is_usable(core_)) return {};
-  const runtime::Worker::Entry entry(core_->worker());
-  const runtime::Record& record = runtime::Record::of(Core::inner(*this));
-  const memory::Detour detour = record.peer.statistics().detour;
-  return {std::string(record.link), record.reason,
-          std::string(detour == memory::Detour::none ? "" : memory::describe(detour))};
+sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
+                           sennit_envelope* envelope, sennit_message** message) try {
+  given(message, "place for the message") = nullptr;
+  sized(envelope, "sennit_envelope");
+  auto found = std::make_unique<sennit_message>();
+  sennit_request& probe = found->probe;
+  const sennit_status status = post(endpoint, &probe, Task::Kind::probe, [&](Task& /*task*/) {
+    accept(endpoint->engine().receiver().peek({.peer = inner(peer),
+                                               .context = &probe,
+                                               .tag = tag,
+                                               .ignore = ignore,
+                                               .options = option::claim,
+                                               .space = Space::tagged}));
+  });
+  if (status != SENNIT_OK) return status;
+  if (probe.status != SENNIT_OK) {
+    const sennit_status miss = probe.status == SENNIT_NO_MESSAGE ? SENNIT_NO_MESSAGE : sennit_test(&probe);
+    task_of(probe).state.store(Task::State::handed_over, std::memory_order_relaxed);
+    sennit_release(&probe);
+    return miss;
+  }
+  *envelope = {envelope->struct_size, probe.peer, probe.tag, probe.size};
+  *message = found.release();
+  return SENNIT_OK;
+} catch (...) {
+  return failed();
 }
 
-Statistics Peer::statistics() const noexcept {
-  if (!is_usable(core_)) return {};
-  const runtime::Worker::Entry entry(core_->worker());
-  const engine::Statistics& counts = Core::inner(*this).statistics();
-  const auto by = [&](memory::Path path) { return counts.device_bytes[static_cast<std::size_t>(path)]; };
-  return {counts.messages_sent,
-          counts.messages_received,
-          counts.bytes_sent,
-          counts.bytes_received,
-          counts.direct_bytes,
-          by(memory::Path::copy) + by(memory::Path::ipc) + by(memory::Path::nic),
-          by(memory::Path::staged) + by(memory::Path::small)};
+sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t capacity,
+                                  sennit_request* request) {
+  if (message == nullptr) return failed(Errc::invalid_argument, "the message is null");
+  sennit_endpoint* endpoint = endpoint_of(message->probe);
+  const sennit_status status = post(endpoint, request, Task::Kind::claimed, [&](Task& task) {
+    engine::check_pointer(buffer, capacity);
+    describe_receive(task, nullptr, {buffer, capacity}, message->probe.tag, 0);
+    accept(endpoint->engine().receiver().receive_claimed(
+        {.segments = {&task.buffer, 1}, .size = capacity, .context = request, .id = &task.id},
+        &message->probe));
+  });
+  sennit_message_give_back(message);
+  return status;
 }
 
-}  // namespace sennit
+void sennit_message_give_back(sennit_message* message) {
+  const std::unique_ptr<sennit_message> owned(message);
+  if (message == nullptr) return;
+  if (sennit_endpoint* endpoint = endpoint_of(message->probe); !endpoint->inherited()) {
+    guarded([&] {
+      const runtime::Worker::Post post(endpoint->worker());
+      endpoint->engine().receiver().unclaim(&message->probe);
+    });
+  }
+  sennit_release(&message->probe);
+}
+
+sennit_status sennit_notify(sennit_endpoint* endpoint, sennit_peer* peer, const sennit_notice* notice,
+                            sennit_request* request) {
+  if (notice == nullptr) return failed(Errc::invalid_argument, "the notice is null");
+  const Bytes bytes = bytes_at(notice->bytes, notice->size);
+  if (request == nullptr) return inject(endpoint, peer, Space::notification, bytes, notice->tag);
+  return post(endpoint, request, Task::Kind::notify, [&](Task& /*task*/) {
+    send(*endpoint, peer, Space::notification, bytes, notice->tag, option::inject, request);
+  });
+}
+
+sennit_status sennit_recv_notification(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
+                                       uint64_t ignore, sennit_request* request) {
+  return receive_whole(endpoint, peer, Task::Kind::notification, tag, ignore, request);
+}
+
+sennit_status sennit_drain_notifications(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
+                                         uint64_t ignore,
+                                         void (*take)(void*, sennit_peer*, const sennit_notice*),
+                                         void* context) {
+  if (take == nullptr) return failed(Errc::invalid_argument, "the function that takes notifications is null");
+  sennit_progress(endpoint);
+  sennit_request request = SENNIT_REQUEST_INIT;
+  request.flags = SENNIT_LAZY;
+  sennit_status status = SENNIT_OK;
+  while ((status = sennit_recv_notification(endpoint, peer, tag, ignore, &request)) == SENNIT_OK &&
+         (status = sennit_test(&request)) == SENNIT_OK) {
+    const sennit_notice notice{request.data, request.size, request.tag};
+    take(context, request.peer, &notice);
+  }
+  // One that is still arriving goes on, for the next call.
+  sennit_release(&request);
+  return status == SENNIT_PENDING ? SENNIT_OK : status;
+}

@@ -2,7 +2,7 @@
 
 #include "base/text.hpp"
 
-namespace sennit::native {
+namespace sennit::capi {
 namespace {
 
 struct HostAndPort {
@@ -42,4 +42,4 @@ wireup::Target parse_peer_address(std::string_view text) {
        text.substr(0, 100));
 }
 
-}  // namespace sennit::native
+}  // namespace sennit::capi

@@ -4,11 +4,11 @@
 #include "wireup/dialer.hpp"
 #include "wireup/listeners.hpp"
 
-namespace sennit::native {
+namespace sennit::capi {
 
 /// "PORT", ":PORT" or "HOST:PORT".
 wireup::Chosen parse_listening_address(std::string_view text);
 /// An endpoint's own address, or "HOST:PORT". It looks no name up.
 wireup::Target parse_peer_address(std::string_view text);
 
-}  // namespace sennit::native
+}  // namespace sennit::capi

@@ -1,243 +1,197 @@
-// Regions: how they open and close, and how a peer attaches to one.
-#include <algorithm>
+#include "capi/regions.hpp"
 
-#include "base/log.hpp"
 #include "capi/core.hpp"
 
-namespace sennit::native {
-namespace {
+namespace sennit::capi {
 
-using engine::Space;
+using Closing = memory::SharedRegion::State;
 
-constexpr std::uint8_t all_rights = memory::right::read | memory::right::write;
-
-std::unique_ptr<RegionState> open(Core& core, std::unique_ptr<RegionState> state, Buffer memory,
-                                  std::uint8_t rights) {
-  if (memory.data() == nullptr && !memory.empty())
-    fail(Errc::invalid_argument, "cannot register a null pointer");
-  state->region.memory = memory.data();
-  state->region.size = memory.size();
-  state->region.rights = rights;
-  if (!memory.empty() && !state->shared)
-    state->region.placement = memory::place_region(memory.data(), memory.size());
-  core.open_region(*state);
-  return state;
-}
-
-}  // namespace
-
-RegionState::~RegionState() {
-  if (core != nullptr) core->release([&] { core->close_region(*this, SharedRegion::State::closed); });
-}
-
-void Core::open_region(RegionState& state) {
-  const Call call(*this);
-  std::uint64_t& key = state.region.key;
+void Regions::open(sennit_region& region, runtime::Worker& worker) {
+  std::uint64_t& key = region.region.key;
   // Random, so that only the holders of its handle can name a region.
   do {
     wire::fill_random(std::as_writable_bytes(std::span(&key, 1)));
-  } while (!open_regions_.emplace(key, &state).second);
-  state.core = this;
-  ++references_;
-  state.handle = {Handle::expected_magic, service_version, worker_->identity(), key};
-  regions_.add(state.region);
-}
-
-void Core::close_region(RegionState& state, SharedRegion::State why) {
-  if (open_regions_.erase(state.region.key) == 0) return;
-  worker_->wake_all();
-  regions_.remove(state.region);
-  worker_->engine().forget(state.region);
-  if (state.shared) state.shared->close(why);
-}
-
-void Core::await_query() {
-  const iovec segment{&query_, sizeof query_};
-  // At the limit of open receives, the next poll tries again.
-  query_ended_ = false;
-  if (worker_->engine().receive({.segments = {&segment, 1},
-                                 .size = sizeof query_,
-                                 .cookie = for_query,
-                                 .tag = query_tag,
-                                 .space = Space::service}) != Errc::ok) {
-    query_ended_ = true;
+  } while (!open_.emplace(key, &region).second);
+  const auto flags = static_cast<std::uint8_t>(region.region.rights | (region.shared ? Handle::mappable : 0));
+  region.handle = {
+      Handle::expected_magic, Handle::current_version, Handle::owner_of(worker.identity()), flags, key,
+      region.region.size};
+  try {
+    table_.add(region.region);
+  } catch (...) {
+    open_.erase(key);
+    throw;
   }
 }
 
-void Core::answer_query() {
-  if (engine::Peer* asker = std::exchange(asker_, nullptr)) {
-    // The hold has kept it until now, and nothing forgets a peer during this call.
-    worker_->release(*asker);
-    const auto found = open_regions_.find(query_.key);
-    Answer answer{};
-    if (query_.version != service_version) {
-      answer.error = static_cast<std::uint8_t>(Errc::version);
-    } else if (found == open_regions_.end()) {
-      answer.error = static_cast<std::uint8_t>(Errc::bad_key);
-    } else {
-      const RegionState& state = *found->second;
-      answer.rights = state.region.rights;
-      answer.size = state.region.size;
-      transport::Channel* channel = asker->channel();
-      const auto number = query_.wants_memory != 0 && state.shared && channel != nullptr
-                              ? channel->lend_descriptor(state.shared->descriptor())
-                              : std::nullopt;
-      answer.lent = number ? 1 : 0;
-      answer.descriptor = number.value_or(0);
-    }
-    const iovec segment{&answer, sizeof answer};
-    // If the engine is too full for it, the asker's wait ends at its deadline.
-    worker_->engine().send({.peer = asker,
-                            .segments = {&segment, 1},
-                            .size = sizeof answer,
-                            .cookie = for_nobody,
-                            .tag = query_.answer_tag,
-                            .options = engine::option::inject,
-                            .space = Space::service});
-  }
-  await_query();
+void Regions::close(sennit_region& region, runtime::Worker& worker, Closing why) {
+  if (open_.erase(region.region.key) == 0) return;
+  worker.wake_all();
+  table_.remove(region.region);
+  worker.engine().server().forget(region.region);
+  if (region.shared) region.shared->close(why);
 }
 
-Target Core::attach(const Peer& peer, const Handle& handle, Timeout timeout) {
-  Answer answer{};
-  Target target{.key = handle.key};
-  Request request = post(this, Task::Kind::receive, [&](Core& /*core*/, Task& task) {
-    if (runtime::Record::of(inner(peer)).identity != handle.owner) {
-      fail(
-          Errc::bad_key,
-          "this handle comes from another endpoint than this peer, or from before it restarted. Ask the peer "
-          "for a new one.");
-    }
-    std::erase_if(mappings_, [](const auto& entry) { return entry.second.expired(); });
-    target.mapping = mappings_[{handle.owner, handle.key}].lock();
-    Query query{.version = service_version,
-                .wants_memory = static_cast<std::uint8_t>(target.mapping ? 0 : 1),
-                .answer_tag = ++queries_sent_,
-                .key = handle.key};
-    const iovec segment{&query, sizeof query};
-    accept(worker_->engine().send({.peer = &inner(peer),
-                                   .segments = {&segment, 1},
-                                   .size = sizeof query,
-                                   .cookie = for_nobody,
-                                   .tag = query_tag,
-                                   .options = engine::option::inject,
-                                   .space = Space::service}));
-    receive(task, &inner(peer), {&answer, sizeof answer}, {query.answer_tag}, Space::service);
+void Regions::close_all(runtime::Worker& worker) {
+  while (!open_.empty()) close(*open_.begin()->second, worker, Closing::endpoint_closed);
+}
+
+std::shared_ptr<engine::RemoteRegion> Regions::attach(engine::Peer& peer, const Handle& handle) {
+  const runtime::Record& record = runtime::Record::of(peer);
+  if (!record.identity || Handle::owner_of(*record.identity) != handle.owner) {
+    fail(Errc::bad_key,
+         "this handle comes from another endpoint than this peer, or from before it restarted. Ask the peer "
+         "for a "
+         "new one.");
+  }
+  if (peer.failure()) throw Error(*peer.failure());
+  auto region = std::make_shared<engine::RemoteRegion>(engine::RemoteRegion{
+      handle.key, handle.size, static_cast<std::uint8_t>(handle.flags & ~Handle::mappable),
+      (handle.flags & Handle::mappable) != 0 && peer.channel()->traits().lends_descriptors});
+  if (!region->mappable) return region;
+  if (mappable_.size() >= next_sweep_) {
+    std::erase_if(mappable_, [](const auto& entry) { return entry.second.expired(); });
+    next_sweep_ = 2 * mappable_.size() + 16;
+  }
+  std::weak_ptr<engine::RemoteRegion>& known = mappable_[{record.serial, handle.key}];
+  if (auto shared = known.lock(); shared && shared->size == handle.size) return shared;
+  known = region;
+  return region;
+}
+
+namespace {
+
+void open(sennit_endpoint& endpoint, std::unique_ptr<sennit_region> region, void* memory, std::size_t size,
+          std::uint8_t rights, sennit_region*& opened) {
+  if (memory == nullptr && size > 0) fail(Errc::invalid_argument, "cannot register a null pointer");
+  region->endpoint = &endpoint;
+  region->region.memory = static_cast<std::byte*>(memory);
+  region->region.size = size;
+  region->region.rights = rights;
+  region->region.shared = region->shared ? &*region->shared : nullptr;
+  if (size > 0 && !region->shared) region->region.placement = memory::place_region(memory, size);
+  const runtime::Worker::Post post(endpoint.worker());
+  endpoint.check_open();
+  endpoint.regions.open(*region, endpoint.worker());
+  ++endpoint.references;
+  opened = region.release();
+}
+
+/// Waits for the answer to a query, and throws if the region has turned out to be closed.
+void await_mapping(const sennit_remote& remote, sennit_timeout timeout) {
+  Core& core = *remote.endpoint;
+  const engine::RemoteRegion& region = *remote.region;
+  const auto answered = [&] {
+    const runtime::Worker::Entry entry(core.worker());
+    return !region.querying;
+  };
+  const bool waits = timeout > 0 && !answered();
+  if (waits) core.wait(timeout, answered);
+  std::shared_ptr<const memory::SharedRegion> mapping;
+  {
+    const runtime::Worker::Entry entry(core.worker());
+    core.check_open();
+    mapping = region.mapping;
+    if (remote.peer->failure()) throw Error(*remote.peer->failure());
+    if (region.closed || (mapping && mapping->state() != Closing::open))
+      fail(Errc::bad_key, "the peer has closed this region");
+  }
+  if (waits && mapping) mapping->populate();
+}
+
+}  // namespace
+}  // namespace sennit::capi
+
+using namespace sennit;
+using namespace sennit::capi;
+
+sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t size, uint64_t flags,
+                              sennit_region** region) {
+  return guarded([&] {
+    given(region, "place for the region") = nullptr;
+    if (flags > SENNIT_READ_ONLY)
+      fail(Errc::unsupported, "the flags {:#x} are not all known to this release", flags);
+    open(given(endpoint, "endpoint"), std::make_unique<sennit_region>(), memory, size,
+         memory::right::read | (flags == SENNIT_READ_ONLY ? 0 : memory::right::write), *region);
   });
-  const Result<Status> status =
-      request.wait(timeout == forever ? worker_->settings().connect_timeout : timeout);
-  if (status.code() == Errc::timed_out)
-    fail(Errc::timed_out, "the peer has not answered for its region. Check that it runs, or wait longer.");
-  if (status.value().size != sizeof answer)
-    fail(Errc::protocol, "the peer's answer for its region is cut short");
-  if (answer.error == static_cast<std::uint8_t>(Errc::version))
-    fail(Errc::version, "the peer cannot read this Sennit's requests. Run the same release at both ends.");
-  if (answer.error != 0) fail(Errc::bad_key, "the peer has closed this region");
-  target.size = answer.size;
-  target.rights = answer.rights;
-  if (answer.lent == 0) return target;
-
-  try {
-    os::Descriptor memory;
-    {
-      const Call call(*this);
-      transport::Channel* channel = inner(peer).channel();
-      if (channel == nullptr) return target;
-      const int number = channel->collect_descriptor(answer.descriptor);
-      memory = os::Descriptor::try_open([&] { return number; });
-    }
-    if (!memory) fail(Errc::exhausted, "its descriptor did not arrive. Raise RLIMIT_NOFILE (ulimit -n).");
-    target.mapping = std::make_shared<SharedRegion>(memory.get(), target.size);
-  } catch (const Error& error) {
-    if (error.code() == Errc::canceled) throw;
-    warn_once("map",
-              fmt::format("cannot map a peer's region, so transfers need the peer's help: {}", error.what()));
-  }
-  const Call call(*this);
-  mappings_[{handle.owner, handle.key}] = target.mapping;
-  return target;
 }
 
-}  // namespace sennit::native
-
-namespace sennit {
-
-using native::Core;
-using native::RegionState;
-
-Result<Region> Endpoint::register_memory(Buffer memory) const noexcept {
-  try {
-    Region region;
-    region.state_ =
-        native::open(Core::usable(core_), std::make_unique<RegionState>(), memory, native::all_rights);
-    return region;
-  } catch (...) {
-    return current_error();
-  }
-}
-
-Result<Region> Endpoint::register_read_only(ConstBuffer memory) const noexcept {
-  try {
-    Region region;
-    region.state_ = native::open(Core::usable(core_), std::make_unique<RegionState>(),
-                                 {const_cast<std::byte*>(memory.data()), memory.size()}, memory::right::read);
-    return region;
-  } catch (...) {
-    return current_error();
-  }
-}
-
-Result<Region> Endpoint::allocate(std::size_t size, Device device) const noexcept {
-  try {
-    Core& core = Core::usable(core_);
+sennit_status sennit_allocate(sennit_endpoint* endpoint, size_t size, sennit_memory kind, int device,
+                              sennit_region** region) {
+  return guarded([&] {
+    given(region, "place for the region") = nullptr;
     if (size == 0) fail(Errc::invalid_argument, "cannot allocate 0 bytes");
-    auto state = std::make_unique<RegionState>();
-    if (device.kind == MemoryKind::host) {
-      state->shared.emplace(size);
+    if (static_cast<unsigned>(kind) > SENNIT_ROCM)
+      fail(Errc::invalid_argument, "{} is no kind of memory", int{kind});
+    auto made = std::make_unique<sennit_region>();
+    if (kind == SENNIT_HOST) {
+      made->shared.emplace(size);
     } else {
-      state->device = {static_cast<memory::Kind>(device.kind), device.index, size};
+      made->device = {static_cast<memory::Kind>(kind), device, size};
     }
-    const Buffer memory(state->shared ? state->shared->data() : state->device.data(), size);
-    Region region;
-    region.state_ = native::open(core, std::move(state), memory, native::all_rights);
-    return region;
-  } catch (...) {
-    return current_error();
-  }
+    void* memory = made->shared ? made->shared->data() : made->device.data();
+    open(given(endpoint, "endpoint"), std::move(made), memory, size,
+         memory::right::read | memory::right::write, *region);
+  });
 }
 
-Result<Remote> Peer::attach(ConstBuffer handle, Timeout timeout) const noexcept {
-  try {
-    native::Target target =
-        Core::usable(core_).attach(*this, native::read_handle({handle.data(), handle.size()}), timeout);
-    Remote remote;
-    remote.state_ = std::make_shared<native::RemoteState>(native::RemoteState{*this, std::move(target)});
-    return remote;
-  } catch (...) {
-    return current_error();
-  }
+sennit_status sennit_region_query(const sennit_region* region, sennit_region_info* info) {
+  return guarded([&] {
+    const memory::Region& inner = given(region, "region").region;
+    *info = {sized(info, "sennit_region_info").struct_size,
+             inner.memory,
+             inner.size,
+             static_cast<sennit_memory>(inner.placement.kind),
+             inner.placement.device,
+             &region->handle,
+             sizeof region->handle};
+  });
 }
 
-Region::Region() noexcept = default;
-Region::Region(Region&& other) noexcept = default;
-Region& Region::operator=(Region&& other) noexcept = default;
-Region::~Region() = default;
-
-ConstBuffer Region::handle() const noexcept { return state_ ? bytes_of(state_->handle) : ConstBuffer(); }
-
-Buffer Region::bytes() const noexcept {
-  return state_ ? Buffer(state_->region.memory, state_->region.size) : Buffer();
+void sennit_region_close(sennit_region* region) {
+  if (region == nullptr || region->endpoint->inherited()) return;
+  const runtime::Worker::Entry entry(region->endpoint->worker());
+  region->endpoint->regions.close(*region, region->endpoint->worker(), Closing::closed);
 }
 
-Device Region::device() const noexcept {
-  if (!state_) return {};
-  return {static_cast<MemoryKind>(state_->region.placement.kind), state_->region.placement.device};
+void sennit_region_free(sennit_region* region) {
+  const std::unique_ptr<sennit_region> owned(region);
+  sennit_region_close(region);
+  if (region != nullptr) region->endpoint->release([] {});
 }
 
-void Region::close() noexcept {
-  if (!state_ || state_->core->inherited()) return;
-  const runtime::Worker::Entry entry(state_->core->worker());
-  state_->core->close_region(*state_, native::SharedRegion::State::closed);
+sennit_status sennit_attach(sennit_endpoint* endpoint, sennit_peer* peer, const void* handle,
+                            size_t handle_size, sennit_timeout timeout, sennit_remote** remote) {
+  return guarded([&] {
+    given(remote, "place for the remote") = nullptr;
+    engine::check_pointer(handle, handle_size);
+    const Handle named = Handle::read({static_cast<const std::byte*>(handle), handle_size});
+    std::unique_ptr<sennit_remote, decltype(&sennit_remote_free)> made(nullptr, sennit_remote_free);
+    {
+      const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
+      endpoint->check_open();
+      engine::Peer& owner = given(inner(peer), "peer").actual();
+      made.reset(new sennit_remote{endpoint, &owner, endpoint->regions.attach(owner, named)});
+      runtime::Worker::hold(owner);
+      ++endpoint->references;
+      endpoint->engine().access().query(owner, made->region);
+    }
+    await_mapping(*made, timeout);
+    *remote = made.release();
+  });
 }
 
-}  // namespace sennit
+size_t sennit_remote_size(const sennit_remote* remote) {
+  return remote == nullptr ? 0 : remote->region->size;
+}
+
+int sennit_remote_mapped(const sennit_remote* remote) {
+  if (remote == nullptr || remote->endpoint->inherited()) return 0;
+  const runtime::Worker::Entry entry(remote->endpoint->worker());
+  return remote->region->mapping ? 1 : 0;
+}
+
+void sennit_remote_free(sennit_remote* remote) {
+  const std::unique_ptr<sennit_remote> owned(remote);
+  if (remote != nullptr) sennit_peer_release(remote->endpoint, outer(remote->peer));
+}

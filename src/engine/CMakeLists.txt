@@ -1,4 +1,6 @@
 sennit_layer(engine
-  SOURCES arithmetic.cpp atomic.cpp credit.cpp device_sink.cpp device_source.cpp devices.cpp engine.cpp matcher.cpp mover.cpp operation.cpp
-          output.cpp receive.cpp rma.cpp send.cpp
+  SOURCES access_server.cpp arithmetic.cpp credit.cpp engine.cpp held_messages.cpp matcher.cpp message_receiver.cpp
+          message_sender.cpp operation_table.cpp overlap.cpp peer.cpp pending.cpp plan.cpp receipts.cpp
+          remote_access.cpp scheduler.cpp send_queue.cpp movers/device_mover.cpp movers/device_sink.cpp
+          movers/device_source.cpp movers/mapped_mover.cpp movers/movers.cpp movers/stream_mover.cpp
   USES sennit_transport_contract)

@@ -162,6 +162,15 @@ std::size_t size_of(Datatype datatype) {
   return index < kinds.size() ? kinds[index].size : 0;
 }
 
+std::size_t whole_elements(std::span<const wire::Block> blocks, Datatype datatype) {
+  std::size_t total = 0;
+  for (const wire::Block& block : blocks) {
+    if (block.size % size_of(datatype) != 0 || __builtin_add_overflow(total, block.size, &total))
+      return SIZE_MAX;
+  }
+  return total;
+}
+
 bool defined(Operator operation, Datatype datatype) {
   if (size_of(datatype) == 0 || operation > Operator::masked_swap) return false;
   const Kind& kind = kinds[static_cast<std::size_t>(datatype)];

@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+
+#include "wire/frames.hpp"
 
 namespace sennit::engine {
 
@@ -52,6 +55,16 @@ enum class Operator : std::uint8_t {
 };
 
 constexpr bool compares(Operator operation) { return operation >= Operator::swap_if_equal; }
+
+/// The bytes of operands, and of values to compare with, that an atomic on `size` bytes carries.
+constexpr std::size_t operand_size(Operator operation, std::size_t size) {
+  return operation == Operator::read ? 0 : size;
+}
+constexpr std::size_t compare_size(Operator operation, std::size_t size) {
+  return compares(operation) ? size : 0;
+}
+/// The blocks' total; SIZE_MAX unless each holds whole elements.
+std::size_t whole_elements(std::span<const wire::Block> blocks, Datatype datatype);
 
 /// 0 if there is no such type.
 std::size_t size_of(Datatype datatype);

@@ -1,14 +1,10 @@
-// The life of peers, and the dispatch of their frames.
 #include "engine/engine.hpp"
-#include "engine/devices.hpp"
+
+#include "engine/movers/device_mover.hpp"
+#include "engine/pending.hpp"
 
 namespace sennit::engine {
 namespace {
-
-class Deaf final : public Listener {
-  void on_complete(const Completion& /*completion*/) override {}
-  void on_access(const Access& /*access*/) override {}
-};
 
 /// A peer may be ending for want of memory, and must end all the same.
 Error explain(const char* event, Environment& environment, const Peer& peer, const Error& reason) noexcept {
@@ -21,215 +17,208 @@ Error explain(const char* event, Environment& environment, const Peer& peer, con
 
 }  // namespace
 
-template <typename Handler>
-void Peer::guarded(Handler&& handler) {
-  try {
-    handler();
-  } catch (...) {
-    engine_.end(*this, current_error());
-  }
-}
-
-[[gnu::flatten]] void Peer::on_frame(wire::Header header, const std::byte* body) {
-  guarded([&] { engine_.on_frame(*this, header, body); });
-}
-
-void Peer::on_payload(Bytes bytes) {
-  guarded([&] { engine_.on_payload(*this, bytes); });
-}
-
-memory::Segments Peer::landing(std::span<iovec> room, std::size_t limit) {
-  return engine_.landing(*this, room, limit);
-}
-
-void Peer::on_landed(std::size_t size) {
-  guarded([&] { engine_.on_landed(*this, size); });
-}
-
-void Peer::on_pulled(transport::PullId pull, bool succeeded) {
-  guarded([&] { engine_.on_pulled(*this, static_cast<wire::Id>(pull), succeeded); });
-}
-
-void Peer::on_closed(const Error& reason) {
-  guarded(
-      [&] { engine_.end(*this, said_goodbye_ ? Error(Errc::peer_lost, "it closed its endpoint") : reason); });
-}
-
 Engine::Engine(Environment& environment, Listener& listener, const memory::RegionTable& regions,
                const DeviceSettings& devices)
-    : listener_(&listener),
-      locates_(devices.locate),
-      devices_(std::make_unique<Devices>(*this, devices)),
-      environment_(environment),
-      regions_(regions) {}
+    : environment_(environment),
+      operations_(listener, credit_),
+      receipts_(environment, operations_),
+      scheduler_(environment, operations_, receipts_),
+      movers_(environment, operations_, scheduler_, devices),
+      sender_(operations_, scheduler_, receipts_, movers_),
+      receiver_(operations_, credit_, receipts_, movers_),
+      access_(operations_, scheduler_, movers_),
+      server_(operations_, movers_, regions) {}
 
-Engine::~Engine() = default;
+void Engine::set_peer_to_peer(memory::PeerToPeer mode) { movers_.device().mode = memory::effective(mode); }
 
-void Engine::on_frame(Peer& peer, Header header, const std::byte* body) {
-  if (peer.incoming_.left > 0) [[unlikely]]
-    fail(Errc::protocol, "it sent a frame in the middle of a payload");
-  const wire::Reader reader({body, header.size});
-  if (header.type == wire::Type::message) [[likely]] {
-    on_message(peer, header, reader);
-  } else {
-    on_other_frame(peer, header, reader);
-  }
+bool Engine::tick() {
+  const std::size_t before = operations_.requests();
+  operations_.tick();
+  const bool awaits_receipts = receipts_.tick();
+  if (operations_.requests() != before) ++changes_;
+  return sender_.tick() || awaits_receipts;
 }
 
-[[gnu::noinline]] void Engine::on_other_frame(Peer& peer, Header header, wire::Reader body) {
+[[gnu::noinline]] void Engine::on_other_frame(Peer& peer, wire::Header header, const std::byte* bytes) {
   using wire::Type;
+  if (peer.incoming.left > 0) fail(Errc::protocol, "it sent a frame in the middle of a payload");
+  wire::Reader body({bytes, header.size});
   switch (header.type) {
     case Type::long_message:
     case Type::offer: {
       const auto envelope = wire::Envelope::read(header.flags, body);
-      return on_other_message(peer, envelope, header.type, body);
+      return receiver_.on_other_message(peer, envelope, header.type, body);
     }
-    case Type::credit:
-      return on_credit(peer, header, body);
-    case Type::fetch:
-      return on_fetch(peer, body);
-    case Type::data:
-      return on_data(peer, header, body);
-    case Type::exposed:
-      return on_exposed(peer, header, body);
-    case Type::done:
-      return on_done(peer, body);
     case Type::retract:
-      return on_retract(peer, body);
-    case Type::write:
-      return on_write(peer, header, body);
-    case Type::read:
-      return on_read(peer, body);
-    case Type::atomic:
-      return on_atomic(peer, header, body);
+      return receiver_.on_retract(peer, body);
+    case Type::credit:
+      return credit_.on_frame(peer, header, body);
+    case Type::receipt:
+      return receipts_.on_frame(peer, body);
+    case Type::fetch:
+      return movers_.on_fetch(peer, body);
+    case Type::data:
+      return movers_.on_data(peer, header, body);
+    case Type::exposed:
+      return movers_.on_exposed(peer, header, body);
+    case Type::done:
+      return movers_.on_done(peer, body);
     case Type::device:
-      return devices_->on_frame(peer, header, body);
+      return movers_.device().on_frame(peer, header, body);
+    case Type::write:
+      return server_.on_write(peer, header, body);
+    case Type::read:
+      return server_.on_read(peer, body);
+    case Type::atomic:
+      return server_.on_atomic(peer, header, body);
+    case Type::query:
+      return server_.on_query(peer, body);
+    case Type::mapping:
+      return access_.on_mapping(peer, body);
     case Type::goodbye:
-      peer.said_goodbye_ = true;
-      return;
+      return peer.note_goodbye();
     default:
       fail(Errc::protocol, "it sent a frame of the unknown type {}", static_cast<int>(header.type));
   }
 }
 
+void Engine::on_payload(Peer& peer, Bytes bytes) {
+  const Peer::Incoming& incoming = peer.incoming;
+  if (bytes.size() > incoming.left) fail(Errc::protocol, "it sent payload that no frame announced");
+  if (Operation* sink = incoming.sink) {
+    StreamMover::of(*sink).store(*sink, bytes.first(std::min(bytes.size(), sink->transit().cursor.left())));
+  } else if (incoming.message != nullptr) {
+    copy_bytes(incoming.message->bytes() + incoming.message->stored, bytes.data(), bytes.size());
+  }
+  on_payload_moved(peer, bytes.size());
+}
+
+memory::Segments Engine::landing(Peer& peer, std::span<iovec> room, std::size_t limit) {
+  const Peer::Incoming& incoming = peer.incoming;
+  limit = std::min(limit, incoming.left);
+  if (Operation* sink = incoming.sink) return StreamMover::of(*sink).landing(*sink, room, limit);
+  if (incoming.message == nullptr || room.empty()) return {};
+  room[0] = {incoming.message->bytes() + incoming.message->stored, limit};
+  return room.first(1);
+}
+
+void Engine::on_landed(Peer& peer, std::size_t size) {
+  if (Operation* sink = peer.incoming.sink) StreamMover::of(*sink).on_landed(*sink, size);
+  on_payload_moved(peer, size);
+}
+
+void Engine::on_payload_moved(Peer& peer, std::size_t size) {
+  Peer::Incoming& incoming = peer.incoming;
+  if (incoming.message != nullptr) incoming.message->stored += size;
+  incoming.left -= size;
+  if (incoming.left > 0) return;
+  const Peer::Incoming ended = std::exchange(incoming, {});
+  receiver_.on_payload_end(peer, ended);
+  movers_.deliver(peer, ended.sink, {}, 0);
+}
+
 void Engine::reach(Peer& peer) {
-  if (peer.state_ != Peer::State::unconnected) return;
+  if (peer.state() != Peer::State::unconnected) return;
   environment_.dial(peer);
-  peer.state_ = Peer::State::connecting;
+  peer.set_connecting();
+}
+
+void Engine::announce(Peer& peer) {
+  ++changes_;
+  operations_.listener().on_peer(peer);
 }
 
 void Engine::connect(Peer& peer, transport::Channel& channel) {
-  channel.attach(peer);
-  peer.channel_ = &channel;
-  peer.state_ = Peer::State::connected;
-  peer.failure_.reset();
-  const transport::Traits& traits = channel.traits();
-  peer.inline_limit_ = std::min(traits.max_body - wire::max_envelope, traits.eager_limit);
-  peer.guarded([&] { welcome(peer); });
+  peer.set_connected(channel);
+  credit_.open(peer);
+  announce(peer);
 }
 
 void Engine::give_up(Peer& peer, const Error& reason) {
-  if (peer.state_ != Peer::State::connecting) return;
-  peer.state_ = Peer::State::unconnected;
-  peer.failure_ = explain("cannot reach", environment_, peer, reason);
+  if (peer.state() != Peer::State::connecting) return;
+  peer.set_unreachable(explain("cannot reach", environment_, peer, reason));
   fail_operations(peer, true);
+  announce(peer);
 }
 
 [[gnu::noinline]] void Engine::end(Peer& peer, const Error& reason) {
-  if (peer.state_ == Peer::State::ended) return;
-  peer.state_ = Peer::State::ended;
-  peer.clear_ = nullptr;
-  peer.failure_ = explain("lost", environment_, peer, reason);
+  if (peer.state() == Peer::State::ended) return;
+  receipts_.settle(peer);
+  peer.set_ended(explain("lost", environment_, peer, reason));
   try {
     environment_.on_ended(peer);
   } catch (const std::bad_alloc&) {
     // Its operations must fail all the same.
   }
-  peer.lingering_ = peer.said_goodbye_;
-  fail_operations(peer, !peer.lingering_);
-
-  // Whole messages stay to be received. One that never came whole fails the receive that takes it.
-  peer.incoming_ = {};
-  peer.outgoing_ = {};
-  peer.replies_ = std::vector<std::byte>();
-  peer.replies_sent_ = 0;
-  peer.unlink();
-  reclaim_window(peer);
-  spares_ = {};  // They may have been for this peer alone.
-  devices_->forget(peer);
-  ++arrival_count_;
-  if (transport::Channel* channel = std::exchange(peer.channel_, nullptr)) channel->close();
+  fail_operations(peer, peer.silent());
+  receiver_.on_ended(peer);
+  credit_.reclaim(peer);
+  movers_.device().forget(peer);
+  server_.on_ended(peer);
+  peer.close_channel();
+  announce(peer);
 }
 
 void Engine::end_receives(Peer& peer) {
-  if (!std::exchange(peer.lingering_, false)) return;
+  if (!peer.end_receives()) return;
   fail_operations(peer, true);
-  ++arrival_count_;
+  ++changes_;
 }
 
 void Engine::fail_operations(Peer& peer, bool receives) {
   if (peer.unused()) return;
-  const Error& reason = peer.failure_.value();
-  for_each_operation([&](Operation& operation) {
-    // A group or a multiple receive that has left the matcher ends with its last part.
-    if (operation.peer != &peer || (!operation.plain && operation.extras->parts > 0 && !operation.linked()))
-      return;
-    if (operation.stage != Stage::posted) {
-      finish(operation, reason.code(), reason.what());
-    } else if (receives) {
-      retire(operation, reason.code(), reason.what());
+  const Error& reason = peer.failure().value();
+  operations_.for_each([&](Operation& operation) {
+    if (operation.peer != &peer) return;
+    if (operation.stage == Stage::posted) {
+      if (receives) receiver_.retire(operation, reason.code(), reason.what());
+    } else if (operation.plain ||
+               operation.whole().open_parts == 0) {  // The others end with their last part.
+      operations_.finish(operation, reason.code(), reason.what());
     }
   });
 }
 
 void Engine::merge(Peer& alias, Peer& actual) {
-  alias.actual_ = &actual;
-  alias.state_ = Peer::State::ended;
-  alias.unlink();
-  for (PostedQueue& queue : posted_) queue.drop_index();
-  for_each_operation([&](Operation& operation) {
+  alias.set_alias_of(actual);
+  receiver_.before_merge();
+  operations_.for_each([&](Operation& operation) {
     if (operation.peer != &alias) return;
-    operation.peer = &actual;
-    operation.pattern.source = &actual;
-    --alias.references_;
-    ++actual.references_;
+    operation.pattern.source = operation.peer = &actual;
+    --alias.references;
+    ++actual.references;
   });
-  for (PostedQueue& queue : posted_) {
-    queue.all().for_each([&](Operation& receive) {
-      if (receive.peer == &actual) take_arrivals(receive);
+  receiver_.after_merge(actual);
+  actual.queue.take_requests_of(alias.queue);
+  actual.state() == Peer::State::ended ? fail_operations(actual, true) : reach(actual);
+}
+
+void Engine::stop(Reports reports) {
+  if (operations_.stopped()) return;
+  if (reports == Reports::end) operations_.mute();
+  sender_.drop_last_in_line();
+  operations_.stop();
+  // Nobody will receive these, and a peer that is closing too may be waiting to be rid of them.
+  receiver_.discard_all(nullptr);
+  movers_.mapped().stop();
+}
+
+Engine::Unsent Engine::unsent() {
+  Unsent unsent{.other = operations_.unattended()};
+  if (operations_.unattended() > 0) {
+    operations_.for_each([&](const Operation& request) {
+      if (!request.has(option::inject | option::detached) || request.details->withdrawn != Errc::ok) return;
+      const Pending pending = describe(operations_, request);
+      unsent.bytes += pending.size - pending.moved;
     });
   }
-  while (Operation* operation = alias.backlog_.pop_front()) actual.backlog_.push_back(*operation);
-  if (actual.state_ == Peer::State::ended) return fail_operations(actual, true);
-  reach(actual);
-  wake(actual);
+  scheduler_.waiting().for_each([&](const SendQueue& queue) { unsent.other += queue.unsent(); });
+  return unsent;
 }
 
-void Engine::stop() {
-  static Deaf deaf;
-  listener_ = &deaf;
-  stopped_ = true;
-  for_each_operation([&](Operation& operation) {
-    if (!operation.has(option::inject)) abort(operation, Errc::canceled);
-  });
-  // Nobody will receive these, and a peer that is closing too may be waiting to be rid of them.
-  for (UnexpectedQueue& queue : unexpected_) {
-    while (UnexpectedMessage* arrival = queue.all().front()) {
-      queue.remove(*arrival);
-      discard(*arrival);
-    }
-  }
-  for (const auto& [context, arrival] : std::exchange(claims_, {})) discard(*arrival);
+void Engine::goodbye(Peer& peer) {
+  Receipts::flush(peer);
+  peer.queue.reply({0, wire::Type::goodbye}, {});
 }
-
-std::size_t Engine::unsent() const {
-  std::size_t total = injections_ + copied_bytes_;
-  waiting_.for_each([&](const Peer& peer) {
-    total += peer.outgoing_.cursor.left() + peer.replies_.size() - peer.replies_sent_;
-  });
-  return total;
-}
-
-void Engine::goodbye(Peer& peer) { reply(peer, {0, wire::Type::goodbye}, {}); }
 
 }  // namespace sennit::engine

@@ -77,16 +77,16 @@ void PostedQueue::drop_index() {
 
 [[gnu::noinline]] UnexpectedMessage* UnexpectedQueue::search(const Pattern& pattern) {
   UnexpectedMessage* found = nullptr;
-  const auto matches = [&](const UnexpectedMessage& arrival) {
-    return pattern.matches(arrival.peer, arrival.envelope.tag);
+  const auto matches = [&](const UnexpectedMessage& message) {
+    return pattern.matches(message.peer, message.envelope.tag);
   };
   if (search_front(order_, found, matches)) return found;
 
   const std::size_t number = view_for(Shape::of(pattern));
   View& view = views_[number];
   visit_unindexed(
-      order_, [&](const UnexpectedMessage& arrival) { return arrival.indexed[number].next != nullptr; },
-      [&](UnexpectedMessage& arrival) { view.index.push_back(arrival); });
+      order_, [&](const UnexpectedMessage& message) { return message.indexed[number].next != nullptr; },
+      [&](UnexpectedMessage& message) { view.index.push_back(message); });
   return view.index.front(pattern);
 }
 
@@ -97,20 +97,37 @@ std::size_t UnexpectedQueue::view_for(const Shape& shape) {
   if (missing) view = std::ranges::min_element(views_, {}, &View::last_use);
   const auto number = static_cast<std::size_t>(view - views_.begin());
   if (missing) {
-    order_.for_each([&](UnexpectedMessage& arrival) { unindex(arrival, number); });
+    drop_index(number);
     view->index.access = {shape, number};
   }
   view->last_use = ++searches_;
   return number;
 }
 
-void UnexpectedQueue::unindex(UnexpectedMessage& arrival, std::size_t view) {
-  if (arrival.indexed[view].next != nullptr) views_[view].index.remove(arrival);
+void UnexpectedQueue::insert(UnexpectedMessage& message) {
+  // An index holds a prefix of the queue, so it cannot take a message in its middle.
+  for (std::size_t view = 0; view < views_.size(); ++view) drop_index(view);
+  UnexpectedMessage* next = last_inserted_ != nullptr && last_inserted_->sequence < message.sequence
+                                ? last_inserted_
+                                : order_.front();
+  while (next != nullptr && next->sequence < message.sequence) next = order_.after(*next);
+  order_.insert(next, message);
+  last_inserted_ = &message;
 }
 
-void UnexpectedQueue::remove(UnexpectedMessage& arrival) {
-  for (std::size_t view = 0; view < views_.size(); ++view) unindex(arrival, view);
-  arrival.unlink();
+void UnexpectedQueue::drop_index(std::size_t view) {
+  for (UnexpectedMessage* message = order_.front();
+       message != nullptr && message->indexed[view].next != nullptr; message = order_.after(*message)) {
+    views_[view].index.remove(*message);
+  }
+}
+
+void UnexpectedQueue::remove(UnexpectedMessage& message) {
+  if (&message == last_inserted_) last_inserted_ = nullptr;
+  for (std::size_t view = 0; view < views_.size(); ++view) {
+    if (message.indexed[view].next != nullptr) views_[view].index.remove(message);
+  }
+  order_.remove(message);
 }
 
 }  // namespace sennit::engine

@@ -56,7 +56,9 @@ class PostedQueue {
 
 class UnexpectedQueue {
  public:
-  void push_back(UnexpectedMessage& arrival) { order_.push_back(arrival); }
+  void push_back(UnexpectedMessage& message) { order_.push_back(message); }
+  /// Puts a message that was given back where its sequence number belongs.
+  void insert(UnexpectedMessage& message);
 
   /// The oldest message that matches, or null.
   UnexpectedMessage* find(const Pattern& pattern) {
@@ -65,7 +67,7 @@ class UnexpectedQueue {
                                                                                     : search(pattern);
   }
 
-  void remove(UnexpectedMessage& arrival);
+  void remove(UnexpectedMessage& message);
   [[nodiscard]] const List<UnexpectedMessage>& all() const { return order_; }
 
  private:
@@ -73,9 +75,9 @@ class UnexpectedQueue {
     Shape shape;
     std::size_t view = 0;
 
-    IndexHook<UnexpectedMessage>& hook(UnexpectedMessage& arrival) const { return arrival.indexed[view]; }
-    [[nodiscard]] Pattern pattern(const UnexpectedMessage& arrival) const {
-      return shape.pattern(arrival.peer, arrival.envelope.tag);
+    IndexHook<UnexpectedMessage>& hook(UnexpectedMessage& message) const { return message.indexed[view]; }
+    [[nodiscard]] Pattern pattern(const UnexpectedMessage& message) const {
+      return shape.pattern(message.peer, message.envelope.tag);
     }
   };
 
@@ -87,9 +89,10 @@ class UnexpectedQueue {
 
   UnexpectedMessage* search(const Pattern& pattern);
   std::size_t view_for(const Shape& shape);
-  void unindex(UnexpectedMessage& arrival, std::size_t view);
+  void drop_index(std::size_t view);
 
   List<UnexpectedMessage> order_;
+  UnexpectedMessage* last_inserted_ = nullptr;  ///< Messages are mostly given back in order.
   std::array<View, UnexpectedMessage::shapes> views_;
   std::uint64_t searches_ = 0;
 };

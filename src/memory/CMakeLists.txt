@@ -1,6 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Devices.cmake)
 
-set(sources buffer.cpp gpu/copies.cpp gpu/device_memory.cpp gpu/library.cpp gpu/path.cpp placement.cpp gpu/pull.cpp gpu/staging.cpp
+set(sources buffer.cpp copy_job.cpp shared_region.cpp gpu/copies.cpp gpu/device_memory.cpp gpu/library.cpp gpu/path.cpp placement.cpp gpu/pull.cpp gpu/staging.cpp
             gpu/staging_pool.cpp gpu/ticket.cpp gpu/window.cpp)
 list(APPEND sources gpu/arrays.cpp gpu/backends.cpp)
 if(TARGET sennit_cuda_headers)

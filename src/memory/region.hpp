@@ -8,6 +8,8 @@
 
 namespace sennit::memory {
 
+class SharedRegion;
+
 namespace right {
 constexpr std::uint8_t read = 1;
 constexpr std::uint8_t write = 2;
@@ -21,7 +23,8 @@ struct Region {
   std::uint64_t origin = 0;  ///< The address by which peers name the first byte.
   std::uint8_t rights = 0;
   Placement placement;
-  void* owner = nullptr;  ///< The face's.
+  SharedRegion* shared = nullptr;  ///< Set if peers on this host may map it.
+  void* owner = nullptr;           ///< The front end's.
 };
 
 /// The regions that the peers of some endpoints may reach. Any thread may use it.

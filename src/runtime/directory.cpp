@@ -71,7 +71,7 @@ Record& Directory::for_connection(const wireup::Connected& connected) {
     record->ips = {remote->ip};
     record->port = remote->port;
   }
-  engine::Engine::expect(record->peer);
+  record->peer.set_connecting();
   if (!keyed_targets_) return *record;
   for (auto& [serial, other] : records_) {
     if (!other.identity && other.peer.state() != State::ended && other.target &&

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/log.hpp"
+#include "base/text.hpp"
 #include "os/interfaces.hpp"
 #include "transport/self/self_link.hpp"
 #include "transport/shm/shm_link.hpp"
@@ -44,7 +45,6 @@ void Worker::Closer::operator()(Worker* worker) const noexcept {
 
 Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::RegionTable& regions)
     : lock_(options.shared),
-      assistant_(options.assistant),
       on_lost_(std::move(options.on_lost)),
       engine_(*this, listener, regions, device_settings(options)),
       settings_(std::move(options.settings)),
@@ -132,10 +132,11 @@ void Worker::open_links() {
   return worked;
 }
 
-/// True if a peer has ended, which sleepers must hear of.
+/// True if a peer or a request has ended, which sleepers must hear of.
 bool Worker::on_tick(os::Time now) {
-  const std::uint64_t before = engine_.arrivals();
+  const std::uint64_t before = engine_.changes();
   bool wants_ticks = tend_peers(now);
+  wants_ticks |= engine_.tick();
   if (dials_) wants_ticks |= dials_->expire(now);
   os::Time due = os::never;
   for (std::size_t i = 0; i < active_count_; ++i) {
@@ -143,7 +144,7 @@ bool Worker::on_tick(os::Time now) {
     due = std::min(due, active_[i]->next_tick());
   }
   thread_.tick_due.store(wants_ticks ? now : due, std::memory_order_relaxed);
-  return engine_.arrivals() != before;
+  return engine_.changes() != before;
 }
 
 /// A link's state is unknown after an exception, and an error is better than a hang.
@@ -170,7 +171,7 @@ bool Worker::arm_links() {
 bool Worker::arm(const os::Signal& signal) {
   if (!armed_) {
     // Whatever has room to leave must leave first, since no link would wake us for it.
-    if (assist() || engine_.progress() || !arm_links()) return false;
+    if (engine_.progress() || !arm_links()) return false;
     // Deadlines may have started since the last tick.
     thread_.tick_due.store({}, std::memory_order_relaxed);
   }
@@ -261,6 +262,7 @@ void Worker::linger() {
   }
   bool said_goodbye = false;
   std::size_t least = SIZE_MAX;
+  std::size_t abandoned = 0;  // As counted before the goodbyes, which are no loss.
   os::Time deadline = {};
   const os::Time connect_deadline = os::now() + settings_.connect_timeout;
   for (auto pause = 10us;; pause = std::min<std::chrono::microseconds>(2 * pause, 2ms)) {
@@ -269,23 +271,35 @@ void Worker::linger() {
       chores_.fetch_or(Chore::read_poller);
       for (unsigned rounds = 0; rounds < 1024 && progress(); ++rounds) {
       }
-      std::size_t left = engine_.unsent();
+      const engine::Engine::Unsent unsent = engine_.unsent();
+      std::size_t left = unsent.total();
+      std::size_t dropped = unsent.bytes;
       const bool goodbye =
           (left == 0 || (least != SIZE_MAX && os::now() >= deadline)) && !std::exchange(said_goodbye, true);
       bool connecting = false;
       for (auto& [serial, record] : directory_.all()) {
         connecting |= record.peer.state() == engine::Peer::State::connecting && !record.peer.unused();
-        if (goodbye) engine_.goodbye(record.peer);
-        if (transport::Channel* channel = record.peer.channel()) left += channel->undelivered();
+        transport::Channel* channel = record.peer.channel();
+        if (channel == nullptr) continue;
+        dropped += channel->undelivered();
+        if (goodbye) engine::Engine::goodbye(record.peer);
+        left += channel->undelivered();
       }
-      if (left == 0 && said_goodbye && engine_.unsent() == 0) return;
+      if (left == 0 && said_goodbye && engine_.unsent().total() == 0) return;
       connecting = connecting && os::now() < connect_deadline;
       if (left < least || connecting) {
         deadline = os::now() + settings_.close_timeout;
         pause = connecting ? pause : 10us;
       }
       least = std::min(least, left);
-      if (os::now() >= deadline) return;
+      if (goodbye) abandoned = dropped;
+      if (os::now() >= deadline) {
+        if (std::min(abandoned, dropped) == 0) return;
+        return print_line(
+            fmt::format("closing dropped {} bytes that were sent, since a peer took none for {}. Have it "
+                        "receive them, or raise FI_SENNIT_CLOSE_TIMEOUT.",
+                        std::min(abandoned, dropped), format_duration(settings_.close_timeout)));
+      }
     }
     std::this_thread::sleep_for(pause);
   }

@@ -11,26 +11,13 @@
 
 namespace sennit::runtime {
 
-/// Work of a face's own that belongs to progress, whichever thread makes it.
-class Assistant {
- public:
-  /// Called under the lock at each poll while `wanted` is set. It may call the engine. True if it did
-  /// anything.
-  virtual bool assist() = 0;
-  bool wanted = false;
-
- protected:
-  ~Assistant() = default;
-};
-
 struct WorkerOptions {
   Settings settings;
   /// Where to listen for peers that have the user's key. Without it, only the holders of the address get in.
   std::optional<wireup::Chosen> chosen;
-  bool shared = false;     ///< The program may call from several threads at once.
-  bool automatic = false;  ///< Peers are served promptly while the program does not call.
-  bool devices = true;     ///< Buffers and regions may be device memory.
-  Assistant* assistant = nullptr;
+  bool shared = false;         ///< The program may call from several threads at once.
+  bool automatic = false;      ///< Peers are served promptly while the program does not call.
+  bool devices = true;         ///< Buffers and regions may be device memory.
   std::string name;            ///< Peers learn it in the greeting. At most 63 bytes.
   std::uint64_t features = 0;  ///< They learn these bits too.
   /// Called like the listener, for each peer that cannot be reached or ends without having closed.
@@ -97,7 +84,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   /// The peer stays until it is released as often as it was held. Holding sends nothing.
   engine::Peer& hold(const wire::Address& address);
   static void hold(const engine::Peer& peer) { ++Record::of(peer).holds; }
-  void release(const engine::Peer& peer);
+  void release(const engine::Peer& peer) { directory_.release(Record::of(peer)); }
   /// Starts to reach whoever is at `target` now, and does not block. With no deadline, the connect timeout
   /// counts; a deadline that passes gives Errc::timed_out. If this throws, nothing has started.
   void connect(Dial& dial, wireup::Target target, std::optional<os::Time> deadline);
@@ -105,6 +92,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   void cancel(Dial& dial) {
     if (dials_) dials_->cancel(dial);
   }
+  std::string name_of(const engine::Peer& peer) override;
   std::map<std::uint64_t, Record>& records() { return directory_.all(); }
   /// Only until the worker is closed.
   [[nodiscard]] const wire::Identity& identity() const { return connector_.value().identity(); }
@@ -172,10 +160,8 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
     } catch (...) {
       fail_all(current_error());
     }
-    worked |= assist();
     return engine_.progress() || worked;
   }
-  bool assist() { return assistant_ != nullptr && assistant_->wanted && assistant_->assist(); }
 
   // worker.cpp
   void open_links();
@@ -207,7 +193,6 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   void adopt(Record& record, transport::Connection connection);
   void activate(transport::Link& link);
   void dial(engine::Peer& peer) override;
-  std::string name_of(const engine::Peer& peer) override;
   void on_ended(engine::Peer& peer) override;
   void on_channel(std::uint64_t serial, transport::Channel& channel) override;
   void on_declined(transport::Connection connection) override;
@@ -226,7 +211,6 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   std::atomic<unsigned> chores_{0};
   std::size_t active_count_ = 0;
   std::array<transport::Link*, link_count> active_{};  ///< The links that have had a connection.
-  Assistant* const assistant_;
   const std::function<void(const Error&)> on_lost_;
   engine::Engine engine_;
 

@@ -29,8 +29,6 @@ engine::Peer& Worker::hold(const wire::Address& address) {
   return record.peer;
 }
 
-void Worker::release(const engine::Peer& peer) { directory_.release(Record::of(peer)); }
-
 void Worker::connect(Dial& dial, wireup::Target target, std::optional<os::Time> deadline) {
   if (closed_) fail(Errc::canceled, "this endpoint was closed");
   if (!thread_.signal().intact()) throw os::descriptors_were_closed();

@@ -13,7 +13,7 @@ namespace sennit::wire {
 enum class Id : std::uint64_t { none = 0 };
 
 /// Messages match only receives of their own space.
-enum class Space : std::uint8_t { untagged, tagged, notice, service };
+enum class Space : std::uint8_t { untagged, tagged, notification, collective };
 constexpr std::size_t space_count = 4;
 
 /// Header::flags.
@@ -23,7 +23,9 @@ constexpr std::uint8_t has_data = 4;  ///< The sender's 64 bits of completion da
 constexpr std::uint8_t has_id = 8;    ///< The sender waits for `done`.
 constexpr std::uint8_t follows = 16;  ///< The bytes come as payload, not in this frame.
 constexpr std::uint8_t offered = 32;  ///< The bytes stay with the sender; the rest of the frame is a ticket.
-constexpr std::uint8_t device_ticket = 64;  ///< The ticket is for GPU memory, and not the link's.
+constexpr std::uint8_t device_ticket = 64;   ///< The ticket is for GPU memory, and not the link's.
+constexpr std::uint8_t wants_receipt = 128;  ///< Of an eager message: it counts towards `receipt`.
+constexpr std::uint8_t withdrawn = 16;  ///< Of an offer: its sender gave it up, so it only fails a receive.
 constexpr std::uint8_t credit_request = 1;
 constexpr std::uint8_t credit_answer = 2;
 }  // namespace flag
@@ -33,7 +35,7 @@ constexpr std::size_t message_overhead = 256;
 constexpr std::size_t max_blocks = 256;
 constexpr std::size_t max_atomic_size = 2048;
 /// The most offers, and the most reads, writes and atomics, that one endpoint has open at another.
-constexpr std::size_t max_open_offers = 131072;
+constexpr std::size_t max_open_offers = 2 * 1024 * 1024;
 constexpr std::size_t max_open_accesses = 4096;
 
 /// A range of a remote region.
@@ -51,7 +53,19 @@ struct Access {
   std::uint8_t operation;  ///< This and the next two belong to `atomic`.
   std::uint8_t datatype;
   std::uint8_t fetch;
-  std::uint8_t unused;
+  std::uint8_t bulk;  ///< Not 0 in a part of a large transfer, which small ones may pass.
+};
+
+/// Asks for the memory of a region that can be mapped. The answer is `mapping`, or `done` with an error.
+struct Query {
+  Id id;
+  std::uint64_t key;
+};
+
+struct Mapping {
+  Id id;
+  std::uint32_t descriptor;  ///< The number under which the link has passed it.
+  std::uint32_t writer;      ///< What the asker marks its writes with; see memory::SharedRegion.
 };
 
 /// The sink asks the source to stream `size` bytes. A sink in GPU memory adds a byte: its memory::Detour.
@@ -109,6 +123,11 @@ struct Filled {
 };
 
 constexpr std::size_t max_error_text = 512;
+
+/// A later release may know more codes.
+constexpr Errc error_of(std::uint64_t code) {
+  return code > static_cast<std::uint64_t>(last_errc) ? Errc::system : static_cast<Errc>(code);
+}
 
 /// Takes fields from the front of a body, and throws if the body ends first.
 class Reader {

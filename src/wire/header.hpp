@@ -24,7 +24,10 @@ enum class Type : std::uint8_t {
   read,
   atomic,
   goodbye,
-  device,               ///< Its flags are a DeviceFrame.
+  device,  ///< Its flags are a DeviceFrame.
+  receipt,
+  query,
+  mapping,
   first_private = 128,  ///< Types from here up belong to a link, and never reach the engine.
 };
 

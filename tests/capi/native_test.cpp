@@ -370,7 +370,8 @@ TEST_P(Regions, FailOnceClosedAndSendNoNotification) {
   EXPECT_EQ(outcome(remote.write(local, {}, text("never"))), Errc::bad_key);
   EXPECT_EQ(outcome(remote.write(local, {.sizes = 8}, text("never"))), Errc::bad_key);
   EXPECT_EQ(outcome(remote.fetch_add(0, 1)), Errc::bad_key);
-  EXPECT_EQ(peer.attach(region.handle()).code(), Errc::bad_key);
+  Result<Remote> late = peer.attach(region.handle());
+  EXPECT_EQ(late ? outcome(late->fetch_add(0, 1)) : late.code(), Errc::bad_key);
   finish(peer.notify(text("first")));
   EXPECT_EQ(finish(far.notification()).text(), "first");
   EXPECT_TRUE(same(region.bytes(), Data(2 * MiB)));
@@ -416,7 +417,7 @@ TEST(Endpoints, ExplainBadInput) {
   const Region region = endpoint.allocate(8).value();
   Data handle(region.handle().begin(), region.handle().end());
   EXPECT_EQ(self.attach(std::span(handle).first(31)).code(), Errc::invalid_argument);
-  handle[7] = std::byte{2};
+  handle[7] = std::byte{1};
   EXPECT_EQ(self.attach(handle).code(), Errc::version);
 }
 

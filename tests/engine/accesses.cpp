@@ -175,12 +175,15 @@ void Node::post_access(Contact& contact, Chain& chain, std::size_t span) {
     compared.write(compare);
   }
   post(task, [&](engine::Request request) {
-    if (!is_atomic) return kind == Kind::write ? engine.write(request, blocks) : engine.read(request, blocks);
+    if (!is_atomic)
+      return kind == Kind::write ? engine.access().transfer(engine::Direction::write, request, blocks)
+                                 : engine.access().transfer(engine::Direction::read, request, blocks);
     const memory::Segments result = std::exchange(request.segments, operands.segments());
     request.size = size;
-    return engine.atomic(request, blocks,
-                         {operation, width == 4 ? engine::Datatype::uint32 : engine::Datatype::uint64,
-                          compared.segments(), fetches ? result : memory::Segments()});
+    return engine.access().atomic(
+        request, blocks,
+        {operation, width == 4 ? engine::Datatype::uint32 : engine::Datatype::uint64, compared.segments(),
+         fetches ? result : memory::Segments()});
   });
 }
 
@@ -227,7 +230,7 @@ void Node::close_regions(Chain& chain) {
     regions.remove(*target.region);
     if (life != Life::gone) {
       const InEngine inside(true);
-      engine.forget(*target.region);
+      engine.server().forget(*target.region);
     }
     // A key is used again only once no access to it can be in flight.
     if (chain.open_tasks == 0 && chain.exact && chain.whole) spare_keys_.push_back(target.region->key);

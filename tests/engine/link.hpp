@@ -1,4 +1,5 @@
-// A link that takes every liberty that link/channel.hpp allows, and checks that the engine takes no other.
+// A link that takes every liberty that transport/contract/channel.hpp allows, and checks that the engine
+// takes no other.
 #pragma once
 
 #include <deque>

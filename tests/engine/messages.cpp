@@ -15,7 +15,7 @@ bool matches(const Task& receive, const Task& message) {
 }
 
 std::size_t charge_of(const Task& message) {
-  return message.offered ? 0 : message.request.size + wire::message_overhead;
+  return message.offered || message.returned ? 0 : message.request.size + wire::message_overhead;
 }
 
 void take(Task& message) {
@@ -60,10 +60,11 @@ Task* Contact::on_commit(wire::Header header, Bytes body) {
   }
   const auto kind = kind_started_by(header.type);
   if (!kind || heap().failed) return nullptr;
+  while (kind != Kind::send && !queue.empty() && queue.front()->needless) queue.pop_front();
   Task* task = queue.empty() ? nullptr : queue.front();
   check(task != nullptr && task->kind == kind, "requests started out of order");
   if (!failure().empty()) return nullptr;
-  if (!std::exchange(task->started, true)) {
+  if (!std::exchange(task->started, true) && !task->withdrawn) {
     check(!task->has(option::after_all) || running == 0 || node.life != Node::Life::running,
           "a request passed its fence");
     ++running;
@@ -75,7 +76,13 @@ Task* Contact::on_commit(wire::Header header, Bytes body) {
   task->wire_id = envelope.id;
   task->offered = header.type == wire::Type::offer;
   task->missing = header.type == wire::Type::message ? 0 : task->request.size;
-  if (task->offered && !task->has(option::on_match) && task->request.size <= end->traits().eager_limit) {
+  check(task->withdrawn == (task->offered && (header.flags & wire::flag::withdrawn) != 0),
+        "an aborted send did not keep its place");
+  if (task->withdrawn) {
+    task->request.options &= ~option::has_data;
+    node.world.note("a place kept");
+  } else if (task->offered && !task->has(option::on_match) &&
+             task->request.size <= end->traits().eager_limit) {
     node.world.note("an offer for want of credit");
   }
   return task;
@@ -101,18 +108,23 @@ void Contact::on_payload(std::size_t size) {
 
 void Node::on_message(Contact& from, Task& message) {
   message.source = &from;
-  if (life != Life::running) return take(message);
+  message.arrival = ++arrivals_;
+  life == Life::running ? offer(message) : take(message);
+}
+
+void Node::offer(Task& message) {
   for (auto next = posted_.begin(); next != posted_.end();) {
     Task& receive = **next++;
     if (matches(receive, message) && pair(receive, message)) return;
   }
-  unexpected_.push_back(&message);
+  unexpected_.insert(std::ranges::upper_bound(unexpected_, message.arrival, {}, &Task::arrival), &message);
   if (unexpected_.size() > 20) world.note("a deep unexpected queue");
 }
 
 void Node::on_retract(Contact& from, wire::Id id) {
   unexpected_.remove_if([&](Task* message) {
-    return message->retracted = message->source == &from && message->offered && message->wire_id == id;
+    return message->retracted =
+               message->source == &from && message->offered && !message->returned && message->wire_id == id;
   });
 }
 
@@ -122,7 +134,7 @@ std::list<Task*>::iterator Node::find_unexpected(const Task& receive) {
 
 /// False if a multiple receive ends instead.
 bool Node::pair(Task& receive, Task& message) {
-  const std::size_t left = receive.request.size - receive.used;
+  const std::size_t left = receive.has(option::any_size) ? SIZE_MAX : receive.request.size - receive.used;
   const bool fits = message.request.size <= left || receive.used == 0;
   const std::size_t size = std::min(left, message.request.size);
   if (fits) {
@@ -130,7 +142,8 @@ bool Node::pair(Task& receive, Task& message) {
     receive.parts.push_back({&message, receive.used, size});
     receive.used += size;
   }
-  if (!fits || !receive.has(option::multiple) || left == size || left - size < engine.multiple_minimum) {
+  if (!fits || !receive.has(option::multiple) || left == size ||
+      left - size < engine.receiver().multiple_minimum) {
     unpost(receive, Errc::ok);
   }
   return fits;
@@ -184,7 +197,7 @@ void Node::send(Contact& contact, std::size_t size, std::uint32_t options) {
   task.request.data = random_.next();
   task.content = random_.noise(size);
   task.buffer.write(task.content);
-  post(task, [&](const engine::Request& request) { return engine.send(request); });
+  post(task, [&](const engine::Request& request) { return engine.sender().send(request); });
 }
 
 void Node::choose_pattern(Task& task, const Task* like) {
@@ -207,7 +220,7 @@ void Node::receive(Contact* contact, std::size_t size, std::uint32_t options, co
   if (contact != nullptr && contact->actual->loss != Errc::ok && !contact->actual->lingering) {
     unpost(task, contact->actual->loss);
   }
-  post(task, [&](const engine::Request& request) { return engine.receive(request); });
+  post(task, [&](const engine::Request& request) { return engine.receiver().receive(request); });
 }
 
 bool Node::receive_waiting() {
@@ -218,6 +231,10 @@ bool Node::receive_waiting() {
   if (unexpected_.empty()) return false;
   const Task& message = **std::next(unexpected_.begin(), random_.below(unexpected_.size()));
   const std::size_t size = message.request.size;
+  if (random_.one_in(6)) {
+    receive(nullptr, 0, option::any_size, &message);
+    return true;
+  }
   receive(random_.one_in(2) ? message.source : nullptr,
           random_.one_in(6) ? random_.below(size + 1) : size + random_.below(3), 0, &message);
   return true;
@@ -236,7 +253,7 @@ void Node::peek(Contact* contact, std::uint32_t options) {
     }
     if (task.has(option::claim | option::discard)) unexpected_.erase(found);
   }
-  post(task, [&](const engine::Request& request) { return engine.peek(request); });
+  post(task, [&](const engine::Request& request) { return engine.receiver().peek(request); });
   check(!task.open, "a peek did not complete at once");
 }
 
@@ -255,7 +272,9 @@ void Node::receive_claimed(bool discards) {
   claim->parts = {{&task, 0, 0}};
   pair(task, *message);
   world.note(discards ? "a claim discarded" : "a claim received");
-  post(task, [&](const engine::Request& request) { return engine.receive_claimed(request); });
+  post(task, [&](const engine::Request& request) {
+    return engine.receiver().receive_claimed(request, request.context);
+  });
 }
 
 void Node::cancel(Task& task, bool aborts) {
@@ -265,17 +284,52 @@ void Node::cancel(Task& task, bool aborts) {
   if (was_open) {
     (aborts ? task.aborted : task.cancel_asked) = true;
     if (task.chain != nullptr && (aborts || !task.started)) task.chain->exact = false;
+    task.withdrawn = aborts && task.kind == Kind::send && !task.started;
     unpost(task, Errc::canceled);
   }
   const InEngine inside(true);
   if (aborts) {
-    engine.abort(task.id);
+    engine.operations().abort(task.id);
   } else if (was_open && !task.has(option::inject) && random_.one_in(2)) {
-    check(engine.cancel(task.request.context), "a cancel did not find its context");
+    check(engine.operations().cancel(task.request.context), "a cancel did not find its context");
   } else {
-    check(engine.cancel(task.id) == was_open, "a cancel is wrong about whether its request is open");
+    check(engine.operations().cancel(task.id) == was_open,
+          "a cancel is wrong about whether its request is open");
   }
   expect(!at_once || !task.open, "a cancel or an abort did not take effect at once");
+}
+
+void Node::give_back(Task& receive) {
+  if (receive.open && receive.parts.empty()) {
+    unpost(receive, Errc::canceled);
+    const InEngine inside(true);
+    return engine.receiver().give_back(receive.id);
+  }
+  Task& message = receive.open ? *receive.parts.front().message : *std::exchange(receive.got, nullptr);
+  // One that waits for an earlier receive's transfer has cut nothing yet.
+  const bool waits = receive.open && engine.operations().find(receive.id)->stage == engine::Stage::waiting;
+  if (receive.open && !waits && receive.parts.front().size < message.request.size)
+    message.cut = message.dropped = true;
+  message.returned = true;
+  message.request.options &= ~option::has_data;
+  receive.parts.clear();
+  receive.verdict = Errc::canceled;
+  const bool was_open = receive.open;
+  world.note(was_open ? "a receive given back in transfer" : "a receive given back afterwards");
+  offer(message);
+  std::string bytes(message.content);
+  try {
+    const InEngine inside(true);
+    was_open ? engine.receiver().give_back(receive.id)
+             : engine.receiver().give_back({*message.source->peer,
+                                            message.request.space,
+                                            message.request.tag,
+                                            receive.sequence,
+                                            {bytes.data(), bytes.size()}});
+  } catch (const std::bad_alloc&) {
+    engine.operations().abort(receive.id);
+  }
+  check(!receive.open, "a receive that was given back is still open");
 }
 
 // Completions
@@ -317,7 +371,7 @@ void Node::on_complete(const engine::Completion& completion) {
 void Node::on_requested(Task& task, const engine::Completion& completion) {
   Contact& contact = *task.contact->actual;
   if (task.started) --contact.running;
-  if (task.frames > 0) contact.queue.remove(&task);
+  if (task.frames > 0 && !task.withdrawn) contact.queue.remove(&task);
   check(completion.peer == contact.peer.get(), "a completion names the wrong peer");
   check(completion.error != Errc::ok || (task.frames == 0 && completion.size == task.request.size),
         "a request succeeded that has not been sent");
@@ -357,12 +411,22 @@ void Node::on_received(Task& task, const engine::Completion& completion) {
   } else {
     const Task& message = *part->message;
     check(describes(completion, message), "a receive got another message than the reference gave it");
-    if (completion.error == Errc::ok || completion.error == Errc::truncated) {
+    if (message.cut) {
+      check(completion.error == Errc::truncated && completion.size == 0,
+            "a message that was cut is passed off as whole");
+    } else if (completion.error == Errc::ok || completion.error == Errc::truncated) {
+      const std::string bytes =
+          task.has(option::any_size)
+              ? std::string(reinterpret_cast<const char*>(completion.bytes->get()), completion.size)
+              : task.buffer.read(part->offset, part->size);
+      task.got = completion.error == Errc::ok ? part->message : nullptr;
+      task.sequence = completion.sequence;
+      if (task.has(option::any_size)) world.note("a receive of any size");
       const std::size_t overflow = message.request.size - part->size;
       check(completion.size == part->size && completion.overflow == overflow &&
                 (completion.error == Errc::truncated) == (overflow > 0),
             "a receive reports the wrong size");
-      check(task.buffer.read(part->offset, part->size) == message.content.substr(0, part->size),
+      check(!message.withdrawn && bytes == message.content.substr(0, part->size),
             "a receive got the wrong bytes");
       world.note(overflow > 0 ? "a truncation" : multiple ? "a part of a multiple receive" : "a receive");
     } else {
@@ -374,7 +438,7 @@ void Node::on_received(Task& task, const engine::Completion& completion) {
                 ? task.aborted || given_up
                 : (completion.error == message.source->loss && (cut || given_up)) || (closing && given_up),
             "a message was lost");
-      part->message->dropped = task.aborted;
+      part->message->dropped |= task.aborted;
       world.note(task.aborted ? "a receive aborted in transfer" : "a sender lost in transfer");
     }
     task.parts.erase(part);
@@ -383,7 +447,7 @@ void Node::on_received(Task& task, const engine::Completion& completion) {
         "a multiple receive was released too early");
   }
   if (multiple && !completion.released) return;
-  check(task.buffer.blank_from(task.used), "a receive wrote past its message");
+  check(task.has(option::any_size) || task.buffer.blank_from(task.used), "a receive wrote past its message");
   close(task);
 }
 

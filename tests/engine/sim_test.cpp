@@ -33,7 +33,7 @@ TEST(Simulation, AgreesWithTheReference) {
   for (const auto& [event, times] : tally) std::printf("\n%9zu times %s", times, event.data());
   std::puts("");
   if (count >= usual_seeds) {
-    EXPECT_EQ(tally.size(), 22U) << "The seeds no longer reach every kind of event.";
+    EXPECT_EQ(tally.size(), 26U) << "The seeds no longer reach every kind of event.";
   }
 }
 
@@ -152,16 +152,16 @@ TEST_F(Limits, AFloodTakesBoundedMemoryAndHidesNoMessage) {
   for (Face& sender : std::span(faces).subspan(1)) {
     engine::Peer& peer = link(sender, faces[0]);
     for (int count = 0; count < 20'000; ++count)
-      ASSERT_EQ(sender.engine.send(request(&peer, 64 * KiB)), Errc::ok);
+      ASSERT_EQ(sender.engine.sender().send(request(&peer, 64 * KiB)), Errc::ok);
     engine::Request last = request(&peer, 8);
     last.tag = 1;
-    sender.engine.send(last);
+    sender.engine.sender().send(last);
   }
   settle();
   EXPECT_LT(heap().used - before, 256 * MiB);
   engine::Request wanted = request(nullptr, 8);
   wanted.tag = 1;
-  for (int count = 0; count < 3; ++count) faces[0].engine.receive(wanted);
+  for (int count = 0; count < 3; ++count) faces[0].engine.receiver().receive(wanted);
   settle();
   EXPECT_EQ(std::ranges::count(faces[0].completions, Errc::ok, &engine::Completion::error), 3);
 }
@@ -170,7 +170,7 @@ TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
   engine::Engine& receiver = faces[0].engine;
   const auto flood_and_leave = [&] {
     engine::Peer& peer = link(faces[1], faces[0]);
-    for (int count = 0; count < 600; ++count) faces[1].engine.send(request(&peer, 128 * KiB));
+    for (int count = 0; count < 600; ++count) faces[1].engine.sender().send(request(&peer, 128 * KiB));
     settle();
     faces[1].engine.end(peer, {Errc::peer_lost, "it has left"});
     settle();
@@ -180,7 +180,8 @@ TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
   const auto first = flood_and_leave();
   for (int sender = 0; sender < 5; ++sender) flood_and_leave();
   EXPECT_LT(heap().used - before, 256 * MiB);
-  for (int count = 0; count < 6 * 600; ++count) receiver.peek(request(nullptr, 0, option::discard));
+  for (int count = 0; count < 6 * 600; ++count)
+    receiver.receiver().peek(request(nullptr, 0, option::discard));
   EXPECT_EQ(flood_and_leave(), first) << "the credit has come back";
 }
 
@@ -189,9 +190,10 @@ TEST_F(Limits, APeerIsSatedByTheLastPostedReceive) {
   for (const std::size_t size : {std::size_t{8}, 64 * KiB}) {
     std::string room(size, '.');
     const iovec into{room.data(), size};
-    for (int count = 0; count < 2; ++count) faces[1].engine.receive({.segments = {&into, 1}, .size = size});
+    for (int count = 0; count < 2; ++count)
+      faces[1].engine.receiver().receive({.segments = {&into, 1}, .size = size});
     for (const bool last : {false, true}) {
-      faces[0].engine.send(request(&to, size));
+      faces[0].engine.sender().send(request(&to, size));
       settle();
       EXPECT_EQ(faces[1].completions.back().peer->stop_polling, last) << size;
     }
@@ -222,11 +224,12 @@ TEST_F(Limits, PostsAreRefusedAtTheirLimits) {
   engine::Engine& engine = faces[0].engine;
   engine::Peer& silent = faces[0].add_peer();
   std::size_t injected = 0;
-  while (injected < 100 && engine.send(request(&silent, 4 * MiB, option::inject)) == Errc::ok) ++injected;
+  while (injected < 100 && engine.sender().send(request(&silent, 4 * MiB, option::inject)) == Errc::ok)
+    ++injected;
   EXPECT_EQ(injected * 4 * MiB, engine::limit::copied_bytes);
 
   const std::array<iovec, 2> halves{{{bytes.data(), 1}, {&bytes[2], 1}}};
-  EXPECT_EQ(faces[1].engine.receive({.segments = halves, .size = 2, .options = option::multiple}),
+  EXPECT_EQ(faces[1].engine.receiver().receive({.segments = halves, .size = 2, .options = option::multiple}),
             Errc::invalid_argument);
 }
 
@@ -236,7 +239,8 @@ TEST_F(Limits, AccessesBeyondTheWiresLimitWaitTheirTurn) {
   faces[1].regions.add(region);
   engine::Peer& peer = link(faces[0], faces[1]);
   for (int count = 0; count < 5000; ++count)
-    faces[0].engine.read(request(&peer, 1), std::array{wire::Block{1, 0, 1}});
+    faces[0].engine.access().transfer(engine::Direction::read, request(&peer, 1),
+                                      std::array{wire::Block{1, 0, 1}});
   while (faces[0].engine.progress()) {
   }
   EXPECT_EQ(reads, wire::max_open_accesses);
@@ -258,7 +262,7 @@ TEST_F(Limits, APeerThatReadsNoAnswersIsDroppedEvenBehindAPayload) {
   const Frame fetch{
       {wire::Id{2}, 0, 1, std::uint8_t(engine::Operator::read), std::uint8_t(engine::Datatype::uint64), 1},
       {1, 0, wire::max_atomic_size}};
-  for (int count = 0; count < 17'000 && !peer.failure(); ++count) {
+  for (int count = 0; count < 200'000 && !peer.failure(); ++count) {
     feed(peer, wire::Type::atomic, 0, bytes_of(fetch));
     faces[0].engine.progress();
   }
@@ -271,11 +275,12 @@ TEST_F(Limits, ClosingARegionSparesAnotherThatHasTakenItsKey) {
   const memory::Region region{
       .key = 1, .memory = reinterpret_cast<std::byte*>(&bytes[2 * MiB]), .size = 2 * MiB, .rights = 3};
   faces[1].regions.add(region);
-  faces[0].engine.write(request(&link(faces[0], faces[1]), 2 * MiB), std::array{wire::Block{1, 0, 2 * MiB}});
+  faces[0].engine.access().transfer(engine::Direction::write, request(&link(faces[0], faces[1]), 2 * MiB),
+                                    std::array{wire::Block{1, 0, 2 * MiB}});
   faces[0].engine.progress();
   ends[1].step();
   ends[1].step();
-  faces[1].engine.forget(old);
+  faces[1].engine.server().forget(old);
   settle();
   EXPECT_EQ(std::ranges::count(faces[0].completions, Errc::ok, &engine::Completion::error), 1);
 }

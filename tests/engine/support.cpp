@@ -147,7 +147,12 @@ constexpr std::size_t usual = alignof(std::max_align_t);
 void* operator new(std::size_t size) { return allocate(size, usual); }
 void* operator new[](std::size_t size) { return allocate(size, usual); }
 void* operator new[](std::size_t size, std::align_val_t to) { return allocate(size, std::size_t(to)); }
-void* operator new(std::size_t size, const std::nothrow_t&) noexcept { return allocate(size, usual); }
+void* operator new(std::size_t size, const std::nothrow_t&) noexcept try {
+  return allocate(size, usual);
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+void* operator new[](std::size_t size, const std::nothrow_t& tag) noexcept { return operator new(size, tag); }
 void operator delete(void* memory) noexcept { release(memory); }
 void operator delete(void* memory, std::size_t) noexcept { release(memory); }
 void operator delete[](void* memory) noexcept { release(memory); }

@@ -20,6 +20,7 @@ enum class Action {
   claimed,
   cancel,
   abort,
+  give_back,
   access,
   close_region
 };
@@ -36,7 +37,7 @@ Contact::Contact(Node& node, Node& remote)
     : node(node), remote(remote), peer(std::make_unique<engine::Peer>(node.engine, this)) {}
 
 Node::Node(World& world) : world(world), engine(*this, *this, regions), random_(world.random) {
-  engine.multiple_minimum = random_.among({0, 64, 5000});
+  engine.receiver().multiple_minimum = random_.among({0, 64, 5000});
 }
 
 void Node::starve() {
@@ -104,7 +105,7 @@ bool Node::tend(Contact& contact) {
   if (contact.end && !contact.end->attached() && !contact.end->closed()) {
     contact.dialling = false;
     if (contact.peer->state() == State::unconnected) {
-      engine::Engine::expect(*contact.peer);
+      contact.peer->set_connecting();
     } else {
       const InEngine inside(true);
       engine.connect(*contact.peer, *contact.end);
@@ -133,21 +134,31 @@ void Node::begin_close() {
     if (task->chain != nullptr) task->chain->exact = false;
     if (!task->open || task->has(option::inject)) continue;
     task->aborted = true;
-    if (task->contact != nullptr) task->contact->actual->queue.remove(task);
+    task->withdrawn = task->kind == Task::Kind::send && !task->started;
+    if (task->contact != nullptr && !task->withdrawn) task->contact->actual->queue.remove(task);
     close(*task);
+  }
+  // A place need be kept only in front of a message that will leave.
+  for (Contact& contact : contacts) {
+    bool last = true;
+    std::for_each(contact.queue.rbegin(), contact.queue.rend(), [&](Task* task) {
+      last &= task->kind != Task::Kind::send || task->withdrawn;
+      task->needless = last && task->withdrawn;
+    });
   }
 }
 
 bool Node::progress() {
   if (life == Life::gone) return false;
   if (const InEngine inside(true); engine.progress()) return true;
-  if (life == Life::running || engine.unsent() > 0) return false;
+  if (life == Life::running || engine.unsent().total() > 0) return false;
   for (Contact& contact : contacts) {
-    expect(contact.queue.empty() || contact.loss != Errc::ok, "close left an injected request behind");
+    expect(std::ranges::all_of(contact.queue, &Task::needless) || contact.loss != Errc::ok,
+           "close left an injected request behind");
     if (life == Life::leaving) {
       end(contact);
     } else {
-      engine.goodbye(*contact.peer);
+      engine::Engine::goodbye(*contact.peer);
     }
   }
   if (life == Life::leaving) {
@@ -183,7 +194,7 @@ void Node::check_empty() {
   }
   expect(life == Life::running, "a close never ended");
   if (heap().failed) engine.stop();
-  check(engine.unsent() == 0, "bytes are left unsent");
+  check(engine.unsent().total() == 0, "bytes are left unsent");
   for (const Contact& contact : contacts) {
     check(contact.peer->unused(), "something still refers to a peer");
     check(!contact.end || contact.end->idle(), "an exposure or a pull is left");
@@ -243,6 +254,9 @@ void World::act() {
   Contact* source = random.one_in(2) ? &contact : nullptr;
   switch (const auto action = static_cast<Action>(random.pick(menu_))) {
     case Action::send: {
+      // The reference keeps every message of a peer that has ended, and the engine only this many for
+      // certain.
+      if (perilous && ++contact_to(node, contact.remote).sends > 64) return;
       std::uint32_t options = 0;
       for (const std::uint32_t bit : {option::has_data, option::inject, option::more}) {
         if (random.one_in(4)) options |= bit;
@@ -254,6 +268,7 @@ void World::act() {
       return node.send(contact, choose_size(&contact), options);
     }
     case Action::receive:
+      if (random.one_in(6)) return node.receive(source, 0, option::any_size);
       return node.receive(source, random.one_in(2) ? 40 * KiB : choose_size(source), 0);
     case Action::receive_waiting:
       node.receive_waiting();
@@ -271,6 +286,14 @@ void World::act() {
       for (unsigned tries = 0; tries < 8 && !node.tasks.empty(); ++tries) {
         Task& task = *node.tasks[node.tasks.size() - random.spread(node.tasks.size())];
         if (task.open || tries == 7) return node.cancel(task, action == Action::abort);
+      }
+      return;
+    case Action::give_back:
+      for (unsigned tries = 0; tries < 16 && !node.tasks.empty(); ++tries) {
+        Task& task = *node.tasks[node.tasks.size() - random.spread(node.tasks.size())];
+        if (task.kind == Task::Kind::receive && !task.has(option::multiple) &&
+            (task.open || task.got != nullptr))
+          return node.give_back(task);
       }
       return;
     case Action::access:

@@ -49,12 +49,19 @@ struct Task {
   bool offered = false;
   bool taken = false;
   bool retracted = false;
-  bool dropped = false;  ///< The receive that had taken it was aborted.
+  bool dropped = false;    ///< The receive that had taken it was aborted.
+  bool withdrawn = false;  ///< It was aborted before it started, and only keeps its place.
+  bool needless = false;   ///< Nothing follows that place.
+  bool returned = false;   ///< A receive has given it back.
+  bool cut = false;        ///< That receive was too small for it.
+  std::uint64_t arrival = 0;
 
   // A receive or a peek.
   std::vector<Part> parts;
   std::size_t used = 0;
   bool posted = false;
+  Task* got = nullptr;  ///< The message that it has received whole, and could give back.
+  std::uint64_t sequence = 0;
   Errc verdict = Errc::ok;  ///< How it must end; also of an access.
 
   // An access.
@@ -100,6 +107,7 @@ struct Contact final : Tap {
 
   std::list<Task*> queue;  ///< Posted, and not yet started.
   std::size_t running = 0;
+  std::size_t sends = 0;
   Task* arriving = nullptr;
   std::size_t first_grant = 0;
   std::size_t credit = 0;  ///< What the node has granted, less what has arrived.
@@ -124,6 +132,7 @@ class Node final : engine::Environment, engine::Listener {
   /// Receives one message that waits; false if there is none.
   bool receive_waiting();
   void cancel(Task& task, bool aborts);
+  void give_back(Task& receive);
   void on_message(Contact& from, Task& message);
   void on_retract(Contact& from, wire::Id id);
   void check_settled();
@@ -163,6 +172,7 @@ class Node final : engine::Environment, engine::Listener {
   void close(Task& task);
   void choose_pattern(Task& task, const Task* like);
   [[nodiscard]] std::list<Task*>::iterator find_unexpected(const Task& receive);
+  void offer(Task& message);
   bool pair(Task& receive, Task& message);
   void take_unexpected(Task& receive);
   void unpost(Task& receive, Errc verdict);
@@ -175,6 +185,7 @@ class Node final : engine::Environment, engine::Listener {
   void resolve_dial(Contact& contact);
 
   Random& random_;
+  std::uint64_t arrivals_ = 0;
   std::list<Task*> posted_;
   std::list<Task*> unexpected_;
   std::vector<std::pair<Task*, Task*>> claims_;  ///< A peek and its message.

@@ -29,11 +29,12 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
     engine_.end(peer_, {Errc::peer_lost, "the input has ended"});
     engine_.end_receives(peer_);
     for (Posted& posted : posted_) {
-      if (posted.open) engine_.cancel(posted.id);
+      if (posted.open) engine_.operations().cancel(posted.id);
       require(!posted.open, "a request never completed");
     }
     engine_.stop();
-    require(peer_.unused() && engine_.unsent() == 0 && exposures_ == 0, "something is left in the engine");
+    require(peer_.unused() && engine_.unsent().total() == 0 && exposures_ == 0,
+            "something is left in the engine");
   }
 
  private:
@@ -59,11 +60,15 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
     } else if (action == 12) {
       if (posted_.empty()) return;
       const engine::OperationId id = posted_[input_.number() % posted_.size()].id;
-      input_.number() % 2 == 0 ? engine_.abort(id) : static_cast<void>(engine_.cancel(id));
+      const std::uint8_t how = input_.number();
+      const engine::Operation* operation = engine_.operations().find(id);
+      if (how >= 128 && operation != nullptr && operation->role == engine::Role::receive)
+        return engine_.receiver().give_back(id);
+      how % 2 == 0 ? engine_.operations().abort(id) : static_cast<void>(engine_.operations().cancel(id));
     } else if (action == 13) {
       const std::size_t key = input_.number() % regions_.size();
       table_.remove(regions_[key]);
-      engine_.forget(regions_[key]);
+      engine_.server().forget(regions_[key]);
       memory_[key] = Blob();
     } else {
       room_ = action == 14 ? input_.number() % 4 : SIZE_MAX;
@@ -98,7 +103,7 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
   }
 
   void send_frame() {
-    const auto type = static_cast<wire::Type>(input_.number() % 16 + 2);
+    const auto type = static_cast<wire::Type>(input_.number() % 18 + 2);
     const std::uint8_t flags = input_.number();
     std::vector<std::uint64_t> words(input_.number() % 12);
     for (std::uint64_t& word : words) word = choose_word();
@@ -134,7 +139,8 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
       request.ignore = bits % 2 == 0 ? UINT64_MAX : 0;
       if ((bits & 2) != 0) request.peer = nullptr;
     } else {
-      request.options = bits & (option::has_data | option::on_delivery | option::on_match);
+      request.options =
+          bits & (option::has_data | option::on_arrival | option::on_delivery | option::on_match);
       if (bits % 4 == 1) request.options |= option::after_all;
     }
     Errc answer = Errc::ok;
@@ -142,26 +148,26 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
       case 0:
       case 1:
         posted.multiple = kind % 8 == 1;
-        request.options = posted.multiple ? option::multiple : 0;
-        answer = engine_.receive(request);
+        request.options = posted.multiple ? option::multiple : (bits & 8) != 0 ? option::any_size : 0;
+        answer = engine_.receiver().receive(request);
         break;
       case 2:
         request.options = (bits & 4) != 0 ? option::discard : option::claim;
-        answer = engine_.peek(request);
+        answer = engine_.receiver().peek(request);
         break;
       case 3:
       case 4:
-        answer = engine_.send(request);
+        answer = engine_.sender().send(request);
         break;
       case 5:
-        answer = engine_.write(request, blocks);
+        answer = engine_.access().transfer(engine::Direction::write, request, blocks);
         break;
       case 6:
-        answer = engine_.read(request, blocks);
+        answer = engine_.access().transfer(engine::Direction::read, request, blocks);
         break;
       default:
-        answer = engine_.atomic(request, blocks,
-                                {engine::Operator::sum, engine::Datatype::uint8, {}, request.segments});
+        answer = engine_.access().atomic(
+            request, blocks, {engine::Operator::sum, engine::Datatype::uint8, {}, request.segments});
     }
     if (answer != Errc::ok) posted.open = false;
   }

@@ -3,7 +3,7 @@
 #include <sodium.h>
 #include <sys/socket.h>
 
-#include "capi/service.hpp"
+#include "capi/handle.hpp"
 #include "input.hpp"
 #include "os/socket.hpp"
 #include "transport/shm/ring.hpp"
@@ -30,7 +30,7 @@ void key_file(Input input) { wireup::parse_key(input.text(), "the file"); }
 
 void handle(Input input) {
   const Bytes bytes = input.rest();
-  require(std::ranges::equal(bytes_of(native::read_handle(bytes)), bytes), "a handle changed as it was read");
+  require(std::ranges::equal(bytes_of(capi::Handle::read(bytes)), bytes), "a handle changed as it was read");
 }
 
 void settings(Input input) {

@@ -393,30 +393,30 @@ std::string times(std::size_t count, const char* text) {
 }
 
 TEST_F(WireFrames, Messages) {
-  face.engine.send(request(2));
+  face.engine.sender().send(request(2));
   expect("0a000000 03 01 0000 2211000000000000 b0b0");
   EXPECT_EQ(outcome(), Errc::ok);
-  face.engine.send(request(1, engine::option::has_data | engine::option::on_delivery));
+  face.engine.sender().send(request(1, engine::option::has_data | engine::option::on_delivery));
   expect("19000000 03 0d 0000 2211000000000000 4433000000000000 ID b0");
   say("10000000 09 00 0000 ID 0000000000000000");
   EXPECT_EQ(outcome(), Errc::ok);
-  face.engine.send(request(7168));
+  face.engine.sender().send(request(7168));
   expect("10000000 04 01 0000 2211000000000000 001c000000000000  001c0000 01 00 0000" + times(7168, "b0"));
   face.engine.goodbye(*peer);
   expect("00000000 0e 00 0000");
 }
 
 TEST_F(WireFrames, Rendezvous) {
-  face.engine.send(request(20000));
+  face.engine.sender().send(request(20000));
   expect("19000000 05 09 0000 2211000000000000 ID 204e000000000000 77");
-  face.engine.cancel(this);
+  face.engine.operations().cancel(this);
   expect("08000000 0a 00 0000 ID");
   say("18000000 06 00 0000 ID 0900000000000000 0200000000000000");
   expect("12000000 07 00 0000 0900000000000000 0200000000000000 b0b0");
   say("10000000 09 00 0000 ID 0000000000000000");
   EXPECT_EQ(outcome(), Errc::ok);
 
-  face.engine.receive(request(2));
+  face.engine.receiver().receive(request(2));
   say("18000000 05 09 0000 2211000000000000 0900000000000000 0300000000000000");
   expect("18000000 06 00 0000 0900000000000000 ID 0200000000000000");
   say("10000000 07 10 0000 ID 0200000000000000");
@@ -428,18 +428,19 @@ TEST_F(WireFrames, Rendezvous) {
 
 TEST_F(WireFrames, Accesses) {
   const std::string block = "5500000000000000 0210000000000000 0200000000000000";
-  face.engine.write(request(2, engine::option::has_data), blocks);
+  face.engine.access().transfer(engine::Direction::write, request(2, engine::option::has_data), blocks);
   expect("32000000 0b 04 0000 ID 4433000000000000 01000000 00000000" + block + "b0b0");
   say("12000000 09 00 0000 ID 0a00000000000000 6e6f");
   EXPECT_EQ(outcome(), Errc::bad_key);
-  face.engine.write(request(20000), std::array{wire::Block{0x55, 0, 20000}});
+  face.engine.access().transfer(engine::Direction::write, request(20000),
+                                std::array{wire::Block{0x55, 0, 20000}});
   expect(
       "31000000 0b 20 0000 ID 4433000000000000 01000000 00000000 5500000000000000 0000000000000000 "
       "204e000000000000 77");
-  face.engine.read(request(2), blocks);
+  face.engine.access().transfer(engine::Direction::read, request(2), blocks);
   expect("30000000 0c 00 0000 ID 4433000000000000 01000000 00000100" + block);
   const engine::Request atomic = request(2);
-  face.engine.atomic(
+  face.engine.access().atomic(
       atomic, blocks,
       {engine::Operator::masked_swap, engine::Datatype::uint16, atomic.segments, atomic.segments});
   expect("34000000 0d 00 0000 ID 4433000000000000 01000000 12030100" + block + "b0b0 b0b0");
@@ -481,7 +482,7 @@ TEST(WireNumbers, NeverChange) {
                                denied,      key_in_use, too_large,        exhausted, device,   unsupported,
                                timed_out,   system,     address_in_use}));
   using enum wire::Space;
-  EXPECT_TRUE(count_from_zero({untagged, tagged, notice, service}));
+  EXPECT_TRUE(count_from_zero({untagged, tagged, notification, collective}));
 }
 
 // Shared memory

@@ -3,7 +3,8 @@
 with sennit.Endpoint() as endpoint:
     peer = endpoint.connect(address)  # The other process's endpoint.address.
     peer.send(array, tag=7).wait()
-    peer.attach(handle).read(array).wait()  # Its endpoint.register(tensor).handle.
+    region = endpoint.register(tensor)  # Keep it: peers can use region.handle until it goes.
+    peer.attach(handle).read(array).wait()  # The handle of the other process's region.
 """
 
 from ._errors import (

@@ -36,7 +36,7 @@ class Status:
         """What an atomic found, as an unsigned 64-bit number."""
 
 class Request:
-    """An operation in flight, which keeps its buffer alive. Dropping it cancels only a receive."""
+    """An operation in flight, which keeps its buffer alive. Dropping it ends only a receive."""
 
     def wait(self, timeout: float | None = None) -> Status:
         """Sleeps until it ends, and raises if it failed. After TimedOutError it is still open."""
@@ -45,7 +45,12 @@ class Request:
     def cancel(self) -> None:
         """Ends a read or write now, and anything else if no message is lost. wait() tells the outcome."""
     def __await__(self) -> Generator[Any, None, Status]: ...
-    def _ended(self) -> bool: ...
+    def send(self, value: None) -> Any:
+        """With throw and close, lets asyncio run a request as a task."""
+    def throw(self, error: Any, /) -> Any: ...
+    def close(self) -> None: ...
+    def _abandon(self) -> None: ...
+    def _enqueue(self) -> int: ...
 
 class Region:
     """Memory that peers can read and write, until it is closed or dropped."""
@@ -133,7 +138,7 @@ class Peer:
     """One life of another endpoint. Once it is lost it stays lost; connect again to reach its successor."""
 
     def send(self, buffer: _Memory, tag: SupportsIndex = 0) -> Request:
-        """Done when the buffer may be used again."""
+        """Done when the buffer may be used again, and the message will arrive however this process ends."""
     def recv(
         self, buffer: _Memory | None = None, tag: SupportsIndex | None = None, *, ignore: SupportsIndex = 0
     ) -> Request:
@@ -143,7 +148,12 @@ class Peer:
     def notification(self) -> Request:
         """Like Endpoint.notification, from this peer only. It fails if the peer is lost."""
     def attach(self, handle: Buffer, timeout: float | None = None) -> Remote:
-        """Asks the peer for one of its regions, and maps it if it can."""
+        """Takes the handle of one of the peer's regions, and maps the region if it can."""
+    def close(self) -> None:
+        """Ends the connection, cancels the requests that name the peer, and drops its messages."""
+    @property
+    def name(self) -> str:
+        """The name that its endpoint was opened with."""
     @property
     def alive(self) -> bool: ...
     @property
@@ -155,7 +165,7 @@ class Endpoint:
     """A process's door to its peers. Any thread may use it, and it serves peers while none does."""
 
     def __init__(
-        self, *, listen: int | str | None = None, synchronize: bool = True, **settings: object
+        self, *, listen: int | str | None = None, name: str = "", synchronize: bool = True, **settings: object
     ) -> None:
         """`listen` is a port or "HOST:PORT". The settings are those of `sennit info`, such as links="tcp"."""
     @property
@@ -180,8 +190,9 @@ class Endpoint:
     def allocate(self, nbytes: SupportsIndex, *, device: object = "cpu") -> Region:
         """Host memory starts as zeros, and peers on this host map it. A device is "cuda:N" or "rocm:N"."""
     def close(self) -> None:
-        """Cancels open requests, closes the regions, and lets what counts as sent leave."""
+        """Cancels open requests, closes the regions, and lets sends whose requests were dropped leave."""
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
     def _descriptor(self) -> int: ...
+    def _poll(self) -> list[int]: ...
     def _arm(self) -> bool: ...

@@ -155,10 +155,18 @@ void define_request(nb::module_& module) {
       .def("wait", &PyRequest::wait, "timeout"_a = nb::none())
       .def("done", &PyRequest::done)
       .def("cancel", &PyRequest::cancel)
-      .def("_ended", &PyRequest::ended)
-      .def("__await__", [](nb::pointer_and_handle<PyRequest> self) {
-        return call("sennit._loop", "wait", self.p->owner().object(), self.h).attr("__await__")();
-      });
+      .def("_abandon", &PyRequest::abandon)
+      .def("_enqueue", &PyRequest::enqueue)
+      .def("__await__", [](nb::handle self) { return call("sennit._loop", "wait", self); })
+      // These three make it a coroutine, which asyncio runs with no wrapper.
+      .def(
+          "send",
+          [](nb::pointer_and_handle<PyRequest> self, nb::handle /*value*/) {
+            return call("sennit._loop", "step", self.p->owner().object(), self.h);
+          },
+          "value"_a.none())
+      .def("throw", [](nb::handle self, nb::handle error) { call("sennit._loop", "throw", self, error); })
+      .def("close", [](nb::handle /*self*/) {});
 }
 
 void define_region(nb::module_& module) {
@@ -291,6 +299,8 @@ void define_peer(nb::module_& module) {
                             unwrap(without_gil([&] { return self.peer.attach(view->bytes, timeout); }))};
           },
           "handle"_a, "timeout"_a = nb::none())
+      .def("close", [](const PyPeer& self) { self.peer.close(); })
+      .def_prop_ro("name", [](const PyPeer& self) { return self.peer.name(); })
       .def_prop_ro("alive", [](const PyPeer& self) { return self.peer.alive(); })
       .def_prop_ro("path",
                    [](const PyPeer& self) {
@@ -320,17 +330,18 @@ void define_endpoint(nb::module_& module) {
                          nb::is_weak_referenceable())
       .def(
           "__init__",
-          [](PyEndpoint* self, nb::handle listen, bool synchronize, const nb::kwargs& settings) {
-            Options options;
+          [](PyEndpoint* self, nb::handle listen, const std::string& name, bool synchronize,
+             const nb::kwargs& settings) {
+            Options options{.name = name};
             if (!listen.is_none()) options.listen = nb::str(listen).c_str();
-            for (const auto [name, value] : settings) {
+            for (const auto [key, value] : settings) {
               options.settings.emplace_back(
-                  nb::cast<std::string>(name),
+                  nb::cast<std::string>(key),
                   nb::cast<std::string>(call("sennit._records", "setting_text", value)));
             }
             new (self) PyEndpoint(std::move(options), synchronize);
           },
-          nb::kw_only(), "listen"_a = nb::none(), "synchronize"_a = true, "settings"_a)
+          nb::kw_only(), "listen"_a = nb::none(), "name"_a = "", "synchronize"_a = true, "settings"_a)
       .def_prop_ro("address", [](const PyEndpoint& self) { return self.endpoint.address(); })
       .def_prop_ro("port", [](const PyEndpoint& self) { return self.endpoint.port(); })
       .def_ro("closed", &PyEndpoint::closed)
@@ -388,6 +399,7 @@ void define_endpoint(nb::module_& module) {
           "nbytes"_a, nb::kw_only(), "device"_a = "cpu")
       .def("close", &PyEndpoint::close)
       .def("_descriptor", [](const PyEndpoint& self) { return unwrap(self.endpoint.descriptor()); })
+      .def("_poll", &PyEndpoint::poll)
       .def("_arm", [](const PyEndpoint& self) { return without_gil([&] { return self.endpoint.arm(); }); })
       .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__", [](PyEndpoint& self, const nb::args& /*exception*/) { self.close(); });
@@ -406,5 +418,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own code
   define_peer(module);
   define_endpoint(module);
   module.attr("version") = sennit::version();
-  call("atexit", "register", nb::cpp_function(PyEndpoint::close_all));
+  // Later than every hook of the `atexit` module. If no place is left, the last object's end closes an
+  // endpoint.
+  Py_AtExit(PyEndpoint::close_all);
 }

@@ -4,20 +4,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 namespace sennit::python {
 namespace {
 
 /// Guarded by the GIL. It is never destroyed, since an endpoint may go after static objects have.
-struct Process {
-  std::set<PyEndpoint*> endpoints;
-  bool exiting = false;
-};
-
-Process& process() {
-  static auto* state = new Process;
-  return *state;
+std::set<sennit_endpoint*>& open_endpoints() {
+  static auto* endpoints = new std::set<sennit_endpoint*>;
+  return *endpoints;
 }
 
 /// Python runs signal handlers on this thread only.
@@ -46,11 +42,11 @@ PyEndpoint::PyEndpoint(Options options, bool synchronize) : synchronize_(synchro
   options.interrupted = interrupted;
   endpoint = unwrap(without_gil([&] { return Endpoint::open(options); }));
   devices_known_ = devices_are_known();
-  process().endpoints.insert(this);
+  open_endpoints().insert(endpoint.get());
 }
 
 PyEndpoint::~PyEndpoint() {
-  process().endpoints.erase(this);
+  open_endpoints().erase(endpoint.get());
   close();
 }
 
@@ -64,20 +60,26 @@ void PyEndpoint::close() {
 }
 
 void PyEndpoint::close_all() {
-  Process& state = process();
-  state.exiting = true;
-  while (!state.endpoints.empty()) {
-    PyEndpoint* next = state.endpoints.extract(state.endpoints.begin()).value();
-    const nb::object kept = nb::find(next);
-    next->close();
-  }
+  for (sennit_endpoint* endpoint : open_endpoints()) sennit_close(endpoint);
+}
+
+nb::list PyEndpoint::poll() const {
+  std::array<sennit_request*, 256> ended{};
+  const std::size_t count =
+      without_gil([&] { return sennit_poll(endpoint.get(), ended.data(), ended.size(), 0); });
+  nb::list keys;
+  for (std::size_t i = 0; i < count; ++i) keys.append(reinterpret_cast<std::uintptr_t>(ended[i]));
+  return keys;
 }
 
 void PyEndpoint::settle(const View& view) const {
   if (view.on_device.is_valid()) settle_on_device(view, devices_known_, synchronize_);
 }
 
-void PyEndpoint::adopt(Flight flight) { orphans_.push_back(std::move(flight)); }
+void PyEndpoint::adopt(Flight flight) {
+  sennit_detach(flight.request.get());
+  orphans_.push_back(std::move(flight));
+}
 
 void PyEndpoint::reap() {
   // A long list is looked through less often, so that a call's cost does not grow with it.
@@ -98,13 +100,31 @@ PyRequest::PyRequest(Owner owner, Flight flight, Role role)
 
 PyRequest::~PyRequest() {
   if (!owner_.object().is_valid()) return;
-  // A receive ends with its request: it would take a later one's message, or write to a buffer in new use.
+  // A receive ends with its request, and gives back a message that the program has not seen.
   if (role_ == Role::acts && !ended()) owner_->adopt(std::move(flight_));
 }
 
 bool PyRequest::done() {
-  if (!ended()) without_gil([&] { return owner_->endpoint.progress(); });
+  if (ended()) return true;
+  // A wait that times out tells the library that the program may post the same buffer again.
+  const bool tells = role_ == Role::receives && flight_.view && !std::exchange(polled_, true);
+  without_gil([&] { return tells ? bool(flight_.request.wait(Timeout(0))) : owner_->endpoint.progress(); });
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return ended();
+}
+
+void PyRequest::abandon() {
+  without_gil([&] {
+    // A send that a cancel can still take back fails no receive.
+    if (role_ == Role::acts) flight_.request.cancel();
+    flight_.request.abort();
+    return true;
+  });
+}
+
+std::uintptr_t PyRequest::enqueue() const {
+  sennit_enqueue(flight_.request.get());
+  return reinterpret_cast<std::uintptr_t>(flight_.request.get());
 }
 
 nb::object PyRequest::wait(std::optional<double> seconds) {
@@ -112,12 +132,9 @@ nb::object PyRequest::wait(std::optional<double> seconds) {
   Request& request = flight_.request;
   Result<Status> result = ended() ? request.wait() : without_gil([&] { return request.wait(timeout); });
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  if (flight_.view && ended()) flight_.view.reset();
+  // Not by ended(), which would count a receive that has ended just now as seen.
+  if (result.code() != Errc::timed_out) flight_.view.reset();
   owner_->reap();
-  if (result.code() == Errc::canceled && process().exiting && !is_main_thread()) {
-    // A daemon thread whose endpoint was closed at exit should end without a traceback.
-    PyErr_SetNone(PyExc_SystemExit);
-  }
   Status status = unwrap(std::move(result));
   return nb::cast(PyStatus{status.size, status.tag, status.value,
                            status.source ? nb::cast(PyPeer{owner_, std::move(status.source)}) : nb::none(),

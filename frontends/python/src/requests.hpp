@@ -32,9 +32,11 @@ class PyEndpoint {
   ~PyEndpoint();
 
   void close();
-  /// For the interpreter's exit, so that what counts as sent leaves.
+  /// For when the interpreter has gone, so that sends whose requests were dropped leave.
   static void close_all();
 
+  /// The keys of the enqueued requests that have ended.
+  [[nodiscard]] nb::list poll() const;
   /// Waits for the GPU work that the caller has queued on the buffer.
   void settle(const View& view) const;
   /// Keeps an operation going whose Request object is gone.
@@ -81,13 +83,19 @@ class PyRequest {
   nb::object wait(std::optional<double> seconds);
   bool done();
   void cancel() { flight_.request.cancel(); }
-  [[nodiscard]] bool ended() const { return flight_.request.done(); }
+  /// For an await that was cancelled. Afterwards nothing touches the buffer.
+  void abandon();
+  /// Has PyEndpoint::poll() give the key that this returns, once the request has ended.
+  [[nodiscard]] std::uintptr_t enqueue() const;
   [[nodiscard]] const Owner& owner() const { return owner_; }
 
  private:
+  [[nodiscard]] bool ended() const { return flight_.request.done(); }
+
   Owner owner_;
   Flight flight_;
   Role role_;
+  bool polled_ = false;
 };
 
 struct PyStatus {

@@ -38,7 +38,8 @@ ShmChannel::ShmChannel(Owner& owner, os::Poller& poller, Connection connection, 
                                  shared_.attach_remark,
              .max_body = std::min(largest_frame, writer_.geometry().max_body()),
              .eager_limit = 128 * KiB,
-             .commit_is_arrival = true};
+             .commit_is_arrival = true,
+             .lends_descriptors = true};
   poller_.add(socket_.get(), EPOLLIN, this);
 }
 

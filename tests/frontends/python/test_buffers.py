@@ -109,21 +109,17 @@ def test_a_dropped_send_keeps_its_buffer_until_it_ends(link, peer, far):
 
 
 def test_a_dropped_receive_lets_go_of_its_buffer_in_mid_transfer(link, peer, far):
-    def drop():
-        sent = peer.send(np.ones(1 << 25), tag=1)
-        peer.send(b"", tag=2).wait(PATIENCE)
-        far.recv(tag=2).wait(PATIENCE)
-        room = np.zeros(1 << 25)
-        alive = weakref.ref(room)
-        far.recv(room, tag=1)
-        del room
-        assert alive() is None
-        sent.wait(PATIENCE)
-
-    # If this thread is held up, the transfer can end before the receive is dropped.
-    with pytest.raises(sennit.CancelledError):
-        for _ in range(5):
-            drop()
+    values = np.arange(1 << 24)
+    sent = peer.send(values, tag=1)
+    peer.send(b"", tag=2).wait(PATIENCE)
+    far.recv(tag=2).wait(PATIENCE)
+    room = np.zeros_like(values)
+    alive = weakref.ref(room)
+    far.recv(room, tag=1)
+    del room
+    assert alive() is None
+    assert far.recv(tag=1).wait(PATIENCE).data == values.tobytes()
+    sent.wait(PATIENCE)
 
 
 def test_a_region_keeps_its_buffer_until_it_is_closed(peer, far):

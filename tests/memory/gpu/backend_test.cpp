@@ -59,8 +59,9 @@ TEST(Backend, ThatIsMissingMakesDeviceMemoryAnErrorThatSaysWhy) {
       const Outcome sent = endpoint.wait(endpoint.send({device, size}));
       EXPECT_EQ(sent.error, Errc::unsupported);
       EXPECT_TRUE(mentions(sent.reason, "Install a newer GPU driver"));
-
       const Memory host(Kind::host, size);
+      EXPECT_EQ(endpoint.wait(endpoint.receive({host.data(), size})).error, Errc::unsupported);
+
       const Ticket received = endpoint.receive({device, size});
       const Ticket offered = endpoint.send({host.data(), size});
       EXPECT_EQ(endpoint.wait(received).error, Errc::unsupported);

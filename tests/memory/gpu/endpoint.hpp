@@ -53,7 +53,7 @@ class Endpoint final : engine::Listener {
   }
   void withdraw(const memory::Region& region) {
     table_.remove(region);
-    with_engine([&](engine::Engine& engine) { engine.forget(region); });
+    with_engine([&](engine::Engine& engine) { engine.server().forget(region); });
   }
 
   template <typename Action>
@@ -80,20 +80,26 @@ class Endpoint final : engine::Listener {
   }
 
   Ticket send(const Local& from, std::uint32_t options = 0) {
-    return post(from, options, [](auto& engine, const auto& request) { return engine.send(request); });
+    return post(from, options,
+                [](auto& engine, const auto& request) { return engine.sender().send(request); });
   }
   Ticket receive(const Local& into, std::uint32_t options = 0) {
-    return post(into, options, [](auto& engine, const auto& request) { return engine.receive(request); });
+    return post(into, options,
+                [](auto& engine, const auto& request) { return engine.receiver().receive(request); });
   }
   Ticket write(const Local& from, const std::vector<wire::Block>& to, std::uint32_t options = 0) {
-    return post(from, options, [&](auto& engine, const auto& request) { return engine.write(request, to); });
+    return post(from, options, [&](auto& engine, const auto& request) {
+      return engine.access().transfer(engine::Direction::write, request, to);
+    });
   }
   Ticket read(const Local& into, const std::vector<wire::Block>& from) {
-    return post(into, 0, [&](auto& engine, const auto& request) { return engine.read(request, from); });
+    return post(into, 0, [&](auto& engine, const auto& request) {
+      return engine.access().transfer(engine::Direction::read, request, from);
+    });
   }
   Ticket atomic(const Local& operands, const wire::Block& target, const engine::Atomic& atomic) {
     return post(operands, 0, [&](auto& engine, const auto& request) {
-      return engine.atomic(request, {&target, 1}, atomic);
+      return engine.access().atomic(request, {&target, 1}, atomic);
     });
   }
 

@@ -78,9 +78,8 @@ TEST_P(Trouble, ADriverErrorEndsOneOperationAndNamesTheCause) {
                                       const char* cause) {
         SCOPED_TRACE(std::string(call) + (at_source ? " at the source" : " at the sink"));
         if (rank.first == at_source) set(vendor, call, nth);
-        // A small message that cannot leave is never received, and its sender does not hear of its fate.
-        if (size == 8 && at_source && !rank.first) return;
         const Outcome outcome = try_to_pass(rank, {mine.data(), size});
+        // The sender of a small message does not hear of its fate.
         if (size == 8 && !at_source && rank.first) return;
         EXPECT_EQ(outcome.error, call == pin_call ? Errc::exhausted : Errc::device);
         EXPECT_TRUE(mentions(outcome.reason, cause));
@@ -117,6 +116,7 @@ TEST_P(Trouble, AFailedQueryIsAnErrorOnlyForMemoryThatIsNotTheHosts) {
     const Outcome outcome = rank->wait(rank->send({device.data(), MiB}));
     EXPECT_EQ(outcome.error, Errc::device);
     EXPECT_TRUE(mentions(outcome.reason, "driver failed when asked"));
+    EXPECT_EQ(rank->wait(rank->receive({host.data(), MiB})).error, Errc::device);
     pass(rank, host, 1);
     set(vendor, query, 0);
     pass(rank, device, 1);
@@ -132,7 +132,7 @@ TEST_P(Trouble, ASourceInThisProcessIsNotReadOnceItIsTakenBack) {
     if (rank.first) {
       const engine::OperationId id = rank->last_id;
       rank.partner.hear();
-      rank->with_engine([&](auto& engine) { engine.abort(id); });
+      rank->with_engine([&](auto& engine) { engine.operations().abort(id); });
       EXPECT_EQ(get(vendor, "running_copies"), 0);
       rank.partner.say();
     } else {
@@ -220,6 +220,7 @@ TEST_P(Trouble, APointerOfTheWrongKindIsNamed) {
     rank.meet();
     for (const std::size_t size : {std::size_t{8}, MiB}) {
       EXPECT_TRUE(mentions(rank->wait(rank->send({host.data(), size, &region})).reason, cause));
+      EXPECT_TRUE(mentions(rank->wait(rank->receive({host.data(), size})).reason, cause));
       EXPECT_TRUE(mentions(rank->wait(rank->write({host.data(), size}, {{1, 0, size}})).reason, cause));
       const Outcome received = try_to_pass(rank, {host.data(), size, rank.first ? nullptr : &region});
       EXPECT_TRUE(rank.first || mentions(received.reason, cause));
@@ -239,7 +240,7 @@ TEST_P(Trouble, ASourceThatIsTakenBackIsNeverReceived) {
       const engine::OperationId id = rank->last_id;
       const Ticket kept = rank->send({mine.data(), MiB});
       rank.meet();
-      rank->with_engine([&](auto& engine) { engine.abort(id); });
+      rank->with_engine([&](auto& engine) { engine.operations().abort(id); });
       EXPECT_EQ(rank->wait(aborted).error, Errc::canceled);
       rank.meet();
       rank->complete(kept);
@@ -247,12 +248,14 @@ TEST_P(Trouble, ASourceThatIsTakenBackIsNeverReceived) {
       rank->with_engine([](auto& engine) { engine.set_peer_to_peer(memory::PeerToPeer::disabled); });
       return pass(rank, mine, 3);
     }
-    const auto peek = [](auto& engine, const auto& request) { return engine.peek(request); };
+    const auto peek = [](auto& engine, const auto& request) { return engine.receiver().peek(request); };
     while (rank->wait(rank->post({nullptr, 0}, engine::option::claim, peek)).error != Errc::ok)
       rank->progress();
     rank.meet();
     rank.meet();
-    const auto claimed = [](auto& engine, const auto& request) { return engine.receive_claimed(request); };
+    const auto claimed = [](auto& engine, const auto& request) {
+      return engine.receiver().receive_claimed(request, request.context);
+    };
     EXPECT_EQ(rank->wait(rank->post({mine.data(), MiB}, 0, claimed)).error, Errc::canceled);
     rank->complete(rank->receive({mine.data(), MiB}));
     EXPECT_EQ(rank->bytes_by(Path::ipc), 2 * MiB);

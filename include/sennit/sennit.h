@@ -1,0 +1,376 @@
+/* Sennit's C interface, in C99. It is the library's stable boundary. docs/c.md is the manual.
+ *
+ * A call that fails returns a code, and sennit_last_error() has its cause. A struct that starts with
+ * `struct_size` may grow in later releases: zero it, and set that field to its sizeof.
+ *
+ * Handles may be released in any order. Unless SENNIT_THREAD_SAFE is set, one thread at a time may use an
+ * endpoint and all that came from it. After fork(), the child must open an endpoint of its own.
+ */
+#ifndef SENNIT_H
+#define SENNIT_H
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming,cppcoreguidelines-macro-usage): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* Statuses */
+
+typedef enum sennit_status {
+  SENNIT_PENDING = -1, /* The request is still open. */
+  SENNIT_OK = 0,
+  SENNIT_AGAIN = 1, /* Nothing has happened; make progress and retry. */
+  SENNIT_INVALID_ARGUMENT = 2,
+  SENNIT_TRUNCATED = 3, /* The message was longer than the buffer, which holds its start. */
+  SENNIT_CANCELED = 4,  /* Also: the endpoint, or this peer, was closed here. */
+  SENNIT_NO_MESSAGE = 5,
+  SENNIT_UNREACHABLE = 6,
+  SENNIT_PEER_LOST = 7,
+  SENNIT_PROTOCOL = 8,
+  SENNIT_WRONG_VERSION = 9,
+  SENNIT_BAD_KEY = 10, /* The region is closed, or is another endpoint's. */
+  SENNIT_OUT_OF_RANGE = 11,
+  SENNIT_DENIED = 12,
+  SENNIT_KEY_IN_USE = 13,
+  SENNIT_TOO_LARGE = 14,
+  SENNIT_EXHAUSTED = 15,
+  SENNIT_DEVICE = 16,
+  SENNIT_UNSUPPORTED = 17,
+  SENNIT_TIMED_OUT = 18,
+  SENNIT_SYSTEM = 19,
+  SENNIT_ADDRESS_IN_USE = 20
+} sennit_status;
+
+/* "0.1.0", of the library that is loaded. */
+const char* sennit_version(void);
+/* The general meaning of a status. */
+const char* sennit_status_text(sennit_status status);
+/* The cause of this thread's last failure, and its fix. It lasts until the thread's next failure. The routine
+ * answers SENNIT_PENDING, SENNIT_NO_MESSAGE and sennit_try_send's SENNIT_AGAIN do not change it. */
+const char* sennit_last_error(void);
+
+/* Nanoseconds. */
+typedef int64_t sennit_timeout;
+#define SENNIT_FOREVER INT64_MAX
+
+/* Endpoints */
+
+typedef struct sennit_endpoint sennit_endpoint;
+
+enum {
+  SENNIT_THREAD_SAFE = 1,    /* Several threads may use the endpoint at once. */
+  SENNIT_MANUAL_PROGRESS = 2 /* Peers are served promptly only during the program's calls. */
+};
+
+typedef struct sennit_options {
+  size_t struct_size;
+  uint64_t flags;
+  /* "PORT" or "HOST:PORT". Peers that share the user's key file can then connect to "HOST:PORT". */
+  const char* listen;
+  /* Peers learn these two on connecting. The name, of up to 63 bytes, stands in their error texts. */
+  const char* name;
+  uint64_t features;
+  /* Name, value, name, value and so on, up to a null. They override FI_SENNIT_*. */
+  const char* const* settings;
+  /* Asked by every call that waits, twenty times a second. Not 0 ends that wait with SENNIT_TIMED_OUT. */
+  int (*interrupted)(void* context);
+  /* Called once nothing can ask `interrupted` any more, unless sennit_open() fails. */
+  void (*free_context)(void* context);
+  void* context;
+} sennit_options;
+
+/* `options` may be null. */
+sennit_status sennit_open(const sennit_options* options, sennit_endpoint** endpoint);
+/* Cancels open requests, closes the regions, and lets what was injected or detached leave. */
+void sennit_close(sennit_endpoint* endpoint);
+/* Closes it, and gives the handle up. Its memory goes with the last handle or request that came from it. */
+void sennit_endpoint_free(sennit_endpoint* endpoint);
+/* A short text that lets its holder connect, so keep it as private as the data. */
+const char* sennit_address(const sennit_endpoint* endpoint);
+/* The TCP port that it listens on; 0 if it can be reached on this host only. */
+uint16_t sennit_port(const sennit_endpoint* endpoint);
+
+/* Does what can be done without waiting, and runs callbacks. Not 0 if anything happened. */
+int sennit_progress(sennit_endpoint* endpoint);
+/* For an event loop: call sennit_arm(), look at the requests, and if it gave 1, sleep until the descriptor is
+ * readable. */
+sennit_status sennit_descriptor(sennit_endpoint* endpoint, int* descriptor);
+int sennit_arm(sennit_endpoint* endpoint);
+
+/* Requests
+ *
+ * A post that returns SENNIT_OK has started its request, which then ends exactly once. Any other answer
+ * leaves the request idle. A request must not move until it is released, or posted again after its end. */
+
+typedef struct sennit_peer sennit_peer;
+typedef struct sennit_request sennit_request;
+
+enum {
+  SENNIT_QUEUED = 1, /* When it ends, it goes to the endpoint's completion queue. */
+  SENNIT_LAZY = 2    /* A receive that takes a message only while the program tests it or waits for it. */
+};
+
+struct sennit_request {
+  size_t struct_size;
+  /* Optional. sennit_progress() or a wait calls it after the end, outside every lock. It may make any call.
+   */
+  void (*callback)(sennit_request* request);
+  void* context; /* The program's. */
+  uint32_t flags;
+
+  /* The results. They are handed over by a test, a wait, sennit_poll() or the callback. */
+  sennit_status status;
+  size_t size; /* The bytes that moved. */
+  uint64_t tag;
+  uint64_t value;    /* What an atomic found, or a sennit_event. */
+  sennit_peer* peer; /* The sender, or the peer of a connection or event. The request holds it. */
+  void* data;        /* A message or notification that came with no buffer. The request owns it. */
+
+  union {
+    unsigned char bytes[112];
+    uint64_t alignment;
+  } reserved;
+};
+#define SENNIT_REQUEST_INIT                                                  \
+  {                                                                          \
+    sizeof(sennit_request), NULL, NULL, 0, SENNIT_OK, 0, 0, 0, NULL, NULL, { \
+      { 0 }                                                                  \
+    }                                                                        \
+  }
+
+/* Its status, or SENNIT_PENDING. It makes no progress. */
+sennit_status sennit_test(sennit_request* request);
+/* After SENNIT_TIMED_OUT the request is still open, and the error text says what it waits for. */
+sennit_status sennit_wait(sennit_request* request, sennit_timeout timeout);
+/* These two take requests of one endpoint, and pass over those that are null or idle. The first returns the
+ * status of one that has ended, and the second that of the first that failed. */
+sennit_status sennit_wait_any(sennit_request* const* requests, size_t count, sennit_timeout timeout,
+                              size_t* index);
+sennit_status sennit_wait_all(sennit_request* const* requests, size_t count, sennit_timeout timeout);
+/* Sets SENNIT_QUEUED on a request that has been posted, even if it has ended. */
+sennit_status sennit_enqueue(sennit_request* request);
+/* Takes requests from the completion queue, and returns their number. If that is empty, it makes progress,
+ * for `timeout` at most. */
+size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity,
+                   sennit_timeout timeout);
+
+/* Ends a read, write or connect now, and anything else if no message is lost by that. Its status tells. */
+void sennit_cancel(sennit_request* request);
+/* Ends it now; nothing touches its buffer afterwards. The receive of an aborted send gets all of its bytes as
+ * they were, or fails. A receive gives its message to the next one, even after it has ended. */
+void sennit_abort(sennit_request* request);
+/* Has sennit_close() wait for this send or transfer, instead of cancelling it. */
+void sennit_detach(sennit_request* request);
+/* Makes it idle. If its results have not been handed over, it is aborted first, but a notification goes on.
+ */
+void sennit_release(sennit_request* request);
+/* Takes `data` from a request that has ended. Free it with sennit_free(). */
+void* sennit_take_data(sennit_request* request);
+void sennit_free(void* data);
+
+/* Says what a request is and what it waits for; with a null request, one line for each that is open. It
+ * writes and returns as snprintf does. */
+size_t sennit_describe(sennit_endpoint* endpoint, sennit_request* request, char* text, size_t capacity);
+
+/* Peers
+ *
+ * A peer is one life of another endpoint. Its handle is the same pointer for as long as anything holds it. */
+
+/* Takes a sennit_address() or "HOST:PORT". With SENNIT_FOREVER, the setting connect_timeout counts. */
+sennit_status sennit_connect(sennit_endpoint* endpoint, const char* address, sennit_timeout timeout,
+                             sennit_request* request);
+
+typedef enum sennit_event { SENNIT_ARRIVED = 1, SENNIT_LOST = 2 } sennit_event;
+/* Ends with the next event of any peer, starting with the arrival of those that are connected at the first
+ * call. A peer that comes and goes before its arrival is taken has no events. */
+sennit_status sennit_next_event(sennit_endpoint* endpoint, sennit_request* request);
+/* Holds and gives up to `capacity` of the connected peers, and returns the number of all. */
+size_t sennit_peers(sennit_endpoint* endpoint, sennit_peer** peers, size_t capacity);
+
+void sennit_peer_hold(sennit_endpoint* endpoint, sennit_peer* peer);
+void sennit_peer_release(sennit_endpoint* endpoint, sennit_peer* peer);
+/* Ends the connection, cancels the requests that name the peer, and drops its messages. Holds stay. */
+void sennit_peer_close(sennit_endpoint* endpoint, sennit_peer* peer);
+/* SENNIT_OK while it is connected, and afterwards what its requests fail with. */
+sennit_status sennit_peer_status(sennit_endpoint* endpoint, sennit_peer* peer);
+
+/* Its texts last until this thread's next sennit_peer_query(). */
+typedef struct sennit_peer_info {
+  size_t struct_size;
+  uint64_t id; /* Differs for every peer that the endpoint has had. */
+  const char* name;
+  uint64_t features;
+  const char* link;    /* "self", "shm", "ofi" or "tcp". */
+  const char* reason;  /* Why that link, for people. */
+  const char* staging; /* Why device memory last went through host memory; empty if it never has. */
+  /* Reads, writes and atomics count as messages. The owner of mapped memory is not told of them. */
+  uint64_t messages_sent;
+  uint64_t messages_received;
+  uint64_t bytes_sent;
+  uint64_t bytes_received;
+  uint64_t direct_bytes; /* Those of both directions that took a single copy, or a NIC's DMA. */
+  /* Bytes that left or reached device memory at this end: with no stop in host memory, and with one. */
+  uint64_t device_direct_bytes;
+  uint64_t device_staged_bytes;
+} sennit_peer_info;
+sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, sennit_peer_info* info);
+
+/* Messages
+ *
+ * A receive takes messages whose tag equals `tag` in every bit that `ignore` leaves clear, from `peer`, or
+ * from any if that is null. Receives match in the order of posting, and one peer's messages in that of
+ * sending. */
+
+#define SENNIT_ANY_TAG UINT64_MAX /* As `ignore`. */
+
+/* Done when the buffer may be used again, and the message will arrive however this process ends. */
+sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                          uint64_t tag, sennit_request* request);
+/* The same within the call, or SENNIT_AGAIN. Small messages on one host mostly succeed, and others never. */
+sennit_status sennit_try_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                              uint64_t tag);
+/* Sends a copy, on any link. It leaves by sennit_close() at the latest, and nothing says when. */
+sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                            uint64_t tag);
+
+sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer, size_t capacity,
+                          uint64_t tag, uint64_t ignore, sennit_request* request);
+/* Receives a message of any size into the request's `data`. */
+sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
+                                   uint64_t ignore, sennit_request* request);
+
+typedef struct sennit_message sennit_message;
+typedef struct sennit_envelope {
+  size_t struct_size;
+  sennit_peer* peer; /* The message holds it. */
+  uint64_t tag;
+  size_t size;
+} sennit_envelope;
+/* Takes the oldest waiting message that matches out of the reach of receives, or returns SENNIT_NO_MESSAGE.
+ * It makes no progress. One of the next two calls ends the handle. */
+sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
+                           sennit_envelope* envelope, sennit_message** message);
+sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t capacity,
+                                  sennit_request* request);
+void sennit_message_give_back(sennit_message* message);
+
+/* Notifications: small messages that never match a receive, and that can follow a transfer. */
+
+typedef struct sennit_notice {
+  const void* bytes; /* Host memory, copied during the call. */
+  size_t size;
+  uint64_t tag;
+} sennit_notice;
+/* The request may be null, and the notification then leaves as an injected message does. */
+sennit_status sennit_notify(sennit_endpoint* endpoint, sennit_peer* peer, const sennit_notice* notice,
+                            sennit_request* request);
+/* Receives one into the request's `data`. */
+sennit_status sennit_recv_notification(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
+                                       uint64_t ignore, sennit_request* request);
+/* Makes progress once, and gives `take` every matching notification that has come, outside every lock. The
+ * peer and the bytes last for that call. One that could not be delivered ends the call with its status. */
+sennit_status sennit_drain_notifications(
+    sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
+    void (*take)(void* context, sennit_peer* from, const sennit_notice* notice), void* context);
+
+/* Regions */
+
+typedef struct sennit_region sennit_region;
+typedef struct sennit_remote sennit_remote;
+typedef enum sennit_memory { SENNIT_HOST = 0, SENNIT_CUDA = 1, SENNIT_ROCM = 2 } sennit_memory;
+enum { SENNIT_READ_ONLY = 1 };
+
+/* The memory must outlive the region. */
+sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t size, uint64_t flags,
+                              sennit_region** region);
+/* Host memory starts as zeros, and peers on this host map it. */
+sennit_status sennit_allocate(sennit_endpoint* endpoint, size_t size, sennit_memory kind, int device,
+                              sennit_region** region);
+
+typedef struct sennit_region_info {
+  size_t struct_size;
+  void* memory;
+  size_t size;
+  sennit_memory kind;
+  int device;
+  const void* handle; /* For a peer's sennit_attach(). These bytes last as long as the region. */
+  size_t handle_size;
+} sennit_region_info;
+sennit_status sennit_region_query(const sennit_region* region, sennit_region_info* info);
+/* Peers' transfers fail from here on, those under way too, and none of them changes the memory. */
+void sennit_region_close(sennit_region* region);
+/* Closes it, and frees what sennit_allocate() gave. */
+void sennit_region_free(sennit_region* region);
+
+/* The handle describes its region, so this needs no answer from the peer. A region that can be mapped is
+ * asked for, and the call waits `timeout` for it; transfers until its arrival go through the peer. */
+sennit_status sennit_attach(sennit_endpoint* endpoint, sennit_peer* peer, const void* handle,
+                            size_t handle_size, sennit_timeout timeout, sennit_remote** remote);
+size_t sennit_remote_size(const sennit_remote* remote);
+int sennit_remote_mapped(const sennit_remote* remote);
+/* Transfers that were posted or prepared go on. */
+void sennit_remote_free(sennit_remote* remote);
+
+/* Transfers
+ *
+ * They are in no order, among themselves or with messages. A write that is done is visible at the target. */
+
+/* Number i is first + stride * i. With a list it is first + stride * list[i], and a stride of 0 stands for 1.
+ */
+typedef struct sennit_numbers {
+  const uint64_t* list;
+  uint64_t first;
+  uint64_t stride;
+} sennit_numbers;
+
+/* Blocks between one local buffer and one remote region, in bytes. The lists are read during the call only.
+ */
+typedef struct sennit_blocks {
+  size_t struct_size;
+  void* local;
+  size_t local_size;
+  const sennit_remote* remote;
+  size_t count;
+  sennit_numbers local_offsets;
+  sennit_numbers remote_offsets;
+  sennit_numbers sizes;
+} sennit_blocks;
+
+typedef enum sennit_direction { SENNIT_READ = 0, SENNIT_WRITE = 1 } sennit_direction;
+
+/* One transfer over `count` lists of blocks, all with one peer. No two blocks may overlap at their
+ * destination. Once it has succeeded the peer gets `notice`, unless that is null. */
+sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists, size_t count,
+                          const sennit_notice* notice, sennit_request* request);
+
+/* The same, checked and merged once, to be posted any number of times. */
+typedef struct sennit_transfer sennit_transfer;
+sennit_status sennit_prepare(sennit_direction direction, const sennit_blocks* lists, size_t count,
+                             sennit_transfer** transfer);
+sennit_status sennit_transfer_post(sennit_transfer* transfer, const sennit_notice* notice,
+                                   sennit_request* request);
+/* The bytes that each post moves, and how many remote blocks are left after neighbours were merged. */
+size_t sennit_transfer_size(const sennit_transfer* transfer);
+size_t sennit_transfer_blocks(const sennit_transfer* transfer);
+/* Its open posts go on. */
+void sennit_transfer_free(sennit_transfer* transfer);
+
+typedef enum sennit_operator {
+  SENNIT_FETCH_ADD = 0,
+  SENNIT_EXCHANGE = 1,
+  SENNIT_COMPARE_EXCHANGE = 2
+} sennit_operator;
+/* On the 64-bit word at an offset that is a multiple of 8. The request's `value` is what it was before. */
+sennit_status sennit_atomic(const sennit_remote* remote, sennit_operator operation, uint64_t offset,
+                            uint64_t operand, uint64_t expected, sennit_request* request);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming,cppcoreguidelines-macro-usage) */
+#endif

@@ -1,0 +1,72 @@
+#include "capi/completions.hpp"
+
+namespace sennit::capi {
+
+void Completions::finish(sennit_request& request, Errc error, const char* reason) noexcept {
+  Task& task = task_of(request);
+  request.status = static_cast<sennit_status>(error);
+  if (error == Errc::canceled && cancellation != nullptr) reason = cancellation;
+  if (reason != nullptr) {
+    // Without memory, the code's general text will do.
+    const std::size_t size = std::strlen(reason) + 1;
+    task.reason.reset(new (std::nothrow) char[size]);
+    if (task.reason) std::memcpy(task.reason.get(), reason, size);
+    task.plain = false;
+  }
+  publish(request);
+}
+
+[[gnu::noinline]] void Completions::line_up(sennit_request& request) {
+  Task& task = task_of(request);
+  const Line line = request.callback != nullptr ? callbacks : queue;
+  task.plain = false;
+  if (!task.linked()) lines_[line].push_back(task);
+  any_[line].store(true, std::memory_order_relaxed);
+}
+
+sennit_request* Completions::pop(Line line) {
+  Task* task = lines_[line].pop_front();
+  any_[line].store(!lines_[line].empty(), std::memory_order_relaxed);
+  return task == nullptr ? nullptr : &request_of(*task);
+}
+
+void Completions::on_received(void* context, std::uint64_t /*cookie*/, void* /*buffer*/, engine::Peer& peer,
+                              const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence) {
+  sennit_request& request = *static_cast<sennit_request*>(context);
+  request.status = SENNIT_OK;
+  request.size = size;
+  request.tag = envelope.tag;
+  task_of(request).sequence = sequence;
+  hold(request, &peer);
+  publish(request);
+}
+
+void Completions::on_complete(const engine::Completion& completion) {
+  sennit_request& request = *static_cast<sennit_request*>(completion.context);
+  if (completion.error != Errc::ok || task_of(request).gets_message()) return on_other_completion(completion);
+  request.status = SENNIT_OK;
+  request.size = completion.size;
+  publish(request);
+}
+
+[[gnu::noinline]] void Completions::on_other_completion(const engine::Completion& completion) {
+  sennit_request& request = *static_cast<sennit_request*>(completion.context);
+  Task& task = task_of(request);
+  if (task.directed || completion.sequence != 0) hold(request, completion.peer);
+  if (task.state.load(std::memory_order_relaxed) == Task::State::parked) return;
+  request.size = completion.size;
+  task.sequence = completion.sequence;
+  if (completion.sequence != 0) request.tag = completion.tag;
+  if (completion.bytes != nullptr) {
+    request.data = completion.bytes->release();
+    task.plain = false;
+  }
+  if (completion.overflow == 0) return finish(request, completion.error, completion.reason);
+  std::array<char, 128> reason{};
+  fmt::format_to_n(reason.data(), reason.size() - 1,
+                   "a message of {} bytes with the tag {} was cut to fit a buffer of {}",
+                   completion.size + completion.overflow, completion.tag, completion.size);
+  finish(request, completion.error, reason.data());
+}
+
+}  // namespace sennit::capi

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "capi/peer_events.hpp"
+
+namespace sennit::capi {
+
+/// Ends requests, and lines up those that have a callback or belong in the completion queue.
+class Completions final : public engine::Listener {
+ public:
+  enum Line : std::uint8_t { callbacks, queue };
+
+  explicit Completions(PeerEvents& events) : events_(events) {}
+
+  void finish(sennit_request& request, Errc error, const char* reason = nullptr) noexcept;
+  /// For a request that has ended.
+  void line_up(sennit_request& request);
+  sennit_request* pop(Line line);
+  /// Needs no lock. It may be true once more after the line has emptied.
+  [[nodiscard]] bool any(Line line) const { return any_[line].load(std::memory_order_relaxed); }
+
+  static void hold(sennit_request& request, engine::Peer* peer) {
+    if (request.peer != nullptr || peer == nullptr) return;
+    runtime::Worker::hold(*peer);
+    request.peer = outer(peer);
+  }
+
+  /// The text for requests that are cancelled from here on.
+  const char* cancellation = nullptr;
+
+ private:
+  void on_complete(const engine::Completion& completion) override;
+  void on_other_completion(const engine::Completion& completion);
+  void on_received(void* context, std::uint64_t cookie, void* buffer, engine::Peer& peer,
+                   const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence) override;
+  void on_access(const engine::Access& /*access*/) override {}
+  void on_peer(engine::Peer& peer) override { events_.on_peer(peer); }
+  void publish(sennit_request& request) {
+    task_of(request).state.store(Task::State::done, std::memory_order_release);
+    if (request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0) line_up(request);
+  }
+
+  PeerEvents& events_;
+  std::array<List<Task>, 2> lines_;
+  std::array<std::atomic<bool>, 2> any_{};
+};
+
+}  // namespace sennit::capi

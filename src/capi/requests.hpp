@@ -1,0 +1,50 @@
+// The life of a request: how a post starts it, and how it becomes idle again.
+#pragma once
+
+#include "capi/core.hpp"
+
+namespace sennit::capi {
+
+/// These need the lock. The first gives an idle or ended request a fresh task, and the second makes it idle.
+void renew(sennit_endpoint& endpoint, sennit_request& request);
+void retire(Core& core, sennit_request& request) noexcept;
+
+/// Calls `start(task)` under the lock. If that throws, the request is idle again.
+template <typename Start>
+sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kind kind,
+                   Start&& start) noexcept {
+  try {
+    Core& core = given(endpoint, "endpoint");
+    const bool ours = endpoint_of(sized(request, "sennit_request")) == endpoint;
+    if (!ours && endpoint_of(*request) != nullptr) [[unlikely]]
+      sennit_release(request);
+    const runtime::Worker::Post post(core.worker());
+    if (!ours || task_of(*request).state.load(std::memory_order_relaxed) != Task::State::handed_over ||
+        !task_of(*request).plain) [[unlikely]] {
+      renew(*endpoint, *request);
+    } else if (request->peer != nullptr) {
+      core.worker().release(*inner(std::exchange(request->peer, nullptr)));
+    }
+    Task& task = task_of(*request);
+    task.state.store(Task::State::open, std::memory_order_relaxed);
+    task.kind = kind;
+    task.directed = false;
+    request->status = SENNIT_PENDING;
+    try {
+      core.check_open();
+      start(task);
+    } catch (...) {
+      retire(core, *request);
+      --core.references;
+      throw;
+    }
+    return SENNIT_OK;
+  } catch (...) {
+    return failed();
+  }
+}
+
+/// Outside the lock. True if any ran.
+bool run_callbacks(Core& core);
+
+}  // namespace sennit::capi

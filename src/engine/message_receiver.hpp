@@ -1,0 +1,135 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/movers/movers.hpp"
+
+namespace sennit::engine {
+
+/// Pairs receives with messages, whichever comes first.
+class MessageReceiver final : public Protocol {
+ public:
+  MessageReceiver(OperationTable& operations, CreditPool& credit, Receipts& receipts, Movers& movers)
+      : operations_(operations), held_(credit), credit_(credit), receipts_(receipts), movers_(movers) {
+    operations.assign(Role::receive, *this);
+  }
+
+  /// Posts a receive into host memory. Null, and nothing has happened, if that takes receive().
+  Operation* try_post(Peer* peer, Space space, std::uint64_t tag, std::uint64_t ignore, iovec buffer,
+                      void* context) {
+    const Pattern pattern{peer, tag & ~ignore, ignore};
+    if ((peer != nullptr && peer->state() != Peer::State::connected) || !operations_.admits_receive() ||
+        (!held_.empty(space) && held_.find(space, pattern) != nullptr)) [[unlikely]] {
+      return nullptr;
+    }
+    Operation& receive = operations_.open_plain(peer, context);
+    // Field by field: a copy of a whole struct would load in wide words what was just stored in narrow ones.
+    receive.pattern.source = peer;
+    receive.pattern.tag = tag & ~ignore;
+    receive.pattern.ignore = ignore;
+    receive.segment.iov_base = buffer.iov_base;
+    receive.segment.iov_len = buffer.iov_len;
+    receive.stage = Stage::posted;
+    receive.space = space;
+    posted(space).push_back(receive);
+    return &receive;
+  }
+
+  Errc receive(const Request& request);
+  /// Completes at once, with Errc::no_message if nothing matches. A claim is named by the context.
+  Errc peek(const Request& request);
+  /// Receives, or with option::discard drops, the message that a peek with the context `claim` took.
+  Errc receive_claimed(const Request& request, const void* claim);
+  /// Lets receives match a claimed message again.
+  void unclaim(const void* claim);
+
+  /// Ends an open receive with Errc::canceled. A message that it has begun to take goes to the next one.
+  void give_back(OperationId id);
+  /// The same for one that has ended.
+  void give_back(ReturnedMessage message);
+  /// Whether a message waits that matches, and arrived before `sequence`.
+  bool holds(Space space, const Pattern& pattern, std::uint64_t sequence = UINT64_MAX) {
+    const UnexpectedMessage* message = held_.find(space, pattern);
+    return message != nullptr && message->sequence < sequence;
+  }
+  /// False if no message that was given back waits.
+  [[nodiscard]] bool holds_returned() const { return held_.returned() > 0; }
+
+  void on_message(Peer& peer, wire::Header header, wire::Reader body) {
+    const auto envelope = wire::Envelope::read(header.flags, body);
+    const Bytes bytes = body.rest();
+    PostedQueue& queue = posted(envelope.space());
+    Operation* receive = queue.find(&peer, envelope.tag);
+    if (receive == nullptr || !receive->plain || bytes.size() > receive->segment.iov_len || envelope.has_id())
+        [[unlikely]] {
+      return on_other_message(peer, envelope, wire::Type::message, body);
+    }
+    const std::size_t charge = peer.window.charge(bytes.size());
+    copy_bytes(receive->segment.iov_base, bytes.data(), bytes.size());
+    queue.remove(*receive);
+    peer.stop_polling = queue.all().empty();
+    peer.counts.note_received(bytes.size());
+    operations_.listener().on_received(receive->context, receive->cookie, receive->segment.iov_base, peer,
+                                       envelope, bytes.size(), ++sequence_);
+    operations_.close_plain(*receive);
+    if ((envelope.flags & wire::flag::wants_receipt) != 0) receipts_.owe(peer);
+    if (peer.window.refund(charge)) [[unlikely]]
+      credit_.give_back(peer);
+  }
+  /// Any frame that starts with an envelope.
+  void on_other_message(Peer& peer, wire::Envelope envelope, wire::Type type, wire::Reader body);
+  /// The last byte of the payload that `incoming` described has come.
+  void on_payload_end(Peer& peer, const Peer::Incoming& incoming);
+  void on_retract(Peer& peer, wire::Reader body);
+
+  /// Ends a posted receive. A multiple one lasts until the messages that it has taken have arrived.
+  void retire(Operation& receive, Errc error, const char* reason = nullptr);
+  /// Call these two around a change of the peer that posted receives name.
+  void before_merge();
+  void after_merge(const Peer& actual);
+  void on_ended(Peer& peer) { held_.on_ended(peer); }
+  /// Drops the messages of one peer, or of all.
+  void discard_all(Peer* from);
+
+  /// A multiple receive ends when less than this is left of its buffer.
+  std::size_t multiple_minimum = 64;
+
+ private:
+  using Kind = UnexpectedMessage::Kind;
+
+  PostedQueue& posted(Space space) { return posted_[static_cast<std::size_t>(space)]; }
+  void report(Operation& receive, Errc error, const char* reason, bool released);
+
+  Errc locate_and_receive(const Request& request);
+  Errc receive_slowly(const Request& request);
+  bool take_held(Operation& receive);
+  Operation* match(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence);
+  Operation* take(Operation& receive, Peer& peer, const wire::Envelope& envelope, std::size_t size,
+                  std::uint64_t sequence);
+  Operation* carve(Operation& receive, std::size_t size);
+  void start_sink(Operation& receive, const wire::Envelope& envelope, Kind kind, Bytes bytes,
+                  std::size_t size);
+  bool provide_buffer(Operation& receive);
+  void deliver(UnexpectedMessage& message, Operation& receive);
+  void deliver_whole(Operation& receive, OwnedBytes& owned, Bytes bytes);
+  void acknowledge(UnexpectedMessage& message);
+  void discard(UnexpectedMessage& message);
+  void requeue(UnexpectedMessage& message);
+  void on_refilled(Operation& filler, Errc error, const char* reason);
+
+  void conclude(Operation& receive, Errc error, const char* reason) override;
+  void conclude_part(Operation& whole, Operation& part, Errc error, const char* reason) override;
+  void cancel(Operation& receive) override;
+  void abort(Operation& receive, Errc error) override;
+
+  OperationTable& operations_;
+  std::uint64_t sequence_ = 0;
+  std::array<PostedQueue, wire::space_count> posted_;
+  HeldMessages held_;
+  std::unordered_multimap<const void*, UnexpectedMessage*> claims_;
+  CreditPool& credit_;
+  Receipts& receipts_;
+  Movers& movers_;
+};
+
+}  // namespace sennit::engine
