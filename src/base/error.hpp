@@ -1,4 +1,4 @@
-// Set-up and other rare paths throw Error, and each face catches it at its boundary.
+// Set-up and other rare paths throw Error, and each front end catches it at its boundary.
 // The path of a message throws nothing: it returns or completes with an Errc.
 #pragma once
 

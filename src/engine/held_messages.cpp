@@ -6,7 +6,7 @@ namespace sennit::engine {
 namespace {
 
 // A failed message must stay while a deliverable one lies behind it, which would otherwise move up. The
-// others only turn a wait into an error, so these many are kept: for each peer that has ended, and in all.
+// others only turn a wait into an error, so they are limited: for each peer that has ended, and in all.
 constexpr std::size_t expiring_per_peer = 64;
 constexpr std::size_t most_expiring = 1024;
 

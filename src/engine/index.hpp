@@ -24,7 +24,8 @@ struct Pattern {
 };
 
 /// The patterns that ignore the same bits and agree on whether they name a source. Of each shape, exactly
-/// one pattern matches a message, so a lookup for each shape in use replaces a search.
+/// one pattern matches a message, so a lookup for each shape in use replaces a search. Open MPI and MPICH
+/// both set ignore bits, so a hash of exact tags would never serve.
 struct Shape {
   std::uint64_t ignore = 0;
   bool directed = false;

@@ -59,7 +59,7 @@ void PostedQueue::index(Operation& receive) {
   try {
     if (order_.empty() || order_.back()->indexed.next != nullptr) index(receive);
   } catch (const std::bad_alloc&) {
-    credit_ = 0;  // It stays unindexed, as it may.
+    credit_ = 0;  // An unindexed receive is still found.
   }
 }
 

@@ -31,7 +31,8 @@ class MessageSender final : public Protocol {
   }
 
   Errc send(const Request& request);
-  /// Before OperationTable::stop(). Ends the queued sends that no later one needs as place holders.
+  /// Before OperationTable::stop(). Cancels the sends at the back of each queue: no message will follow them,
+  /// so they need no place holder.
   void drop_last_in_line();
   /// About every 100 ms. True while a notification waits for its target to take it.
   bool tick();

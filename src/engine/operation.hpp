@@ -97,7 +97,7 @@ struct Whole {
   enum class Notify : std::uint8_t { no, later, started } notify = Notify::no;
 };
 
-/// All that a small message does without.
+/// The state that the fast path of a small message does not need.
 struct Extras {
   Transit transit;
   Matched matched;

@@ -6,7 +6,7 @@
 namespace sennit::engine {
 namespace {
 
-/// A full table whose requests all wait for receives that the peer posts only later would never empty.
+/// The limits grow after a stall, since the open requests may all wait for receives that come only later.
 constexpr unsigned stalled_ticks_to_grow = 20;
 /// A pool this small is searched faster than it is indexed.
 constexpr std::size_t most_searched = 256;
@@ -199,7 +199,7 @@ bool OperationTable::cancel(const void* context) {
   return found != nullptr && cancel(found->id());
 }
 
-/// A receive that was given back goes on under its id, but is the program's no more.
+/// Null also for a receive that was given back, which keeps its id but no longer belongs to the program.
 Operation* OperationTable::find_request(OperationId id) const {
   Operation* operation = find(id);
   const bool given_back =
@@ -225,7 +225,7 @@ void OperationTable::add_options(OperationId id, std::uint32_t options) {
 }
 
 void OperationTable::abort_parts(Operation& whole, Errc error) {
-  // The list is taken, since the end of the last part closes the whole.
+  // The list is moved out first, since ending the last part closes the operation that owns it.
   for (const wire::Id id : std::exchange(whole.details->parts, {})) {
     if (Operation* part = find(id)) protocol_of(*part).abort(*part, error);
   }

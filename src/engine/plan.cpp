@@ -16,7 +16,7 @@ void check_pointer(const void* buffer, std::size_t size) {
     fail(Errc::invalid_argument, "the buffer of {} bytes is a null pointer", size);
 }
 
-/// Signed, since a huge number here is most likely a negative one.
+/// Error texts show numbers as signed, since a huge one was most likely passed as a negative one.
 [[gnu::cold]] void Piece::reject(std::size_t index, std::uint64_t offset, const char* what,
                                  std::uint64_t total) const {
   fail(Errc::out_of_range, "block {} ({} bytes at offset {}) is not inside the {}, which has {} bytes", index,

@@ -15,7 +15,7 @@ void Receipts::owe(Peer& peer) {
 void Receipts::before_request(Peer& peer) {
   PeerReceipts::Owed& owed = peer.receipts.owed;
   if (!owed.linked() || !owed.handed_over) return;
-  // A receipt that is held back can die with this process, and only the host's word then stands in for it.
+  // A held receipt is lost if this process ends, so hold one only where the host acknowledges bytes itself.
   owed.answers = peer.channel()->traits().host_acknowledges;
   owed.unlink();
   send(peer, true);

@@ -153,7 +153,7 @@ void CopyThread::start() {
 void CopyThread::run() {
   pthread_setname_np(pthread_self(), "sennit-copy");
   for (;;) {
-    // The next of a run of transfers comes sooner than a sleep and a wake-up would take.
+    // Spin first: in a run of transfers, the next one comes sooner than a sleep and a wake-up would take.
     const os::Time until = os::now() + 50us;
     while (!wanted_.load() && os::now() < until) std::this_thread::yield();
     std::unique_lock lock(mutex_);

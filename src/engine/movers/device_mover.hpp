@@ -13,7 +13,7 @@ namespace sennit::engine {
 class DeviceMover;
 class Movers;
 
-/// What an operation on device memory has besides the usual.
+/// The further state of an operation on device memory.
 struct DeviceState : ListHook<> {
   DeviceMover* mover = nullptr;
   Operation* operation = nullptr;
