@@ -45,7 +45,7 @@ def blocking(request: Request) -> bool:
 
 
 def sweep(request: Request) -> bool:
-    """The same at every power of two from 1 B to 64 MiB; redraws docs/sweep-LINK.svg"""
+    """The same at every power of two from 1 B to 64 MiB; draws BUILD/sweep-LINK.svg"""
     from driver.plot import draw  # Only this part needs matplotlib.
 
     mpi = Mpi.installed("openmpi")
@@ -55,7 +55,7 @@ def sweep(request: Request) -> bool:
     if not show(rows):
         return False
     medium = {"shm": "shared memory", "tcp": "TCP"}[request.link]
-    draw(rows, f"Open MPI 5, two ranks, {medium}", BENCH.parent / f"docs/sweep-{request.link}.svg")
+    draw(rows, f"Open MPI 5, two ranks, {medium}", request.build / f"sweep-{request.link}.svg")
     return True
 
 
