@@ -170,5 +170,6 @@ PARTS = {
     "many": Part(program("load_bench", "1,000 endpoints send to one, then idle beside a pair", "many"), BOTH),
     "death": Part(program("load_bench", "The time from a peer's SIGKILL to the error", "death")),
     "scatter": Part(program("fabric_bench", "20,000 writes of 8 KiB beside one block", "scatter"), BOTH),
+    "rules": Part(program("rules_bench", "Each choice made at run time, beside FI_SENNIT_FORCE")),
     "idle": Part(program("fabric_bench", "The processor time of an idle wait", "idle"), BOTH),
 }

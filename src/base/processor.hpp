@@ -1,4 +1,4 @@
-// What depends on the kind of processor.
+// What depends on the kind of processor. No other file asks which one it is.
 #pragma once
 
 #include <algorithm>
@@ -35,11 +35,26 @@ inline void prefetch_for_write(const void* address) {
 }
 
 /// Whether `rep movsb`, which both memcpy and the kernel use, would take the buffers for overlapping ones. It
-/// compares only their places within a page, and on AMD's Zen 3 is then twenty times slower.
+/// compares only their places within a page, and is then up to twenty times slower if
+/// string_copies_can_crawl.
 constexpr bool string_copy_crawls(std::uintptr_t to, std::uintptr_t from) {
   const std::uintptr_t distance = (to - from) % 4096;
   return distance > 0 && distance < cache_line;
 }
+
+/// Measured on Zen 3 and Zen 4, which are AMD's family 19h.
+inline const bool string_copies_can_crawl = [] {
+#if defined(__x86_64__)
+  unsigned signature = 0;
+  unsigned vendor = 0;
+  unsigned unused = 0;
+  __get_cpuid(0, &unused, &vendor, &unused, &unused);
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  return vendor == signature_AMD_ebx && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) == 0x19;
+#else
+  return false;
+#endif
+}();
 
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 inline const bool has_fast_strings = [] {
@@ -64,7 +79,8 @@ inline const bool has_fast_strings = [] {
 inline bool copy_lines(void* to, const void* from, std::size_t size) {
   // memcpy leaves the string instruction at the size of the second-level cache.
   if (size < least_line_copy || size > 1 << 20 || !has_fast_strings) return false;
-  if (string_copy_crawls(reinterpret_cast<std::uintptr_t>(to), reinterpret_cast<std::uintptr_t>(from))) {
+  if (string_copies_can_crawl &&
+      string_copy_crawls(reinterpret_cast<std::uintptr_t>(to), reinterpret_cast<std::uintptr_t>(from))) {
     copy_in_pieces(static_cast<char*>(to), static_cast<const char*>(from), size);
     return true;
   }

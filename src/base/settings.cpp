@@ -155,6 +155,38 @@ std::string show_ports(const Settings& settings) {
   return first == 0 ? "any" : fmt::format("{}-{}", first, last);
 }
 
+/// In the order of Force.
+std::vector<std::string> force_names() {
+  return split_list(
+      "ring attach streamed no-ring-growth no-prefetch no-unfenced-writes no-sweep no-gathering "
+      "no-landing no-direct-read no-resting no-lingering no-longer-spin no-yielding no-patience");
+}
+
+bool read_forced(Settings& settings, std::string_view text) {
+  const std::vector<std::string> known = force_names();
+  std::uint32_t forced = 0;
+  for (const std::string& word : split_list(lowercase(text))) {
+    const auto found = std::ranges::find(known, word);
+    if (found == known.end()) {
+      fail(Errc::invalid_argument,
+           "{}FORCE names the unknown choice '{}'. Did you mean {}? The choices are {}.", prefix, word,
+           nearest(word, known), join(known, ", "));
+    }
+    forced |= 1U << (found - known.begin());
+  }
+  settings.forced = forced;
+  return true;
+}
+
+std::string show_forced(const Settings& settings) {
+  std::vector<std::string> words;
+  unsigned choice = 0;
+  for (const std::string& word : force_names()) {
+    if (settings.forces(static_cast<Force>(choice++))) words.push_back(word);
+  }
+  return join(words, ",");
+}
+
 constexpr std::array table{
     SettingInfo{"links", "a list of shm, ofi and tcp",
                 "The links that may be used. An endpoint always reaches itself.", read_links,
@@ -192,6 +224,9 @@ constexpr std::array table{
     count<&Settings::ipc_mappings, 1, 65536>(
         "ipc_mappings", "a number from 1 to 65536",
         "How many of its peers' GPU allocations an endpoint keeps mapped."),
+    SettingInfo{"force", "a list of choices, such as ring or no-gathering",
+                "For measuring: fixes choices that are otherwise made at run time.", read_forced,
+                show_forced},
 };
 
 const SettingInfo* find_variable(std::string_view variable) {

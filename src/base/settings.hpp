@@ -16,6 +16,25 @@ struct PortRange {
   std::uint16_t last = 0;
 };
 
+/// A choice that is otherwise made at run time. `make bench BENCH=rules` shows what each is worth.
+enum class Force : std::uint8_t {
+  ring,
+  attach,
+  streamed,
+  no_ring_growth,
+  no_prefetch,
+  no_unfenced_writes,
+  no_sweep,
+  no_gathering,
+  no_landing,
+  no_direct_read,
+  no_resting,
+  no_lingering,
+  no_longer_spin,
+  no_yielding,
+  no_patience,
+};
+
 struct Settings {
   std::vector<std::string> links{"shm", "ofi", "tcp"};
   bool stats = false;
@@ -35,6 +54,7 @@ struct Settings {
   bool strict = false;
   std::uint64_t staging_size = std::uint64_t{64} << 20;
   std::uint64_t ipc_mappings = 64;
+  std::uint32_t forced = 0;  ///< A bit for each Force.
 
   /// The defaults, changed by the FI_SENNIT_* variables. Throws on a bad value.
   static Settings from_environment();
@@ -43,6 +63,7 @@ struct Settings {
   void set(std::string_view name, std::string_view value);
 
   [[nodiscard]] bool allows(std::string_view link) const;
+  [[nodiscard]] bool forces(Force choice) const { return (forced >> static_cast<unsigned>(choice) & 1) != 0; }
 };
 
 struct SettingInfo {

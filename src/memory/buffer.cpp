@@ -12,24 +12,6 @@ std::size_t total_size(Segments segments) {
   return total;
 }
 
-bool warming_pays() {
-#ifdef __x86_64__
-  // Older compilers take Zen 4, which has AVX-512, for Zen 3.
-  const bool zen3 = __builtin_cpu_is("znver3") && !__builtin_cpu_supports("avx512f");
-  return __builtin_cpu_is("amd") && !zen3;
-#else
-  return false;
-#endif
-}
-
-void warm_for_kernel(Segments segments) {
-  for (const iovec& segment : segments) {
-    // Loads, since the processor drops prefetches when it is busy.
-    const auto* bytes = static_cast<const volatile char*>(segment.iov_base);
-    for (std::size_t at = 0; at < segment.iov_len; at += cache_line) static_cast<void>(bytes[at]);
-  }
-}
-
 template <typename Visitor>
 void Cursor::walk(std::size_t size, Visitor&& visit) {
   left_ -= size;

@@ -16,11 +16,6 @@ using Segments = std::span<const iovec>;
 
 std::size_t total_size(Segments segments);
 
-/// Whether, on this processor, warming and then the kernel's copy take less time than the copy alone.
-bool warming_pays();
-/// Reads host memory into the cache.
-void warm_for_kernel(Segments segments);
-
 /// A view of the memory of one operation. The segments stay valid until that operation ends.
 struct Buffer {
   Segments segments;

@@ -45,7 +45,7 @@ void set_congestion_control(int socket, std::string_view name) {
 bool paces(std::string_view congestion_control) { return congestion_control.starts_with("bbr"); }
 
 /// A socket that has once been connected under BBR is paced for good, so it must be replaced this early.
-/// Every process may choose Reno, and accepted sockets inherit it.
+/// Every process may choose Reno, and accepted sockets inherit it. No path over 1 ms has been measured.
 Descriptor open_tcp_socket(int family) {
   Descriptor socket = open_socket(family);
   if (socket && paces(congestion_control_of(socket.get()))) set_congestion_control(socket.get(), "reno");
@@ -255,13 +255,6 @@ bool network_limits(int socket) {
 bool hung_up(int socket) {
   pollfd entry{.fd = socket, .events = POLLRDHUP};
   return poll(&entry, 1, 0) > 0;
-}
-
-void push_corked(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
-
-ssize_t send_corked(int socket, std::span<const iovec> segments) {
-  const msghdr message = message_of(segments);
-  return result(syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL | MSG_MORE));
 }
 
 ssize_t send_bytes(int socket, Bytes bytes) {

@@ -62,9 +62,6 @@ bool hung_up(int socket);
 
 ssize_t send_bytes(int socket, Bytes bytes);
 ssize_t send_segments(int socket, std::span<const iovec> segments, std::span<const int> descriptors = {});
-/// The kernel keeps a last, partly filled segment until the next send or push_corked().
-ssize_t send_corked(int socket, std::span<const iovec> segments);
-void push_corked(int socket);
 ssize_t receive_bytes(int socket, MutableBytes bytes);
 ssize_t receive_segments(int socket, std::span<const iovec> segments);
 /// Appends the descriptors that came with the bytes. One lost for want of room appends an empty one.

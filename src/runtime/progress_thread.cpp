@@ -43,7 +43,8 @@ void ProgressThread::set_timer() {
 
 void ProgressThread::serve(bool watch) {
   state_ = client_.serve(signal_, watch, automatic_ && watch);
-  // What still waits, such as injected bytes behind a full ring, is best left to a wake-up.
+  // If bytes are still held, such as behind a full ring, sleep until there is room in place of polling for
+  // it.
   if (state_ == Served::done && !watch && poll_is_wanted()) state_ = client_.serve(signal_, true, false);
 }
 
@@ -91,8 +92,9 @@ void ProgressThread::run(int greeter, int worker) {
         const std::uint64_t polls = polls_.load();
         const bool stalled = std::exchange(polls_seen, polls) == polls || (restless && polls % 3 == 0);
         stands_in = stalled && sleepers.load() == 0;
-        patience = stands_in ? shortest_patience
-                             : std::min<std::chrono::milliseconds>(2 * patience, longest_automatic_patience);
+        patience = stands_in || !patient_
+                       ? shortest_patience
+                       : std::min<std::chrono::milliseconds>(2 * patience, longest_automatic_patience);
         looked_at = now;
       }
       if (stands_in) {

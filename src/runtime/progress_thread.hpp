@@ -32,7 +32,9 @@ class ProgressThread {
     ~Client() = default;
   };
 
-  ProgressThread(Client& client, bool automatic) : client_(client), automatic_(automatic) {}
+  /// If it is `patient`, it looks less often at a program that keeps polling.
+  ProgressThread(Client& client, bool automatic, bool patient)
+      : client_(client), automatic_(automatic), patient_(patient) {}
   ProgressThread(const ProgressThread&) = delete;
   ProgressThread& operator=(const ProgressThread&) = delete;
   ~ProgressThread() { stop(); }
@@ -81,6 +83,7 @@ class ProgressThread {
   std::atomic<bool> stopping_{false};
   Client& client_;
   const bool automatic_;
+  const bool patient_;
   Client::Served state_ = Client::Served::done;
   os::Signal signal_;
   os::Timer timer_;

@@ -11,6 +11,7 @@ using namespace std::chrono_literals;
   const unsigned yields = yields_.load(std::memory_order_relaxed) + 1;
   yields_.store(yields, std::memory_order_relaxed);
   idle_.store(0, std::memory_order_relaxed);
+  if (!allowed_.load(std::memory_order_relaxed)) return;
   // Right after a switch even the clock is slow to read, so a crowded core asks only now and then.
   if (patience == 1 && yields % 16 != 0) return std::this_thread::yield();
   const os::Time before = os::now();
@@ -26,6 +27,8 @@ void WaitSet::add(Worker& worker) {
   if (std::ranges::count(workers_, &worker) > 0) return;
   if (pollable_) pollable_->poller.add(worker.descriptor(), EPOLLIN, nullptr);
   workers_.push_back(&worker);
+  if (worker.settings().forces(Force::no_yielding)) yield_policy.never_yield();
+  if (worker.settings().forces(Force::no_longer_spin)) spin_.never_grow();
   interrupt();
 }
 

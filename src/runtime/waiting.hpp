@@ -21,6 +21,8 @@ class YieldPolicy {
     return true;
   }
 
+  void never_yield() { allowed_.store(false, std::memory_order_relaxed); }
+
   [[nodiscard]] bool crowded() const { return patience_.load(std::memory_order_relaxed) < most_patience / 8; }
 
  private:
@@ -28,6 +30,7 @@ class YieldPolicy {
   void yield();
 
   // Threads that share these may lose each other's updates, which is harmless.
+  std::atomic<bool> allowed_{true};
   std::atomic<unsigned> idle_{0};
   std::atomic<unsigned> yields_{0};
   std::atomic<unsigned> patience_{most_patience};
@@ -42,10 +45,12 @@ class Spin {
   /// `waited` counts from the start of the spinning.
   void after_wake_up(std::chrono::nanoseconds waited) { set(waited < longest ? 2 * waited : time() / 2); }
   void after_timeout() { set(time() / 2); }
+  void never_grow() { grows_.store(false, std::memory_order_relaxed); }
 
  private:
   void set(std::chrono::nanoseconds time) {
-    time_.store(std::clamp(time, shortest, longest), std::memory_order_relaxed);
+    if (grows_.load(std::memory_order_relaxed))
+      time_.store(std::clamp(time, shortest, longest), std::memory_order_relaxed);
   }
 
   /// A sleep and a wake-up together cost about this much, on a good machine and on a busy virtual one.
@@ -53,6 +58,7 @@ class Spin {
   static constexpr std::chrono::nanoseconds longest = std::chrono::microseconds(250);
 
   std::atomic<std::chrono::nanoseconds> time_{shortest};
+  std::atomic<bool> grows_{true};
 };
 
 /// The workers behind one thing that a program waits for, such as a completion queue.

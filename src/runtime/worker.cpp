@@ -49,7 +49,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
       engine_(*this, listener, regions, device_settings(options)),
       settings_(std::move(options.settings)),
       directory_(engine_, os::is_own_address),
-      thread_(*this, options.automatic) {
+      thread_(*this, options.automatic, !settings_.forces(Force::no_patience)) {
   poller_.add(inbox_signal_.descriptor(), EPOLLIN, nullptr);
   reserve_memory_for_errors();
   open_links();

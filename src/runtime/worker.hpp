@@ -110,19 +110,19 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
     return poll();
   }
 
-  /// progress() for a program that asks for `ready()`. If the program is known to wait for an answer to what
-  /// it has just posted, this polls for a moment longer: its own loop around this call would notice one
-  /// later.
+  /// progress() for a program that asks for `ready()`. If its habit after a post is to poll until an answer
+  /// comes, this lingers for a moment: MPI's own loop around the poll is long, and would notice the answer
+  /// late.
   template <typename Ready>
   bool progress_towards(Ready ready) {
     const bool posted = std::exchange(posted_, false);
     if (watching_habit_) [[unlikely]] {
       watching_habit_ = false;
-      program_waits_ = !posted;
+      program_waits_ = !posted && !settings_.forces(Force::no_lingering);
     }
     bool worked = progress();
     if (!posted || ready() || armed_) return worked;
-    // Now and then the program is left to show again what it does with an empty answer.
+    // Every 64th time this returns at once, to see whether the program's next call is still another poll.
     watching_habit_ = !program_waits_ || ++lingerings_ % 64 == 0;
     os::Time deadline = os::never;
     for (unsigned polls = 1; !watching_habit_; ++polls) {

@@ -127,10 +127,20 @@ bool Attach::has_work() const {
          std::ranges::any_of(pulls_, [&](const Pull& pull) { return standing(pull) != Standing::waiting; });
 }
 
+/// The oldest and the smallest take turns, so neither a small pull nor a huge one waits for all of the other.
+std::vector<Attach::Pull>::iterator Attach::next_pull() {
+  const auto can_move = [&](const Pull& pull) { return standing(pull) != Standing::waiting; };
+  smallest_turn_ = !smallest_turn_;
+  if (smallest_turn_ && pulls_.size() > 1) {
+    const auto smallest = std::ranges::min_element(pulls_, {}, &Pull::size);
+    if (can_move(*smallest)) return smallest;
+  }
+  return std::ranges::find_if(pulls_, can_move);
+}
+
 Attach::Step Attach::advance() {
-  for (auto pull = pulls_.begin(); pull != pulls_.end(); ++pull) {
+  if (const auto pull = next_pull(); pull != pulls_.end()) {
     Standing now = standing(*pull);
-    if (now == Standing::waiting) continue;
     if (now == Standing::claimable) now = read_chunk(*pull) ? standing(*pull) : Standing::failed;
     const transport::PullId id = pull->id;
     if (now == Standing::failed) {

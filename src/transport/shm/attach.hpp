@@ -71,6 +71,7 @@ class Attach {
 
   enum class Standing { claimable, waiting, finished, failed };
   [[nodiscard]] Standing standing(const Pull& pull) const;
+  std::vector<Pull>::iterator next_pull();
   bool read_chunk(const Pull& pull);
   [[nodiscard]] std::optional<std::uint32_t> grant_to_help() const;
   void write_chunk(std::uint32_t index);
@@ -85,6 +86,7 @@ class Attach {
   std::uint64_t exposed_ = 0;  ///< A bit for each of our grants that is in use.
   std::array<Exposure, grant_count> exposures_{};
   std::vector<Pull> pulls_;
+  bool smallest_turn_ = false;
 };
 
 }  // namespace sennit::transport::shm

@@ -1,68 +1,70 @@
 #include "transport/shm/chooser.hpp"
 
-#include <utility>
-
-#include "base/bytes.hpp"
+#include <algorithm>
+#include <limits>
 
 namespace sennit::transport::shm {
 namespace {
 
-constexpr unsigned runs_before_first_trial = 2;
-constexpr unsigned runs_between_trials = 48;
+constexpr double rarity_after_change = 8;
+/// The peer's own trial changes the speed too, but not for this long.
+constexpr unsigned samples_for_change = 3;
+constexpr unsigned samples_before_first_trial = 2;
+constexpr unsigned samples_between_trials = 48;
 /// One long stall must not bar a way for good.
-constexpr double most_runs_between_trials = 4096;
-/// The first run after a change of way finds the caches as the other way left them.
-constexpr unsigned runs_in_trial = 2;
-/// Trials that lose take at most one part in this many of the time.
-constexpr double patience = 64;
-/// Nanoseconds a byte. A fresh ring that is slower than this is waiting for the sender, not for its pages.
-constexpr double most_for_new_pages = 4;
-/// A stream that never pauses is timed in stretches of this size.
-constexpr std::size_t longest_run = 256 * MiB;
+constexpr double most_samples_between_trials = 4096;
 
 }  // namespace
 
-Chooser::Way Chooser::begin(std::size_t size, os::Time now, bool fresh) {
-  if (left_ > 0 && total_ >= longest_run && total_ > left_) end(now);
-  if (left_ == 0) {
-    class_ = &classes_[size < 512 * KiB ? 0 : size < 4 * MiB ? 1 : 2];
-    const auto& [attach, ring] = class_->cost;
-    const bool ring_leads = ring > 0 && ring < attach;
-    if (class_->trials_left == 0) {
-      const bool due =
-          class_->runs >= (ring > 0 ? runs_between_trials : runs_before_first_trial) && class_->wait <= 0;
-      class_->trials_left = due ? runs_in_trial : 0;
-      class_->tried = ring_leads ? Way::attach : Way::ring;
-    }
-    way_ = class_->trials_left > 0 ? class_->tried : ring_leads ? Way::ring : Way::attach;
-    fresh_ = fresh;
-    total_ = 0;
-    started_ = now;
-  }
-  total_ += size;
-  left_ += size;
-  return way_;
+void Chooser::note(double cost, double units) {
+  ++samples_;
+  if (in_trial()) return note_in_trial(cost, units);
+  double& usual = costs_[leader_];
+  // One preemption must not outweigh many samples.
+  usual = usual == 0 ? cost : cost < usual ? (usual + cost) / 2 : (7 * usual + std::min(cost, 4 * usual)) / 8;
+  traffic_ += cost * units;
+  const bool differs = cost > 2 * judged_ || judged_ > 2 * cost;
+  differing_ = differs ? differing_ + 1 : 0;
+  const bool changed = differing_ >= samples_for_change;
+  const double price = std::min(loss_ * (changed ? rarity_after_change : terms_.rarity),
+                                most_samples_between_trials * usual * units);
+  const unsigned least =
+      judged_ == 0 ? samples_before_first_trial : samples_between_trials / (changed ? 4 : 1);
+  if (traffic_ >= price && samples_ >= least) return try_next();
+  // A way that has become slower than another was is left at once.
+  if (judged_ > 0) leader_ = present_ = fastest();
 }
 
-void Chooser::end(os::Time now) {
-  const auto bytes = static_cast<double>(total_ - std::exchange(left_, 0));
-  const double sample = std::chrono::duration<double, std::nano>(now - started_).count() / bytes;
-  if (way_ == Way::ring && fresh_ && sample < most_for_new_pages) return;
-  double& cost = class_->cost[static_cast<std::size_t>(way_)];
-  if (class_->trials_left == 0) {
-    ++class_->runs;
-    class_->wait -= sample * bytes;
-    // One preemption must not outweigh many runs.
-    cost = cost == 0       ? sample
-           : sample < cost ? (cost + sample) / 2
-                           : (7 * cost + std::min(sample, 4 * cost)) / 8;
-    return;
-  }
-  cost = class_->trials_left-- == runs_in_trial ? sample : std::min(cost, sample);
-  const double usual = class_->cost[1 - static_cast<std::size_t>(way_)];
-  if (sample > 8 * usual) class_->trials_left = 0;
-  class_->runs = 0;
-  class_->wait = std::min(patience * std::max(0.0, sample - usual), most_runs_between_trials * usual) * bytes;
+void Chooser::note_in_trial(double cost, double units) {
+  // The first sample finds the caches as the other way left them.
+  costs_[present_] = samples_ == 1 ? cost : std::min(costs_[present_], cost);
+  if (samples_ < terms_.samples_per_trial && cost < 8 * costs_[leader_]) return;
+  try_next();
+  if (in_trial()) return;
+  leader_ = present_ = fastest();
+  judged_ = costs_[leader_];
+  loss_ = traffic_ = 0;
+  differing_ = 0;
+  for (unsigned place = 0; place < terms_.ways.size(); ++place)
+    loss_ += std::max(0.0, costs_[place] - judged_) * units * terms_.samples_per_trial;
+}
+
+void Chooser::try_next() {
+  present_ = (present_ + 1) % terms_.ways.size();
+  samples_ = 0;
+}
+
+unsigned Chooser::fastest() const {
+  const auto costs = std::span(costs_).first(terms_.ways.size());
+  const auto least = std::ranges::min_element(costs);
+  return *least * (1 + terms_.margin) < costs.front() ? static_cast<unsigned>(least - costs.begin()) : 0;
+}
+
+void Chooser::fall_back(double loss) {
+  if (present_ != 0) traffic_ = samples_ = 0;
+  std::fill(costs_.begin() + 1, costs_.end(), std::numeric_limits<double>::infinity());
+  leader_ = present_ = 0;
+  loss_ += loss;
 }
 
 }  // namespace sennit::transport::shm

@@ -1,52 +1,53 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <cstddef>
-
-#include "os/clock.hpp"
+#include <cstdint>
+#include <span>
 
 namespace sennit::transport::shm {
 
-/// Chooses how a large transfer reaches this process, by timing both ways.
-///
-/// Two copies through the ring beat cross-memory attach where the cores share a cache and the sender is
-/// polling. They lose between distant cores, and stall while the sender computes. All of that can change
-/// during a run, so the slower way is tried again now and then.
+/// How a payload crosses from one process to the other.
+enum class Way : std::uint8_t {
+  ring,      ///< Two copies. It wins between cores that share a cache, and stalls while the sender computes.
+  attach,    ///< One copy by cross-memory attach: a pull, or a loan of an eager payload.
+  streamed,  ///< The ring, written around the writer's cache. Memory can be faster than a distant core's
+             ///< cache.
+};
+constexpr unsigned way_count = 3;
+
+/// Keeps to the fastest way for payloads of about one size, and now and then gives the others a trial, since
+/// a virtual machine's cores move during a run. Trials are paid for by traffic, so pauses earn none.
 class Chooser {
  public:
-  enum class Way { attach, ring };
+  struct Terms {
+    std::span<const Way> ways;  ///< The first is the preferred one. If it is alone, it is forced.
+    double margin;              ///< Another must be faster than the preferred one by this fraction.
+    unsigned samples_per_trial;
+    double rarity;  ///< Trials lose one part in this many of the time.
+  };
+  explicit Chooser(const Terms& terms) : terms_(terms) {}
 
-  /// The way for a transfer that starts now. Transfers that overlap go the same way and are timed as one.
-  /// A `fresh` ring has pages that are still to be touched, and is not judged by them.
-  Way begin(std::size_t size, os::Time now, bool fresh = false);
-  /// Bytes have arrived that way. True if that ends the timed transfers, and end() must be called.
-  bool arrived(Way way, std::size_t size) {
-    if (way != way_ || left_ == 0) return false;
-    left_ -= std::min(left_, size);
-    return left_ == 0;
-  }
-  void end(os::Time now);
-  /// A timed transfer will not arrive.
-  void give_up() { left_ = 0; }
+  [[nodiscard]] Way way() const { return terms_.ways[present_]; }
+  [[nodiscard]] bool in_trial() const { return present_ != leader_; }
+  /// By way(), that many units, such as bytes, have taken `cost` nanoseconds each.
+  void note(double cost, double units);
+  /// Returns to the preferred way until the next trial. `loss`, in nanoseconds, puts that off.
+  void fall_back(double loss);
 
  private:
-  /// What is known of transfers of about one size.
-  struct Class {
-    std::array<double, 2> cost{};  ///< Nanoseconds a byte for each way; 0 until it has been tried.
-    unsigned runs = 0;             ///< Since the last trial.
-    unsigned trials_left = 0;
-    Way tried = Way::ring;
-    double wait = 0;  ///< Nanoseconds of traffic before the next trial. Pauses do not count.
-  };
+  void note_in_trial(double cost, double units);
+  void try_next();
+  [[nodiscard]] unsigned fastest() const;
 
-  std::array<Class, 3> classes_;
-  Class* class_ = nullptr;
-  Way way_ = Way::attach;
-  bool fresh_ = false;
-  std::size_t total_ = 0;
-  std::size_t left_ = 0;
-  os::Time started_;
+  Terms terms_;
+  std::array<double, way_count> costs_{};  ///< This and the next two go by the place in Terms::ways.
+  unsigned leader_ = 0;
+  unsigned present_ = 0;
+  unsigned samples_ = 0;    ///< Since a trial last changed the way.
+  unsigned differing_ = 0;  ///< Samples in a row that do not fit the last trial's result.
+  double judged_ = 0;       ///< The leader's cost at the end of that trial; 0 before the first.
+  double loss_ = 0;         ///< What a trial takes beyond the leader's time, in nanoseconds.
+  double traffic_ = 0;      ///< Nanoseconds of it since the last trial.
 };
 
 }  // namespace sennit::transport::shm

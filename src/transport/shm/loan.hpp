@@ -4,11 +4,13 @@
 //   open     -- frame `lent` -->        copies by cross-memory attach
 //            <-- taken or refused --    unless the writer has ended the loan first
 //
-// The writer never depends on the reader: after any end but `taken`, the same bytes go through the ring.
+// The writer never depends on the reader: after any end but `taken`, the same bytes go through the ring. So a
+// lent message is still eager.
 #pragma once
 
 #include "os/clock.hpp"
 #include "transport/shm/attach.hpp"
+#include "transport/shm/chooser.hpp"
 
 namespace sennit::transport::shm {
 
@@ -26,19 +28,16 @@ constexpr unsigned loan_class(std::size_t size) {
 }
 static_assert(loan_class(128 * KiB) == loan_classes);
 
-/// How a payload of some class comes. Streamed is the ring too, written around the writer's cache.
-enum class Carriage : std::uint8_t { ring, lent, streamed };
-constexpr unsigned carriages = 3;
 /// Joins the class in the flags of a payload's first frame.
 constexpr std::uint8_t streamed_flag = 8;
 
-/// The bit in Control::loans_wanted that asks for a carriage.
-constexpr std::uint32_t wish_for(Carriage carriage, unsigned size_class) {
-  return carriage == Carriage::ring ? 0 : 1U << (size_class + (carriage == Carriage::streamed ? 8 : 0));
+/// The bit in Control::loans_wanted that asks for a way.
+constexpr std::uint32_t wish_for(Way way, unsigned size_class) {
+  return way == Way::ring ? 0 : 1U << (size_class + (way == Way::streamed ? 8 : 0));
 }
-constexpr Carriage carriage_in(std::uint32_t wishes, unsigned size_class) {
-  if ((wishes & wish_for(Carriage::lent, size_class)) != 0) return Carriage::lent;
-  return (wishes & wish_for(Carriage::streamed, size_class)) != 0 ? Carriage::streamed : Carriage::ring;
+constexpr Way way_in(std::uint32_t wishes, unsigned size_class) {
+  if ((wishes & wish_for(Way::attach, size_class)) != 0) return Way::attach;
+  return (wishes & wish_for(Way::streamed, size_class)) != 0 ? Way::streamed : Way::ring;
 }
 
 /// The writer's side. It has one loan at a time.
@@ -46,8 +45,8 @@ class Lender {
  public:
   explicit Lender(Control& outbound) : control_(outbound) {}
 
-  [[nodiscard]] Carriage wanted(unsigned size_class) const {
-    return carriage_in(control_.loans_wanted.load(std::memory_order_relaxed), size_class);
+  [[nodiscard]] Way wanted(unsigned size_class) const {
+    return way_in(control_.loans_wanted.load(std::memory_order_relaxed), size_class);
   }
   Loan open(const iovec& bytes, os::Time now);
   [[nodiscard]] bool is_open() const { return deadline_ != os::never; }

@@ -20,16 +20,26 @@ constexpr std::size_t payload_piece = 16 * KiB;
 constexpr std::uint32_t streak_to_poll = 64;
 constexpr std::size_t max_borrowed = 256;
 
+std::optional<Way> forced_way(const Settings& settings) {
+  if (settings.forces(Force::ring)) return Way::ring;
+  if (settings.forces(Force::attach)) return Way::attach;
+  return settings.forces(Force::streamed) ? std::optional(Way::streamed) : std::nullopt;
+}
+
 }  // namespace
 
-ShmChannel::ShmChannel(Owner& owner, os::Poller& poller, Connection connection, Shared shared)
+ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared shared)
     : reader_(shared.inbound.data(), shared.inbound_geometry),
       writer_(shared.outbound.data(), shared.outbound_geometry),
+      burst_start_(host.settings().forces(Force::no_prefetch) ? INT64_MIN : 0),
       owner_(owner),
-      poller_(poller),
+      poller_(host.poller()),
       socket_(std::move(connection.socket)),
       shared_(std::move(shared)),
-      attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights) {
+      attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights),
+      transfers_(forced_way(host.settings())),
+      paces_(forced_way(host.settings())) {
+  if (host.settings().forces(Force::no_unfenced_writes)) shared_.fences = false;
   traits_ = {.link = "shm",
              .reason = shared_.rights.ours
                            ? "the peer is on this host; large transfers use cross-memory attach or the ring, "
@@ -74,10 +84,10 @@ std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) 
   // The first piece of what could have been lent names its class, so that the reader can time each way.
   const unsigned size_class =
       mid_payload_ || segments.size() > 1 || !attach_.rights().theirs ? 0 : loan_class(total);
-  const Carriage carriage = size_class == 0 ? Carriage::ring : lender_.wanted(size_class);
-  streaming_ = mid_payload_ ? streaming_ && segments.size() == 1 : carriage == Carriage::streamed;
-  if (carriage == Carriage::lent) return lend(segments[0]);
-  auto flags = static_cast<std::uint8_t>(size_class | (carriage == Carriage::streamed ? streamed_flag : 0));
+  const Way way = size_class == 0 ? Way::ring : lender_.wanted(size_class);
+  streaming_ = mid_payload_ ? streaming_ && segments.size() == 1 : way == Way::streamed;
+  if (way == Way::attach) return lend(segments[0]);
+  auto flags = static_cast<std::uint8_t>(size_class | (way == Way::streamed ? streamed_flag : 0));
   const std::size_t largest = std::min(payload_piece, writer_.geometry().max_body());
   memory::Cursor cursor(segments, total);
   while (cursor.left() > 0) {
@@ -119,7 +129,7 @@ void ShmChannel::reclaim_payload() {
   const os::Time now = os::now();
   std::array<iovec, 1> room{};
   const bool taken = take_loan(reader_.control(), attach_, loan, receiver_->landing(room, loan.size));
-  taken ? loan_chooser_.note(size_class, Carriage::lent, now) : loan_chooser_.note_failure(size_class);
+  taken ? paces_.note(size_class, Way::attach, now) : paces_.note_failure(size_class);
   publish_loans_wanted();
   if (taken) receiver_->on_landed(loan.size);
 }
@@ -127,15 +137,15 @@ void ShmChannel::reclaim_payload() {
 [[gnu::noinline]] void ShmChannel::note_payload(unsigned flags) {
   const unsigned size_class = flags & ~unsigned{streamed_flag};
   if (size_class == 0 || size_class > loan_classes || !attach_.rights().ours || reader_.is_fresh()) return;
-  loan_chooser_.note(size_class, flags == size_class ? Carriage::ring : Carriage::streamed, os::now());
+  paces_.note(size_class, flags == size_class ? Way::ring : Way::streamed, os::now());
   publish_loans_wanted();
 }
 
 void ShmChannel::publish_loans_wanted() {
   // The writer reads this line for every frame, so it is stored to only for a change.
   auto& wanted = reader_.control().loans_wanted;
-  if (wanted.load(std::memory_order_relaxed) != loan_chooser_.wanted())
-    wanted.store(loan_chooser_.wanted(), std::memory_order_relaxed);
+  if (wanted.load(std::memory_order_relaxed) != paces_.wanted())
+    wanted.store(paces_.wanted(), std::memory_order_relaxed);
 }
 
 void ShmChannel::ring_if_cold(bool only_expectant) {
@@ -163,22 +173,21 @@ void ShmChannel::withdraw(transport::ExposureId exposure) {
 }
 
 bool ShmChannel::prefers_pull(const memory::Buffer& into) {
-  return attach_.can_pull(into) &&
-         chooser_.begin(into.size, os::now(), reader_.is_fresh()) == Chooser::Way::attach;
+  return attach_.can_pull(into) && transfers_.begin(into.size, os::now(), reader_.is_fresh()) == Way::attach;
 }
 
 void ShmChannel::end_stream(const memory::Buffer& into, bool arrived) {
-  if (attach_.can_pull(into)) note_end(Chooser::Way::ring, into.size, arrived);
+  if (attach_.can_pull(into)) note_end(Way::ring, into.size, arrived);
 }
 
-void ShmChannel::note_end(Chooser::Way way, std::size_t size, bool arrived) {
-  if (!arrived) chooser_.give_up();
-  if (chooser_.arrived(way, size)) chooser_.end(os::now());
+void ShmChannel::note_end(Way way, std::size_t size, bool arrived) {
+  if (!arrived) transfers_.give_up();
+  if (transfers_.arrived(way, size)) transfers_.end(os::now());
 }
 
 bool ShmChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) {
   if (hung_up_ || !attach_.pull(pull, ticket, into)) {
-    chooser_.give_up();
+    transfers_.give_up();
     return false;
   }
   unsettle();
@@ -188,7 +197,7 @@ bool ShmChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer
 
 void ShmChannel::abandon(transport::PullId pull) {
   attach_.abandon(pull);
-  chooser_.give_up();
+  transfers_.give_up();
 }
 
 std::optional<std::uint32_t> ShmChannel::lend_descriptor(int descriptor) {
@@ -242,6 +251,7 @@ bool ShmChannel::read_frames() {
   wire::Header header{};
   unsigned count = 0;
   std::size_t last_size = 0;
+  // Frames behind the message that takes the last posted receive would each be held and copied twice.
   receiver_->stop_polling = false;
   for (; count < frames_per_poll && !retired() && !receiver_->stop_polling && reader_.peek(header); ++count) {
     const std::byte* body = reader_.take(header);
@@ -262,12 +272,13 @@ bool ShmChannel::read_frames() {
     if (last_size >= page) reader_.release();
   }
   if (count == 0) return false;
-  // One short frame each way is a conversation, which is likely to go on.
+  // After one short frame each way, an answer is likely. Between distant cores this saves a fifth of its
+  // latency.
   if (count == 1 && burst_ == 1 && Ring::fits_slot(last_size)) writer_.prepare_answer();
   reader_.release();
   notify(true);
   used_ = true;
-  burst_ = 0;
+  burst_ = burst_start_;
   if (reader_.volume() >= next_growth_) [[unlikely]] {
     next_growth_ = reader_.volume() + volume_to_grow;
     owner_.on_busy(*this);
@@ -303,7 +314,7 @@ bool ShmChannel::advance_attach() {
   const Attach::Step step = attach_.advance();
   if (step.worked) notify(true);
   if (!step.ended) return step.worked;
-  note_end(Chooser::Way::attach, step.size, step.succeeded);
+  note_end(Way::attach, step.size, step.succeeded);
   receiver_->on_pulled(*step.ended, step.succeeded);
   return step.worked;
 }

@@ -2,10 +2,9 @@
 
 #include <optional>
 
-#include "transport/shm/chooser.hpp"
 #include "transport/shm/handshake.hpp"
-#include "transport/shm/loan_chooser.hpp"
 #include "transport/shm/ring.hpp"
+#include "transport/shm/samplers.hpp"
 
 namespace sennit::transport::shm {
 
@@ -25,7 +24,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
     ~Owner() = default;
   };
 
-  ShmChannel(Owner& owner, os::Poller& poller, Connection connection, Shared shared);
+  ShmChannel(Owner& owner, Host& host, Connection connection, Shared shared);
   ~ShmChannel() override;
 
   std::byte* reserve(std::size_t size) override;
@@ -77,7 +76,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   void note_payload(unsigned flags);
   void publish_loans_wanted();
   bool advance_attach();
-  void note_end(Chooser::Way way, std::size_t size, bool arrived);
+  void note_end(Way way, std::size_t size, bool arrived);
   bool accept_invitation();
   void on_ready(std::uint32_t events) override;
   void read_socket();
@@ -101,7 +100,8 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   bool used_ = false;
   bool streaming_ = false;              ///< This payload goes around our cache.
   bool mid_payload_ = false;            ///< The rest of this payload takes the ring.
-  std::uint32_t burst_ = 0;             ///< Frames written since the last one was read.
+  std::int64_t burst_start_;            ///< 0, or so low that burst_ never asks for a prefetch.
+  std::int64_t burst_ = burst_start_;   ///< Frames written since the last one was read.
   std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
   std::optional<std::size_t> refused_;  ///< The size for which the ring had no room.
   std::uint64_t next_growth_ = volume_to_grow;
@@ -111,9 +111,9 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   Shared shared_;
   Attach attach_;
   std::optional<Geometry> invitation_;
-  Chooser chooser_;
+  TransferSampler transfers_;
   Lender lender_{writer_.control()};
-  LoanChooser loan_chooser_;
+  PaceSampler paces_;
   std::uint32_t lent_ = 0;
   std::uint32_t first_borrowed_ = 0;  ///< The number of borrowed_[0].
   std::vector<os::Descriptor> borrowed_;

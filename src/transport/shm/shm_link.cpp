@@ -15,7 +15,7 @@ constexpr std::uint32_t polls_per_sweep = 16384;
 constexpr unsigned most_invitations = 16;
 
 /// The first peers get rings larger than a core's cache, since a line that the reader still holds is slow to
-/// write again. A thousand peers still fit in about 64 MiB.
+/// write again: a ring of 256 KiB halves the speed at 64 KiB. A thousand peers still fit in about 64 MiB.
 Geometry geometry_for(std::uint32_t peers) {
   if (peers < 4) return {1024, 2 * MiB};
   if (peers < 8) return {1024, 512 * KiB};
@@ -128,6 +128,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
   }
 
   void on_busy(ShmChannel& channel) override {
+    if (host_.settings().forces(Force::no_ring_growth)) return;
     if (invitations_ < most_invitations && channel.invite_to(geometry_for(0))) ++invitations_;
   }
 
@@ -163,8 +164,8 @@ class ShmLink final : public Link, ShmChannel::Owner {
         return true;
       }
       Owner& owner = *this;
-      seat.channel = std::make_unique<ShmChannel>(owner, host_.poller(), joining.leave(),
-                                                  std::move(joining.handshake.shared()));
+      seat.channel =
+          std::make_unique<ShmChannel>(owner, host_, joining.leave(), std::move(joining.handshake.shared()));
     } catch (...) {
       seat = {};
       host_.on_failed(serial, current_error());
@@ -208,7 +209,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
   /// Stops polling the rings that have been idle since the last sweep.
   void sweep() {
     polls_to_sweep_ = std::max<std::uint32_t>(64, polls_per_sweep / (1 + hot_.size() / 16));
-    if (hot_.size() <= 2) return;
+    if (hot_.size() <= 2 || host_.settings().forces(Force::no_sweep)) return;
     const auto busy = [](ShmChannel* channel) { return !channel->idle(); };
     const std::span idle(std::partition(hot_.begin(), hot_.end(), busy), hot_.end());
     look_away(idle);
@@ -219,7 +220,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
     std::erase_if(hot_, [](const ShmChannel* channel) { return !channel->hot; });
   }
 
-  static inline Doorbell silent_doorbell;  ///< Stands in if none could be made.
+  static inline Doorbell silent_doorbell;  ///< Never rung. It is used until a real one is made.
 
   bool chores_ = false;
   bool retirements_ = false;

@@ -1,7 +1,8 @@
-// Where bytes lie within a page, so that the kernel's copies do not crawl (see string_copy_crawls).
+// Where bytes lie within a page, so that the kernel's copies do not crawl (see base/processor.hpp).
 //
 // The kernel's buffers for a stream that has been drained start again at the start of a page. A program's
-// buffers mostly start there too, or just behind, where an allocator has put its header.
+// buffers mostly start there too, or just behind, where an allocator has put its header: malloc and PyTorch
+// start 16 and 64 bytes into a page. A copy that crawls doubles the latency.
 #pragma once
 
 #include <array>

@@ -18,8 +18,8 @@ constexpr std::size_t flush_size = 60 * KiB;
 constexpr std::size_t direct_size = 32 * KiB;
 /// From this size, it is also cheaper to receive by a call of its own.
 constexpr std::size_t landing_size = 128 * KiB;
-/// This much payload stays in the cache from its warming to its copy.
-constexpr std::size_t burst_piece = 256 * KiB;
+/// A lone payload takes the lanes from this size.
+constexpr std::size_t lone_stripe_size = 256 * KiB;
 constexpr std::size_t max_payload = 4 * MiB;
 constexpr std::size_t bulk_read_ahead = 256;
 constexpr std::size_t max_segments = 256;
@@ -134,7 +134,7 @@ std::byte* TcpChannel::reserve(std::size_t size) {
 }
 
 bool TcpChannel::gathering(bool more) const {
-  return more || common_.polling || sent_in_poll_ == common_.polls;
+  return more || (common_.gathers && (common_.polling || sent_in_poll_ == common_.polls));
 }
 
 void TcpChannel::hold() {
@@ -170,8 +170,9 @@ std::size_t TcpChannel::copy_payload(memory::Segments segments, std::size_t tota
 
 void TcpChannel::announce_payload(const iovec& first) {
   const auto source = reinterpret_cast<std::uintptr_t>(first.iov_base);
-  const std::size_t fillers =
-      first.iov_len > max_body ? fillers_before_payload(end_ - begin_ + header_size, source) : 0;
+  const std::size_t fillers = first.iov_len > max_body && string_copies_can_crawl
+                                  ? fillers_before_payload(end_ - begin_ + header_size, source)
+                                  : 0;
   std::byte* frame = room((fillers + 1) * header_size);
   for (std::size_t i = 0; i < fillers; ++i) frame = store(frame, payload_header(0));
   store(frame, payload_header(owed_));
@@ -186,7 +187,7 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
     append_control_frames();
   // A lone message of middling size would only be delayed by its markers.
   if (striping_ && owed_ == 0 &&
-      (total > burst_piece || (total >= direct_size && sent_in_poll_ == common_.polls)))
+      (total > lone_stripe_size || (total >= direct_size && sent_in_poll_ == common_.polls)))
     return stripe(segments, total);
 
   std::array<iovec, max_segments + 1> parts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
@@ -194,28 +195,21 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
     owed_ = std::min(total, max_payload);
     announce_payload(segments.front());
   }
-  // In a burst the short segment at the end of each call is worth joining to the next.
-  const bool cork = !local_ && gathering(more);
-  const bool warms = cork && memory::warming_pays();
-  const memory::Segments payload =
-      memory::Cursor(segments, total)
-          .peek(std::span(parts).subspan(1), warms ? std::min(owed_, burst_piece) : owed_);
-  if (warms) memory::warm_for_kernel(payload);
+  const memory::Segments payload = memory::Cursor(segments, total).peek(std::span(parts).subspan(1), owed_);
   const std::size_t held = end_ - begin_;
   parts[0] = {held > 0 ? output_->bytes.data() + begin_ : nullptr, held};
-  const std::size_t sent = send(std::span(parts).first(payload.size() + 1), cork);
-  // A whole segment's worth has pushed out whatever was corked before.
-  if (!cork || sent >= 64 * KiB) stop_holding();
+  const std::size_t sent = send(std::span(parts).first(payload.size() + 1));
+  stop_holding();
   consume(std::min(sent, held));
   const std::size_t taken = sent - std::min(sent, held);
   owed_ -= taken;
-  // A short count promises a wake-up, also where the limits above were the cause.
-  if ((taken < total && !full_) || corked_ || !pending_control_.empty()) hold();
+  // After a short count the engine waits for a poll that reports work, even if the socket is not full.
+  if ((taken < total && !full_) || !pending_control_.empty()) hold();
   return taken;
 }
 
 /// Returns how many bytes need not be offered again.
-std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
+std::size_t TcpChannel::send(memory::Segments segments) {
   const std::size_t total = memory::total_size(segments);
   if (broken_) {
     dropped_ += total;
@@ -223,10 +217,8 @@ std::size_t TcpChannel::send(memory::Segments segments, bool cork) {
   }
   sent_in_poll_ = common_.polling ? 0 : common_.polls;
   written_ = true;
-  corked_ = cork;
   const ssize_t count =
-      cork ? os::send_corked(socket_.get(), segments)
-      : segments.size() == 1
+      segments.size() == 1
           ? os::send_bytes(socket_.get(), {static_cast<std::byte*>(segments[0].iov_base), total})
           : os::send_segments(socket_.get(), segments);
   if (count < 0 && count != -EAGAIN && count != -EINTR) {
@@ -263,7 +255,6 @@ void TcpChannel::flush() {
   stop_holding();
   if (!pending_control_.empty()) [[unlikely]]
     append_control_frames();
-  if (begin_ == end_ && std::exchange(corked_, false)) os::push_corked(socket_.get());
   if (begin_ == end_ || full_) return;
   const iovec held{output_->bytes.data() + begin_, end_ - begin_};
   consume(send({&held, 1}));
@@ -309,7 +300,7 @@ os::Time TcpChannel::check_paths(os::Time now) {
 
 bool TcpChannel::read() {
   bool drained = false;
-  // No event would bring us back to markers that have been read already.
+  // A lane is read past the budget: its marker has left the socket, so no event would bring us back.
   for (unsigned reads = 0; ((reads < reads_per_poll && !drained) || lane_left_ > 0) && !retired(); ++reads) {
     if (lane_left_ > 0 && reads >= 4 * reads_per_poll) {
       await_lane(true);
@@ -374,7 +365,7 @@ void TcpChannel::parse(Bytes bytes) {
     const auto header = load<wire::Header>(bytes.data());
     if (header.type == wire::Type::payload) {
       payload_left_ = header.size;
-      bulk_ = header.size >= landing_size;
+      bulk_ = header.size >= landing_size && common_.lands;
       bytes = bytes.subspan(header_size);
     } else if (header.size > max_body) {
       end(make_error(Errc::protocol, "it sent a frame of {} bytes, over the limit of {}", header.size,
@@ -390,7 +381,7 @@ void TcpChannel::parse(Bytes bytes) {
       break;
     }
   }
-  // A lone acknowledgement between large messages does not end the pattern.
+  // One short frame between large messages does not mean that small ones follow.
   bulk_ = bulk_ || (was_bulk && short_read) || lane_left_ > 0;
   partial_.assign(bytes.begin(), bytes.end());
 }

@@ -19,6 +19,8 @@ struct Common {
   explicit Common(Host& served) : host(served) {}
 
   Host& host;
+  const bool gathers = !host.settings().forces(Force::no_gathering);
+  const bool lands = !host.settings().forces(Force::no_landing);
   std::uint64_t polls = 1;
   bool polling = false;
   bool retirements = false;
@@ -65,7 +67,7 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   void hold();
   void stop_holding();
   std::byte* room(std::size_t size);
-  std::size_t send(memory::Segments segments, bool cork = false);
+  std::size_t send(memory::Segments segments);
   void consume(std::size_t size);
   void announce_payload(const iovec& first);
   std::size_t copy_payload(memory::Segments segments, std::size_t total, bool more);
@@ -102,7 +104,6 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   bool dialled_;
   bool watched_ = true;
   bool full_ = false;
-  bool corked_ = false;  ///< The kernel holds the end of the last write.
   bool asked_ = false;   ///< We hold bytes, and have asked for a poll.
   bool broken_ = false;  ///< A write failed. Output is dropped, and reading finds the end.
   std::uint32_t events_ = EPOLLIN;

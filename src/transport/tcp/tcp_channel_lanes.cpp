@@ -32,7 +32,8 @@ wire::Header header_of(Private type, std::size_t size, std::size_t number) {
 }  // namespace
 
 /// Lanes help only if the network is what keeps the socket full, and neither end's processor: the peer's
-/// window stays open, and waiting for room takes far longer than filling it did.
+/// window stays open, and waiting for room takes far longer than filling it did. Where a processor is the
+/// limit, lanes cost an eighth of the speed.
 void TcpChannel::judge_network(bool full) {
   if (local_ || lanes_ || wanted_lanes_ || common_.host.settings().tcp_streams == 1) return;
   const os::Time now = os::now();

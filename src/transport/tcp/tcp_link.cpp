@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 /// After this many polls with no traffic, most polls skip the system call so that other links stay fast.
 constexpr std::uint32_t polls_to_rest = 4096;
 constexpr std::uint32_t resting_stride = 16;
-/// A channel heard this often in a row, with no sleep between, is read directly.
+/// A channel heard this often in a row, with no sleep between, is read directly, outside the poller.
 constexpr std::uint32_t streak_to_favour = 16;
 constexpr std::uint32_t direct_reads_per_dispatch = 4;
 
@@ -47,7 +47,7 @@ class TcpLink final : public Link {
     if (common_.retirements) [[unlikely]]
       remove_retired();
     if (worked || common_.full > 0) quiet_polls_ = 0;
-    if (++quiet_polls_ > polls_to_rest && quiet_polls_ % resting_stride != 0) return false;
+    if (++quiet_polls_ > polls_to_rest && quiet_polls_ % resting_stride != 0 && rests_) return false;
 
     common_.polling = true;
     worked |= read();
@@ -95,7 +95,7 @@ class TcpLink final : public Link {
     if (std::exchange(candidate_, heard) != heard) favour(nullptr);
     // A read takes the socket's lock, for which the segments of a large payload would have to queue.
     if (heard->bulk()) favour(nullptr);
-    if (++streak_ == streak_to_favour) favour(heard);
+    if (++streak_ == streak_to_favour && reads_directly_) favour(heard);
     return true;
   }
 
@@ -118,6 +118,8 @@ class TcpLink final : public Link {
   }
 
   Common common_;
+  const bool rests_ = !common_.host.settings().forces(Force::no_resting);
+  const bool reads_directly_ = !common_.host.settings().forces(Force::no_direct_read);
   std::vector<std::unique_ptr<TcpChannel>> channels_;
   TcpChannel* favourite_ = nullptr;
   const TcpChannel* candidate_ = nullptr;

@@ -1,5 +1,5 @@
 // The choice between the ring and cross-memory attach, on a clock that the test drives.
-#include "transport/shm/chooser.hpp"
+#include "transport/shm/samplers.hpp"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,6 @@ namespace sennit::transport::shm {
 namespace {
 
 using namespace std::chrono_literals;
-using Way = Chooser::Way;
 
 class Choosing : public testing::Test {
  protected:
@@ -27,7 +26,7 @@ class Choosing : public testing::Test {
     return count;
   }
 
-  Chooser chooser;
+  TransferSampler chooser;
   std::chrono::microseconds pause{};
   unsigned fresh_runs = 0;  ///< The first ones through the ring, which pay for its pages.
   os::Time now = os::Time() + 1s;
@@ -37,6 +36,13 @@ TEST_F(Choosing, FollowsTheFasterWayWhenThatChanges) {
   EXPECT_GT(by_ring(100us, 50us), 1850U);
   EXPECT_LT(by_ring(100us, 200us), 150U);
   EXPECT_GT(by_ring(100us, 50us), 1700U);
+}
+
+TEST_F(Choosing, KeepsToAForcedWay) {
+  chooser = TransferSampler(Way::ring);
+  EXPECT_EQ(by_ring(100us, 10ms), 2000U);
+  chooser = TransferSampler(Way::attach);
+  EXPECT_EQ(by_ring(100us, 1us), 0U);
 }
 
 TEST_F(Choosing, SeldomTriesAWayThatStalls) { EXPECT_EQ(by_ring(100us, 10ms), 1U); }

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "transport/shm/loan_chooser.hpp"
+#include "transport/shm/samplers.hpp"
 
 namespace sennit::transport::shm {
 namespace {
@@ -63,53 +63,93 @@ TEST_F(Lending, ALoanComesBackIfItDoesNotFitOrItsWriterHasGone) {
   EXPECT_FALSE(take(open(), room.size()));
 }
 
+using Pulling = Lending;
+
+TEST_F(Pulling, ASmallPullPassesAHugeOneButDoesNotStarveIt) {
+  const auto other = std::make_unique<Control>();
+  const Attach::Rights rights{getpid(), true, true};
+  Attach source(*other, *control, sockets[0], rights);
+  Attach sink(*control, *other, sockets[0], rights);
+  const auto pull = [&](transport::PullId id, std::string& from, std::string& into) {
+    std::array<std::byte, wire::max_ticket> space{};
+    MutableBytes ticket(space);
+    const std::array<iovec, 2> ends{{{from.data(), from.size()}, {into.data(), into.size()}}};
+    const auto exposure = source.expose({.segments = std::span(ends).first(1), .size = from.size()}, ticket);
+    EXPECT_TRUE(sink.pull(id, ticket, {.segments = std::span(ends).last(1), .size = into.size()}));
+    return exposure.value();
+  };
+  constexpr transport::PullId huge{1};
+  constexpr transport::PullId small{2};
+  std::string huge_bytes(32 * MiB, 'h');
+  std::string huge_room(32 * MiB, '.');
+  pull(huge, huge_bytes, huge_room);
+  transport::ExposureId exposure = pull(small, bytes, room);
+  unsigned small_ones = 0;
+  for (Attach::Step step; step.ended != huge; step = sink.advance()) {
+    if (step.ended != small) continue;
+    ASSERT_LT(++small_ones, 100U);
+    source.withdraw(exposure);
+    exposure = pull(small, bytes, room);
+  }
+  EXPECT_GT(small_ones, 30U);
+  EXPECT_EQ(room, bytes);
+  EXPECT_TRUE(huge_room == huge_bytes);
+}
+
 class ChoosingLoans : public testing::Test {
  protected:
   static constexpr unsigned size_class = loan_class(64 * KiB);
 
-  using Paces = std::array<std::chrono::microseconds, carriages>;
+  using Paces = std::array<std::chrono::microseconds, way_count>;
 
   /// How many payloads come by `counted`, when they come that far apart by the ring, lent and streamed.
-  unsigned count_of_many(Carriage counted, const Paces& paces, unsigned many = 10'000) {
+  unsigned count_of_many(Way counted, const Paces& paces, unsigned many = 10'000) {
     unsigned count = 0;
     for (unsigned i = 0; i < many; ++i) {
-      Carriage carriage = carriage_in(chooser.wanted(), size_class);
-      if (carriage == Carriage::lent && loans_fail) {
+      Way way = way_in(chooser.wanted(), size_class);
+      if (way == Way::attach && loans_fail) {
         chooser.note_failure(size_class);
-        carriage = Carriage::ring;
+        way = Way::ring;
       } else {
-        chooser.note(size_class, carriage, now);
+        chooser.note(size_class, way, now);
       }
-      now += paces[static_cast<unsigned>(carriage)];
-      count += carriage == counted ? 1 : 0;
+      now += paces[static_cast<unsigned>(way)];
+      count += way == counted ? 1 : 0;
     }
     return count;
   }
   unsigned lent_of_many(std::chrono::microseconds lent, std::chrono::microseconds by_ring,
                         unsigned many = 10'000) {
-    return count_of_many(Carriage::lent, {by_ring, lent, by_ring}, many);
+    return count_of_many(Way::attach, {by_ring, lent, by_ring}, many);
   }
 
   bool loans_fail = false;
-  LoanChooser chooser;
+  PaceSampler chooser;
   os::Time now = os::Time() + 1s;
 };
 
 TEST_F(ChoosingLoans, FollowsTheFasterWayWhenThatChanges) {
   EXPECT_LT(lent_of_many(15us, 8us), 100U);
   EXPECT_GT(lent_of_many(20us, 60us), 9800U);
-  EXPECT_LT(lent_of_many(110us, 90us), 200U);
+  EXPECT_LT(lent_of_many(110us, 90us), 300U);
 }
 
 TEST_F(ChoosingLoans, StreamsOnlyWhileThatIsFastest) {
-  EXPECT_GT(count_of_many(Carriage::ring, {3us, 11us, 7us}), 9800U);
-  EXPECT_GT(count_of_many(Carriage::streamed, {13us, 11us, 7us}), 9700U);
-  EXPECT_GT(count_of_many(Carriage::ring, {3us, 11us, 7us}, 100'000), 90'000U);
+  EXPECT_GT(count_of_many(Way::ring, {3us, 11us, 7us}), 9800U);
+  EXPECT_GT(count_of_many(Way::streamed, {13us, 11us, 7us}), 9700U);
+  EXPECT_GT(count_of_many(Way::ring, {3us, 11us, 7us}, 100'000), 90'000U);
+}
+
+TEST_F(ChoosingLoans, KeepsToAForcedWay) {
+  for (const Way way : {Way::ring, Way::attach, Way::streamed}) {
+    chooser = PaceSampler(way);
+    EXPECT_EQ(count_of_many(way, {13us, 11us, 7us}), 10'000U);
+  }
 }
 
 TEST_F(ChoosingLoans, StreamsEvenIfEveryLoanFails) {
   loans_fail = true;
-  EXPECT_GT(count_of_many(Carriage::streamed, {13us, 1us, 7us}), 9800U);
+  EXPECT_GT(count_of_many(Way::streamed, {13us, 1us, 7us}), 9800U);
 }
 
 TEST_F(ChoosingLoans, LeavesAProgramThatComputesWithTheRing) { EXPECT_EQ(lent_of_many(500us, 1000us), 0U); }

@@ -1,0 +1,245 @@
+// What each choice that is made at run time is worth: one load with the defaults, and with the choice forced.
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <list>
+#include <vector>
+
+#include "frontends/libfabric/harness.hpp"
+
+namespace sennit::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr int rounds = 31;
+constexpr auto warm_up = 8ms;
+constexpr auto measured = 16ms;
+constexpr std::size_t KiB = 1024;
+
+struct Row {
+  const char* force;
+  const char* load;
+  const char* links;
+  std::size_t size;
+  std::size_t burst = 1;  ///< Messages before each answer. The answer to one is as large, and else empty.
+  std::size_t idle_peers = 0;
+  const char* idle_links = links;
+  bool one_core = false;
+  bool sleeps = false;
+  std::chrono::microseconds thinking{};  ///< Before each answer.
+  std::chrono::nanoseconds loop{};       ///< The program's own time after each empty poll, as MPI has.
+};
+
+const std::array rows{
+    Row{"ring", "64 KiB stream", "shm", 64 * KiB, 16},
+    Row{"attach", "64 KiB stream", "shm", 64 * KiB, 16},
+    Row{"streamed", "64 KiB stream", "shm", 64 * KiB, 16},
+    Row{"ring", "1 MiB latency", "shm", KiB* KiB},
+    Row{"attach", "1 MiB latency", "shm", KiB* KiB},
+    Row{"ring", "1 MiB stream", "shm", KiB* KiB, 16},
+    Row{"attach", "1 MiB stream", "shm", KiB* KiB, 16},
+    Row{"no-ring-growth", "4 KiB stream, after 70 peers", "shm", 4 * KiB, 64, 70},
+    Row{"no-prefetch", "8 B latency", "shm", 8},
+    Row{"no-prefetch", "8 B stream", "shm", 8, 64},
+    Row{"no-unfenced-writes", "8 B stream", "shm", 8, 64},
+    Row{"no-unfenced-writes", "1 KiB stream", "shm", KiB, 64},
+    Row{"no-sweep", "8 B latency, 70 idle peers", "shm", 8, 1, 70},
+    Row{"no-gathering", "8 B stream", "tcp", 8, 64},
+    Row{"no-landing", "1 MiB stream", "tcp", KiB* KiB, 16},
+    Row{"no-direct-read", "8 B latency", "tcp", 8},
+    Row{"no-resting", "8 B latency, an idle TCP peer", "shm,tcp", 8, 1, 1, "tcp"},
+    Row{.force = "no-lingering",
+        .load = "8 B latency, 200 ns between polls",
+        .links = "shm",
+        .size = 8,
+        .loop = 200ns},
+    Row{.force = "no-longer-spin",
+        .load = "blocking, answers after 40 us",
+        .links = "shm",
+        .size = 8,
+        .sleeps = true,
+        .thinking = 40us},
+    Row{.force = "no-yielding",
+        .load = "8 B latency on one core",
+        .links = "shm",
+        .size = 8,
+        .one_core = true},
+};
+
+/// Pins this process to the first or the last core that it may use.
+void pin(bool last) {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  int chosen = -1;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && (last || chosen < 0)) chosen = core;
+  }
+  CPU_ZERO(&cores);
+  CPU_SET(chosen, &cores);
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
+void spin(std::chrono::nanoseconds time) {
+  if (time == 0ns) return;
+  for (const auto end = Clock::now() + time; Clock::now() < end;) {
+  }
+}
+
+/// One end of the pair. It uses bare calls, since the harness's own would be much of what is measured.
+class End {
+ public:
+  End(const Row& row, const Pipe& other)
+      : row_(row),
+        node_({.links = row.links,
+
+               .wait = row.sleeps ? FI_WAIT_UNSPEC : FI_WAIT_NONE}),
+        out_(pattern(row.size)),
+        in_(row.size, '.') {
+    for (std::size_t i = 0; i < row.idle_peers; ++i) {
+      Node& idle = idle_.emplace_back(Options{.links = row.idle_links});
+      idle.detach();
+      idle.send(idle.insert(node_), {});
+      node_.receive(FI_ADDR_UNSPEC, {});
+    }
+    node_.complete(row.idle_peers);
+    peer_ = meet(node_, other);
+  }
+
+  /// A tag of 1 ends the turn.
+  void ask(std::uint64_t tag) {
+    receive(1);
+    send(row_.burst, row_.size, tag);
+    complete(row_.burst + 1);
+  }
+
+  /// False after the last burst of a turn.
+  bool answer() {
+    receive(row_.burst);
+    const std::uint64_t tag = complete(row_.burst);
+    spin(row_.thinking);
+    send(1, row_.burst == 1 ? row_.size : 0, 0);
+    complete(1);
+    return tag == 0;
+  }
+
+ private:
+  void receive(std::size_t count) {
+    while (count-- > 0)
+      check(fi_trecv(node_.endpoint.get(), in_.data(), in_.size(), nullptr, peer_, 0, 1, nullptr),
+            "fi_trecv");
+  }
+
+  void send(std::size_t count, std::size_t size, std::uint64_t tag) {
+    while (count-- > 0)
+      check(fi_tsend(node_.endpoint.get(), out_.data(), size, nullptr, peer_, tag, nullptr), "fi_tsend");
+  }
+
+  /// Returns the last tag.
+  std::uint64_t complete(std::size_t count) {
+    std::array<fi_cq_tagged_entry, 64> entries;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    for (;;) {
+      const std::size_t most = std::min(count, entries.size());
+      const ssize_t taken = row_.sleeps ? fi_cq_sread(node_.queue.get(), entries.data(), most, nullptr, -1)
+                                        : fi_cq_read(node_.queue.get(), entries.data(), most);
+      if (taken == -FI_EAGAIN) {
+        spin(row_.loop);
+        continue;
+      }
+      check(taken, "fi_cq_read");
+      count -= taken;
+      if (count == 0) return entries[taken - 1].tag;
+    }
+  }
+
+  const Row& row_;
+  Node node_;
+  std::list<Node> idle_;
+  fi_addr_t peer_ = 0;
+  std::string out_;
+  std::string in_;
+};
+
+/// Two processes, which sleep between turns. Each turn ends with the microseconds for a message.
+void play_pair(const Row& row, const char* force, const Pipe& parent) {
+  setenv("FI_SENNIT_FORCE", force, 1);
+  const Process other([&](const Pipe& asker) {
+    pin(!row.one_core);
+    End end(row, asker);
+    for (;;) {
+      asker.hear();
+      while (end.answer()) {
+      }
+    }
+  });
+  pin(false);
+  End end(row, other);
+  while (parent.hear() == "go") {
+    other.say();
+    const auto run = [&](Clock::duration time) {
+      const auto start = Clock::now();
+      double bursts = 0;
+      // The clock is read seldom while bursts are short.
+      for (int batch = 1; Clock::now() - start < time; batch = std::min(batch + 1, 32)) {
+        for (int i = 0; i < batch; ++i) end.ask(0);
+        bursts += batch;
+      }
+      return std::chrono::duration<double, std::micro>(Clock::now() - start).count() / bursts;
+    };
+    run(warm_up);
+    const double time = run(measured) / static_cast<double>(std::max<std::size_t>(row.burst, 2));
+    end.ask(1);
+    parent.say(std::to_string(time));
+  }
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+void measure(const Row& row) {
+  std::array pairs{Process([&](const Pipe& parent) { play_pair(row, "", parent); }),
+                   Process([&](const Pipe& parent) { play_pair(row, row.force, parent); })};
+  std::array<std::vector<double>, 2> times;
+  std::vector<double> ratios;
+  for (int round = 0; round < rounds; ++round) {
+    for (const int turn : {round % 2, 1 - round % 2}) {
+      pairs[turn].say();
+      times[turn].push_back(std::stod(pairs[turn].hear()));
+    }
+    ratios.push_back(times[1].back() / times[0].back());
+  }
+  for (Process& pair : pairs) {
+    pair.say("end");
+    pair.succeeded();
+  }
+  std::printf("%-20s%-9s%-33s%10.3f%10.3f%8.2f\n", row.force, row.links, row.load, median(times[0]),
+              median(times[1]), median(ratios));
+  std::fflush(stdout);
+}
+
+}  // namespace
+}  // namespace sennit::test
+
+int main(int count, char** arguments) {
+  using namespace sennit::test;
+  try {
+    find_info(make_hints({}).get());  // libfabric is slow to start, so do that once for all.
+    std::printf("%-62s%10s%10s%8s\n", "us/message", "default", "forced", "ratio");
+    std::fflush(stdout);
+    const std::vector<std::string> wanted(arguments + 1, arguments + count);
+    for (const Row& row : rows) {
+      if (wanted.empty() || std::ranges::count(wanted, row.force) > 0) measure(row);
+    }
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "rules_bench: %s\n", error.what());
+    return 1;
+  }
+}
