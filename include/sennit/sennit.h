@@ -104,7 +104,7 @@ int sennit_arm(sennit_endpoint* endpoint);
 /* Requests
  *
  * A post that returns SENNIT_OK has started its request, which then ends exactly once. Any other answer
- * leaves the request idle. A request must not move until it is released, or posted again after its end. */
+ * starts nothing. A request may be posted again after its end, and must not move until it is released. */
 
 typedef struct sennit_peer sennit_peer;
 typedef struct sennit_request sennit_request;

@@ -72,11 +72,12 @@ void Core::close() noexcept {
 
 [[gnu::noinline]] bool Core::wait(sennit_timeout timeout, const std::function<bool()>& ready) {
   check_not_inherited();
+  Callbacks callbacks(*this);
   os::Time now = os::now();
   const std::chrono::nanoseconds time(std::max<sennit_timeout>(timeout, 0));
   const os::Time deadline = time >= os::never - now ? os::never : now + time;
   const auto look = [&] {
-    if (completions.any(Completions::callbacks)) run_callbacks(*this);
+    callbacks.run();
     return ready();
   };
   while (
@@ -128,11 +129,8 @@ uint16_t sennit_port(const sennit_endpoint* endpoint) {
 int sennit_progress(sennit_endpoint* endpoint) {
   bool worked = false;
   guarded([&] {
-    {
-      const runtime::Worker::Entry entry(given(endpoint, "endpoint").worker());
-      worked = !endpoint->closed() && endpoint->worker().progress();
-    }
-    if (endpoint->completions.any(Completions::callbacks)) worked |= run_callbacks(*endpoint);
+    worked = given(endpoint, "endpoint").progress();
+    worked |= Callbacks(*endpoint).run();
   });
   return worked ? 1 : 0;
 }

@@ -26,7 +26,13 @@ class Core {
   [[nodiscard]] const char* address() const { return address_.c_str(); }
 
   void close() noexcept;
-  /// Makes progress until `ready()`. False if the time ran out or the program interrupted it.
+  /// Runs no callback. True if anything happened.
+  bool progress() {
+    const runtime::Worker::Entry entry(*worker_);
+    return !closed_ && worker_->progress();
+  }
+  /// Makes progress until `ready()`. False if the time ran out or the program interrupted it. It runs
+  /// callbacks, so the core may be gone afterwards unless the caller knows of a reference.
   bool wait(sennit_timeout timeout, const std::function<bool()>& ready);
   /// Drops one reference after running `last_words` under the lock. The core may be gone afterwards.
   template <typename Action>

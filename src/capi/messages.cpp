@@ -189,9 +189,11 @@ sennit_status sennit_recv_notification(sennit_endpoint* endpoint, sennit_peer* p
 sennit_status sennit_drain_notifications(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
                                          uint64_t ignore,
                                          void (*take)(void*, sennit_peer*, const sennit_notice*),
-                                         void* context) {
+                                         void* context) try {
   if (take == nullptr) return failed(Errc::invalid_argument, "the function that takes notifications is null");
-  sennit_progress(endpoint);
+  Callbacks callbacks(given(endpoint, "endpoint"));
+  endpoint->progress();
+  callbacks.run();
   sennit_request request = SENNIT_REQUEST_INIT;
   request.flags = SENNIT_LAZY;
   sennit_status status = SENNIT_OK;
@@ -203,4 +205,6 @@ sennit_status sennit_drain_notifications(sennit_endpoint* endpoint, sennit_peer*
   // One that is still arriving goes on, for the next call.
   sennit_release(&request);
   return status == SENNIT_PENDING ? SENNIT_OK : status;
+} catch (...) {
+  return failed();
 }

@@ -34,7 +34,8 @@ size_t sennit_peers(sennit_endpoint* endpoint, sennit_peer** peers, size_t capac
     if (endpoint->closed()) return;
     endpoint->look_around();
     for (auto& [serial, record] : endpoint->worker().records()) {
-      if (record.peer.state() != engine::Peer::State::connected || count++ >= capacity) continue;
+      if (record.peer.state() != engine::Peer::State::connected || count++ >= capacity || peers == nullptr)
+        continue;
       runtime::Worker::hold(record.peer);
       ++endpoint->references;
       peers[count - 1] = outer(&record.peer);

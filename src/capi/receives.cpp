@@ -22,6 +22,7 @@ void Receives::start(sennit_request& request, engine::Peer* from) {
   if ((request.flags & (SENNIT_LAZY | SENNIT_QUEUED)) != SENNIT_LAZY || request.callback != nullptr)
     return post(request, from);
   Completions::hold(request, from);
+  request.size = task.sequence = 0;  // They may be those of the request's last post.
   task.state.store(State::parked, std::memory_order_relaxed);
 }
 
@@ -51,6 +52,7 @@ bool Receives::resume(sennit_request& request) {
       !worker_.engine().receiver().holds(task.space(), pattern)) {
     return false;
   }
+  unwatch(task);  // Or its own post would park it.
   task.state.store(State::open, std::memory_order_relaxed);
   try {
     post(request, task.directed ? inner(request.peer) : nullptr);

@@ -73,11 +73,17 @@ bool look(Core& core, sennit_request& request) {
 sennit_status status_of(sennit_request& request) {
   if (request.status == SENNIT_OK) [[likely]]
     return SENNIT_OK;
-  return failed(static_cast<Errc>(request.status), task_of(request).reason.get());
+  // A callback may have released it during the wait.
+  const bool idle = endpoint_of(request) == nullptr;
+  return failed(static_cast<Errc>(request.status), idle ? nullptr : task_of(request).reason.get());
 }
 
 [[noreturn, gnu::cold, gnu::noinline]] void fail_as_idle() {
   fail(Errc::invalid_argument, "this request is idle. Post it first.");
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] void fail_as_open() {
+  fail(Errc::invalid_argument, "this request is still open. Wait for it, or release it.");
 }
 
 Core& core_of(sennit_request* request) {
@@ -112,7 +118,7 @@ sennit_status timed_out(Core& core, std::span<sennit_request* const> requests) {
       core.worker().progress();
     }
   }
-  return look(core, request) || core.wait(timeout, [&] { return look(core, request); });
+  return look(core, request) || core.wait(timeout, [&] { return !is_busy(&request) || look(core, request); });
 }
 
 /// Runs `action` under the lock, unless the request is idle or its endpoint is the parent's.
@@ -144,8 +150,7 @@ void retire(Core& core, sennit_request& request) noexcept {
     ++endpoint.references;
   } else {
     const State state = task_of(request).state.load(std::memory_order_relaxed);
-    if (state < State::done)
-      fail(Errc::invalid_argument, "this request is still open. Wait for it, or release it.");
+    if (state < State::done) fail_as_open();
     if (state == State::done) abort(endpoint, request);
     retire(endpoint, request);
   }
@@ -155,7 +160,13 @@ void retire(Core& core, sennit_request& request) noexcept {
   request.data = nullptr;
 }
 
-bool run_callbacks(Core& core) {
+[[gnu::noinline]] void leave_other_endpoint(sennit_request& request) {
+  if (!task_of(request).ended() && !endpoint_of(request)->inherited()) fail_as_open();
+  sennit_release(&request);
+}
+
+bool Callbacks::run_all() {
+  Core& core = core_;
   // A callback that posts a request which ends at once must not keep its caller here for ever.
   constexpr unsigned most_in_a_row = 1024;
   unsigned count = 0;
@@ -163,6 +174,7 @@ bool run_callbacks(Core& core) {
     sennit_request* request = nullptr;
     {
       const runtime::Worker::Entry entry(core.worker());
+      if (!std::exchange(holds_, true)) ++core.references;
       request = core.completions.pop(Completions::callbacks);
       if (request == nullptr) break;
       if (!hand_over(core, *request)) continue;
@@ -211,9 +223,10 @@ sennit_status sennit_wait_any(sennit_request* const* requests, size_t count, sen
   auto found = all.end();
   const auto ready = [&] {
     found = std::ranges::find_if(all, [&](sennit_request* one) { return is_busy(one) && look(core, *one); });
-    return found != all.end();
+    return found != all.end() || std::ranges::none_of(all, is_busy);
   };
   if (!ready() && !core.wait(timeout, ready)) return timed_out(core, all);
+  if (found == all.end()) fail(Errc::canceled, "callbacks have released all of these {} requests", count);
   if (index != nullptr) *index = static_cast<size_t>(found - all.begin());
   return status_of(**found);
 } catch (...) {
@@ -267,7 +280,10 @@ size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t 
         const runtime::Worker::Entry entry(endpoint->worker());
         return endpoint->closed();
       });
-    } else if (sennit_progress(endpoint) != 0) {
+    } else {
+      Callbacks callbacks(*endpoint);
+      endpoint->progress();
+      callbacks.run();
       take();
     }
   });

@@ -9,6 +9,9 @@ namespace sennit::capi {
 void renew(sennit_endpoint& endpoint, sennit_request& request);
 void retire(Core& core, sennit_request& request) noexcept;
 
+/// Outside the lock. It releases a request that has ended, and throws for one that is open.
+void leave_other_endpoint(sennit_request& request);
+
 /// Calls `start(task)` under the lock. If that throws, the request is idle again.
 template <typename Start>
 sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kind kind,
@@ -17,7 +20,7 @@ sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kin
     Core& core = given(endpoint, "endpoint");
     const bool ours = endpoint_of(sized(request, "sennit_request")) == endpoint;
     if (!ours && endpoint_of(*request) != nullptr) [[unlikely]]
-      sennit_release(request);
+      leave_other_endpoint(*request);
     const runtime::Worker::Post post(core.worker());
     if (!ours || task_of(*request).state.load(std::memory_order_relaxed) != Task::State::handed_over ||
         !task_of(*request).plain) [[unlikely]] {
@@ -44,7 +47,24 @@ sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kin
   }
 }
 
-/// Outside the lock. True if any ran.
-bool run_callbacks(Core& core);
+/// Runs callbacks, outside the lock. They may give up every handle, so the core then lasts as long as this.
+class Callbacks {
+ public:
+  explicit Callbacks(Core& core) : core_(core) {}
+  Callbacks(const Callbacks&) = delete;
+  Callbacks& operator=(const Callbacks&) = delete;
+  ~Callbacks() {
+    if (holds_) core_.release([] {});
+  }
+
+  /// True if any ran.
+  bool run() { return core_.completions.any(Completions::callbacks) && run_all(); }
+
+ private:
+  bool run_all();
+
+  Core& core_;
+  bool holds_ = false;
+};
 
 }  // namespace sennit::capi

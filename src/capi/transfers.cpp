@@ -118,7 +118,8 @@ sennit_status sennit_prepare(sennit_direction direction, const sennit_blocks* li
 
 sennit_status sennit_transfer_post(sennit_transfer* transfer, const sennit_notice* notice,
                                    sennit_request* request) try {
-  return post_plan(given(transfer, "transfer").endpoint, *transfer->peer, transfer->plan, notice, request);
+  sennit_transfer& prepared = given(transfer, "transfer");
+  return post_plan(prepared.endpoint, *prepared.peer, prepared.plan, notice, request);
 } catch (...) {
   return failed();
 }

@@ -11,11 +11,12 @@ namespace sennit::engine {
 
 class CreditPool;
 
-/// One peer's unexpected messages. Only the class below changes this.
+/// One peer's unexpected messages. Only the class below changes this, but for `unwanted`.
 struct PeerMessages {
   List<UnexpectedMessage, Peer> all;  ///< In the order of arrival, except for those that were given back.
   std::size_t uncharged = 0;          ///< Those that no credit bounds.
   std::size_t deliverable = 0;        ///< Those that have not failed.
+  bool unwanted = false;              ///< The program has had all of them dropped, so none is given back.
 };
 
 /// The messages that no receive has taken: their memory, their order, and how long they outlast their sender.

@@ -270,6 +270,7 @@ void MessageReceiver::discard_all(Peer* from) {
     claims_.clear();
     return held_.for_each([&](UnexpectedMessage& message) { discard(message); });
   }
+  from->held.unwanted = true;
   // A claimed message belongs to the program, which still has its name.
   const List<UnexpectedMessage, Peer>& all = from->held.all;
   for (UnexpectedMessage* claimed = nullptr;;) {
@@ -338,7 +339,7 @@ void MessageReceiver::on_retract(Peer& peer, wire::Reader body) {
 }
 
 void MessageReceiver::requeue(UnexpectedMessage& message) {
-  if (operations_.stopped()) return discard(message);
+  if (operations_.stopped() || message.peer->held.unwanted) return discard(message);
   held_.enqueue(message);
   while (Operation* receive = posted(message.envelope.space()).find(message.peer, message.envelope.tag)) {
     if (Operation* taker = take(*receive, *message.peer, message.envelope, message.size, message.sequence))
