@@ -1,0 +1,166 @@
+"""Senders and a receiver under seeded kills, stops, cancels, timeouts and closes. Every byte is checked.
+
+This file is also the senders' program. SOAK_SEED and SOAK_ROUNDS choose a different or longer run.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+
+import sennit
+
+PATIENCE = 30
+SEED = int(os.environ.get("SOAK_SEED", "1"))
+ROUNDS = int(os.environ.get("SOAK_ROUNDS", "8"))
+SIZES = [0, 8, 8, 100, 100, 5000, 30_000, 100_000, 1 << 20, 5 << 20]
+LARGEST = max(SIZES)
+NOISE = random.Random(0).randbytes(2 * LARGEST)
+FATES = ["exit", "close", "close peer", "killed", "dropped"]
+
+
+def content(seed, number):
+    dice = random.Random(f"{seed} {number}")
+    start = dice.randrange(LARGEST)
+    return NOISE[start : start + dice.choice(SIZES)]
+
+
+def note(journal, *words):
+    """One write, so that a kill leaves no half line."""
+    os.write(journal, " ".join(map(str, words)).encode() + b"\n")
+
+
+def send_until_the_end(address, handle, seed, fate, path):
+    dice = random.Random(seed)
+    journal = os.open(path, os.O_WRONLY | os.O_APPEND)
+    endpoint = sennit.Endpoint(name=seed)
+    peer = endpoint.connect(address, PATIENCE)
+    peer.notify(b"").wait(PATIENCE)
+    sends = collections.deque()
+    with contextlib.suppress(sennit.PeerLostError):
+        remote = peer.attach(bytes.fromhex(handle))
+        for number in range(dice.randrange(5, 120) if fate in FATES[:3] else sys.maxsize):
+            buffer = bytearray(content(seed, number))
+            sends.append((number, buffer, peer.send(buffer, number)))
+            if dice.random() < 0.15:
+                dice.choice(sends)[2].cancel()
+            if dice.random() < 0.1:
+                room, offset = bytearray(dice.choice(SIZES)), dice.randrange(LARGEST)
+                read = remote.read(room, remote_offsets=offset)
+                if dice.random() < 0.3:
+                    read.cancel()
+                with contextlib.suppress(sennit.CancelledError):
+                    read.wait(PATIENCE)
+                    assert room == NOISE[offset : offset + len(room)]
+            while len(sends) > dice.randrange(8):
+                oldest, buffer, request = sends.popleft()
+                try:
+                    request.wait(PATIENCE)
+                    note(journal, oldest, "done")
+                except sennit.CancelledError:
+                    note(journal, oldest, "cancelled")
+                buffer[:] = bytes(len(buffer))
+    if fate == "close peer":
+        peer.close()
+    if fate == "close":
+        endpoint.close()
+    os._exit(0)
+
+
+class Sender:
+    """The receiver's view of one sending process."""
+
+    def __init__(self, start, endpoint, region, seed, fate, folder):
+        self.seed, self.fate, self.journal = seed, fate, folder / seed
+        self.dice = random.Random(f"receiver {seed}")
+        self.journal.touch()
+        self.process = start(
+            __file__, endpoint.address, region.handle.hex(), seed, fate, self.journal
+        ).process
+        self.fatal_count = self.dice.randrange(1, 100)
+        self.room = bytearray(LARGEST)
+        self.outcomes = []  # A message's number, or None for a receive that failed.
+        self.peer = self.resume_at = None
+        self.ended = False
+        self.last_news = time.monotonic()
+
+    def disturb(self):
+        if self.resume_at is not None and time.monotonic() > self.resume_at:
+            self.process.send_signal(signal.SIGCONT)
+            self.resume_at = None
+        elif self.resume_at is None and self.dice.random() < 0.02:
+            self.process.send_signal(signal.SIGSTOP)
+            self.resume_at = time.monotonic() + self.dice.uniform(0, 0.03)
+        if len(self.outcomes) >= self.fatal_count and self.fate == "killed":
+            self.process.kill()
+        if len(self.outcomes) >= self.fatal_count and self.fate == "dropped":
+            self.peer.close()
+            self.ended = True
+
+    def receive(self):
+        """Posts a few receives, takes some of their results, and drops the others in any order."""
+        rooms = [self.dice.choice([None, self.room]), *[None] * self.dice.randrange(3)]
+        requests = [self.peer.recv(room) for room in rooms]
+        if self.dice.random() < 0.2:
+            requests[-1].cancel()
+        for index in range(self.dice.randrange(len(requests) + 1)):
+            try:
+                status = requests[index].wait(self.dice.choice([0, 0.0001, 0.002]))
+            except (sennit.TimedOutError, sennit.CancelledError):
+                break
+            except sennit.PeerLostError:
+                self.outcomes.append(None)
+                # No sender has this many sends open, so nothing lies behind these failures.
+                self.ended = self.outcomes[-12:] == [None] * 12
+            else:
+                got = status.data if rooms[index] is None else self.room[: status.size]
+                intact = got == content(self.seed, status.tag)
+                assert intact, f"message {status.tag} of {self.seed}"
+                self.outcomes.append(status.tag)
+            self.last_news = time.monotonic()
+        while requests:
+            requests.pop(self.dice.randrange(len(requests)))
+
+    def check(self):
+        self.process.send_signal(signal.SIGCONT)
+        assert self.process.wait(PATIENCE) == (-signal.SIGKILL if self.fate == "killed" else 0), self.seed
+        journal = {int(number): end for number, end in map(str.split, self.journal.read_text().splitlines())}
+        received = [number for number in self.outcomes if number is not None]
+        assert received == sorted(set(received)), self.seed
+        assert not [number for number in received if journal.get(number) == "cancelled"], self.seed
+        last = max(received, default=-1) if self.fate == "dropped" else sys.maxsize
+        done = {number for number, end in journal.items() if end == "done" and number <= last}
+        assert done <= set(received), self.seed
+        return len(received)
+
+
+def test_soak(link, start, tmp_path):
+    received = 0
+    with sennit.Endpoint() as endpoint:
+        allocated = endpoint.allocate(len(NOISE))
+        memoryview(allocated)[:] = NOISE
+        regions = [allocated, endpoint.register(NOISE, read_only=True)]
+        for turn in range(ROUNDS):
+            senders = [
+                Sender(start, endpoint, regions[turn % 2], f"{SEED}.{turn}.{index}", fate, tmp_path)
+                for index, fate in enumerate(FATES)
+            ]
+            unmet = {sender.seed: sender for sender in senders}
+            while unmet:
+                first = endpoint.notification().wait(PATIENCE).source
+                unmet.pop(first.name).peer = first
+            while running := [sender for sender in senders if not sender.ended]:
+                for sender in running:
+                    assert time.monotonic() < sender.last_news + PATIENCE, f"{sender.seed} hangs"
+                    sender.receive()
+                    sender.disturb()
+            received += sum(sender.check() for sender in senders)
+        assert endpoint.peers == []
+    assert received > 50 * ROUNDS
+
+
+if __name__ == "__main__":
+    send_until_the_end(*sys.argv[1:])
