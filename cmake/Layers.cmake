@@ -15,6 +15,10 @@ function(sennit_layer folder)
   # Most of the time to compile a file goes to the standard library's headers, so a layer reads them once.
   set_target_properties(sennit_${name} PROPERTIES UNITY_BUILD ${SENNIT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(sennit_${name} PUBLIC ${root})
+  # The version script of each shared library decides what it exports.
+  set_target_properties(sennit_${name} PROPERTIES CXX_VISIBILITY_PRESET default)
+  target_compile_options(sennit_${name} PRIVATE -fno-semantic-interposition)
+  set_property(GLOBAL APPEND PROPERTY SENNIT_LAYERS sennit_${name})
   target_link_libraries(sennit_${name} PUBLIC ${layer_USES})
 endfunction()
 

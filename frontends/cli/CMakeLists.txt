@@ -2,12 +2,12 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 sennit_layer(cli SOURCES bench.cpp bypass.cpp doctor.cpp doctor_trials.cpp info.cpp launch.cpp run.cpp setup.cpp
-             USES sennit sennit_runtime $<TARGET_NAME_IF_EXISTS:sennit_libfabric> nlohmann_json::nlohmann_json)
+             USES sennit_internal $<TARGET_NAME_IF_EXISTS:sennit_libfabric> nlohmann_json::nlohmann_json)
 
 # The measurements are optimised, and go through the shared library as a user's program would.
 add_library(sennit_bench_cases STATIC bench_cases.cpp)
 target_include_directories(sennit_bench_cases PRIVATE ${PROJECT_BINARY_DIR}/layers/cli)
-target_link_libraries(sennit_bench_cases PUBLIC sennit PRIVATE sennit_base)
+target_link_libraries(sennit_bench_cases PRIVATE sennit_internal)
 target_link_libraries(sennit_cli PUBLIC sennit_bench_cases)
 
 add_executable(sennit_command main.cpp)

@@ -3,14 +3,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-# The module holds the whole library, so it does not depend on an installed libsennit.
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS src/arguments.cpp src/module.cpp src/requests.cpp)
 target_sources(_native PRIVATE src/storage_hold.cpp)
 set_target_properties(_native PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD ${SENNIT_UNITY})
-target_link_libraries(_native PRIVATE sennit_capi)
-# Nor can that library's symbols, if the program loads it too, stand in for the module's.
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
-install(TARGETS _native DESTINATION sennit COMPONENT python EXCLUDE_FROM_ALL)
+target_link_libraries(_native PRIVATE sennit_internal)
+# The wheel brings the library along.
+set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS _native sennit DESTINATION sennit COMPONENT python EXCLUDE_FROM_ALL)
 
 # With its Python files beside it, the package can be imported from BUILD/python.
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/sennit)

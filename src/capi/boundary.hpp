@@ -10,8 +10,8 @@
 namespace sennit::capi {
 
 /// These set the thread's last error. The second is for a catch block.
-[[gnu::cold]] sennit_status failed(Errc code, const char* text) noexcept;
-[[gnu::cold]] sennit_status failed() noexcept;
+[[gnu::cold, gnu::noinline]] sennit_status failed(Errc code, const char* text) noexcept;
+[[gnu::cold, gnu::noinline]] sennit_status failed() noexcept;
 
 template <typename Call>
 sennit_status guarded(Call&& call) noexcept {
@@ -23,8 +23,8 @@ sennit_status guarded(Call&& call) noexcept {
   }
 }
 
-[[noreturn, gnu::cold]] void fail_as_null(const char* what);
-[[noreturn, gnu::cold]] void fail_as_unsized(const char* type, std::size_t size);
+[[noreturn, gnu::cold, gnu::noinline]] void fail_as_null(const char* what);
+[[noreturn, gnu::cold, gnu::noinline]] void fail_as_unsized(const char* type, std::size_t size);
 
 template <typename Object>
 Object& given(Object* pointer, const char* what) {

@@ -131,8 +131,6 @@ sennit_status change(sennit_request* request, Action&& action) {
   });
 }
 
-}  // namespace
-
 void retire(Core& core, sennit_request& request) noexcept {
   Task& task = task_of(request);
   if (request.peer != nullptr) core.worker().release(*inner(std::exchange(request.peer, nullptr)));
@@ -143,6 +141,13 @@ void retire(Core& core, sennit_request& request) noexcept {
     std::destroy_at(&task);
   }
   store(reinterpret_cast<std::byte*>(request.reserved.bytes), static_cast<sennit_endpoint*>(nullptr));
+}
+
+}  // namespace
+
+[[gnu::noinline]] void refuse(Core& core, sennit_request& request) noexcept {
+  retire(core, request);
+  --core.references;
 }
 
 [[gnu::noinline]] void renew(sennit_endpoint& endpoint, sennit_request& request) {
@@ -310,7 +315,8 @@ void sennit_detach(sennit_request* request) {
   });
 }
 
-void sennit_release(sennit_request* request) {
+// Not inlined into the posts, which are flattened.
+[[gnu::noinline]] void sennit_release(sennit_request* request) {
   if (!is_busy(request)) return;
   Core& core = *endpoint_of(*request);
   core.release([&] {

@@ -7,7 +7,7 @@ namespace sennit::capi {
 
 /// These need the lock. The first gives an idle or ended request a fresh task, and the second makes it idle.
 void renew(sennit_endpoint& endpoint, sennit_request& request);
-void retire(Core& core, sennit_request& request) noexcept;
+void refuse(Core& core, sennit_request& request) noexcept;
 
 /// Outside the lock. It releases a request that has ended, and throws for one that is open.
 void leave_other_endpoint(sennit_request& request);
@@ -37,8 +37,7 @@ sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kin
       core.check_open();
       start(task);
     } catch (...) {
-      retire(core, *request);
-      --core.references;
+      refuse(core, *request);
       throw;
     }
     return SENNIT_OK;

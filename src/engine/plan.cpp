@@ -23,7 +23,7 @@ void check_pointer(const void* buffer, std::size_t size) {
        static_cast<std::int64_t>(size), static_cast<std::int64_t>(offset), what, total);
 }
 
-bool in_host_memory(const void* address) {
+[[gnu::noinline]] bool in_host_memory(const void* address) {
   if (!memory::devices_present()) return true;
   memory::Placement placement;
   return !memory::locate(address, placement);

@@ -10,6 +10,10 @@
 
 namespace sennit::memory {
 
+// Not inline, since a front end's library would then have a copy of its own.
+constinit const Placement host_memory{};
+constinit std::atomic<bool> detail::devices_present{false};
+
 std::string_view name(Kind kind) {
   return kind == Kind::cuda ? "CUDA" : kind == Kind::rocm ? "ROCm" : "host";
 }

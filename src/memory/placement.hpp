@@ -59,7 +59,7 @@ struct Placement {
 };
 
 /// Stands for "host memory, and nobody need ask again".
-inline constexpr Placement host_memory{};
+extern const Placement host_memory;
 
 /// Looks for the vendors' libraries. Call it when an endpoint opens; it is cheap from the second time on.
 void discover_devices() noexcept;
@@ -70,7 +70,7 @@ bool available(Kind kind) noexcept;
 std::string describe_devices(Kind kind);
 
 namespace detail {
-inline std::atomic<bool> devices_present{false};
+extern std::atomic<bool> devices_present;
 }
 
 /// Whether any pointer may be device memory, even if no back end is available to move it.

@@ -1,0 +1,39 @@
+"""Guards the C interface's path for an 8-byte message on shared memory, by counts of instructions.
+
+A send is sennit_try_send. A receive is sennit_recv and sennit_wait, with the polling that this does.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAM = Path(os.environ["SENNIT_BUILD"]) / "bin/c_fast_path"
+MESSAGES = 25600
+SEND, RECEIVE = ["sennit_try_send"], ["sennit_recv", "sennit_wait"]
+# Calls, messages in flight, most instructions. A lone message pays for a whole poll.
+LIMITS = [(SEND, 64, 130), (RECEIVE, 64, 250), (SEND, 1, 130), (RECEIVE, 1, 500)]
+
+
+def instructions(calls, window):
+    with tempfile.NamedTemporaryFile("r") as log:
+        words = ["valgrind", "-q", "--tool=callgrind", "--fair-sched=yes", f"--callgrind-out-file={log.name}"]
+        words += [f"--toggle-collect={call}" for call in calls]
+        subprocess.run([*words, PROGRAM, str(window), str(MESSAGES)], check=True, timeout=200)
+        return int(re.search(r"^totals: (\d+)", Path(log.name).read_text(), re.M)[1]) / MESSAGES
+
+
+class FastPath(unittest.TestCase):
+    def test_a_message_costs_no_more_than_its_limit(self):
+        for calls, window, most in LIMITS:
+            with self.subTest(calls=calls, window=window):
+                count = instructions(calls, window)
+                print(f"{' and '.join(calls)}, {window} in flight: {count:.0f} instructions")
+                self.assertGreater(count, 50, "the counted calls were not found")
+                self.assertLessEqual(count, most)
+
+
+if __name__ == "__main__":
+    unittest.main()
