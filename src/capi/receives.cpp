@@ -9,6 +9,9 @@ using State = Task::State;
 
 const void* end_of(iovec buffer) { return static_cast<const std::byte*>(buffer.iov_base) + buffer.iov_len; }
 
+/// One that failed for want of a sender gets that sender's message after all.
+std::uint64_t age_of(const Task& task) { return task.sequence == 0 ? UINT64_MAX : task.sequence; }
+
 }  // namespace
 
 engine::Pattern Receives::pattern_of(sennit_request& request) {
@@ -63,15 +66,17 @@ bool Receives::resume(sennit_request& request) {
   return true;
 }
 
-void Receives::park(sennit_request& request) {
+void Receives::park(sennit_request& request, Offer offer) {
   Task& task = task_of(request);
   engine::MessageReceiver& receiver = worker_.engine().receiver();
   const State before = task.state.exchange(State::parked, std::memory_order_relaxed);
   unwatch(task);
   task.unlink();
+  // Before another receive can end with the message, since tests of that one may take no lock.
+  unsettled_.store(true, std::memory_order_relaxed);
   try {
     if (before == State::open) {
-      receiver.give_back(task.id);
+      receiver.give_back(task.id, offer);
     } else if (task.sequence != 0) {
       engine::OwnedBytes owned(static_cast<std::byte*>(std::exchange(request.data, nullptr)));
       receiver.give_back({*inner(request.peer),
@@ -81,13 +86,14 @@ void Receives::park(sennit_request& request) {
                           {task.buffer.iov_base, request.size},
                           std::move(owned),
                           static_cast<Errc>(request.status),
-                          task.reason ? task.reason.get() : ""});
+                          task.reason ? task.reason.get() : ""},
+                         offer);
     }
   } catch (const std::bad_alloc&) {
     worker_.engine().operations().abort(task.id);
     warn_once("give back", "dropped the message of a receive that was given up, for want of memory");
   }
-  if (receiver.holds_returned()) unsettled_.store(true, std::memory_order_relaxed);
+  note_returns();
   if (!task.directed && request.peer != nullptr)
     worker_.release(*inner(std::exchange(request.peer, nullptr)));
   request.status = SENNIT_PENDING;
@@ -95,17 +101,47 @@ void Receives::park(sennit_request& request) {
   task.reason.reset();
 }
 
+/// The receive of the same pattern that has taken the oldest message given back, if that is older than ours.
+sennit_request* Receives::overtaker_of(sennit_request& request) const {
+  const Task& task = task_of(request);
+  const engine::Pattern ours = pattern_of(request);
+  for (const auto& [sequence, context] : worker_.engine().receiver().retaken()) {
+    if (sequence >= age_of(task)) break;
+    sennit_request& other = *static_cast<sennit_request*>(context);
+    const engine::Pattern theirs = pattern_of(other);
+    if (task_of(other).matches() && task_of(other).space() == task.space() && theirs.source == ours.source &&
+        theirs.tag == ours.tag && theirs.ignore == ours.ignore) {
+      return &other;
+    }
+  }
+  return nullptr;
+}
+
 void Receives::settle(sennit_request& request) {
   Task& task = task_of(request);
   engine::MessageReceiver& receiver = worker_.engine().receiver();
-  unsettled_.store(receiver.holds_returned(), std::memory_order_relaxed);
-  if (!task.matches() || (task.sequence == 0 && request.status == SENNIT_CANCELED)) return;
-  // One that failed for want of a sender gets that sender's message after all.
-  if (!receiver.holds(task.space(), pattern_of(request), task.sequence == 0 ? UINT64_MAX : task.sequence))
-    return;
-  park(request);
-  resume(request);
-  worker_.wake_all();
+  const auto may_swap = [&] {
+    return task.matches() && task.ended() && (task.sequence != 0 || request.status != SENNIT_CANCELED);
+  };
+  if (may_swap() && receiver.holds(task.space(), pattern_of(request), age_of(task))) {
+    park(request);
+    resume(request);
+    worker_.wake_all();
+  }
+  if (sennit_request* other = may_swap() ? overtaker_of(request) : nullptr) {
+    park(*other, Offer::to_next_post);
+    park(request, Offer::to_next_post);
+    resume(request);
+    resume(*other);
+    worker_.wake_all();
+  }
+  if (task.ended() && task.gets_message()) receiver.retaken().erase(task.sequence);
+  note_returns();
+}
+
+void Receives::note_returns() {
+  engine::MessageReceiver& receiver = worker_.engine().receiver();
+  unsettled_.store(receiver.holds_returned() || !receiver.retaken().empty(), std::memory_order_relaxed);
 }
 
 void Receives::watch(sennit_request& request) {

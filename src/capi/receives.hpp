@@ -10,6 +10,8 @@ namespace sennit::capi {
 /// Every call needs the endpoint's lock, unless it says otherwise.
 class Receives {
  public:
+  using Offer = engine::MessageReceiver::Offer;
+
   Receives(runtime::Worker& worker, Completions& completions) : worker_(worker), completions_(completions) {}
 
   /// Starts the receive that the request's task describes.
@@ -19,11 +21,12 @@ class Receives {
   /// The program looks at a parked receive. True if it is back in the engine.
   bool resume(sennit_request& request);
   /// Takes it out of the engine. Its message, if it has one, goes to the next receive that matches.
-  void park(sennit_request& request);
+  void park(sennit_request& request, Offer offer = Offer::to_posted);
 
   /// Whether a receive that is done may hold the wrong message. It needs no lock.
   [[nodiscard]] bool unsettled() const { return unsettled_.load(std::memory_order_relaxed); }
-  /// Has a receive that is done swap its message for an older one, if one was given back meanwhile.
+  /// Has a receive that is done swap its message for an older one, if one was given back meanwhile. If it is
+  /// still done afterwards, the caller must hand it over.
   void settle(sennit_request& request);
 
   /// A wait has timed out. A program that then posts the same buffer again, and only afterwards drops this
@@ -33,6 +36,8 @@ class Receives {
 
  private:
   void post(sennit_request& request, engine::Peer* from);
+  [[nodiscard]] sennit_request* overtaker_of(sennit_request& request) const;
+  void note_returns();
   void make_way(iovec buffer);
   static engine::Pattern pattern_of(sennit_request& request);
 

@@ -23,6 +23,7 @@ UnexpectedMessage& HeldMessages::open(Peer& peer, const wire::Envelope& envelope
   message.stored = 0;
   message.kind = kind;
   message.claimed = message.expires = false;
+  message.given_back = kind == Kind::returned;
   message.filler = nullptr;
   message.large = std::move(large);
   ++peer.references;

@@ -48,7 +48,7 @@ Errc MessageReceiver::receive(const Request& request) {
   UnexpectedMessage* message =
       held_.find(request.space, {peer, request.tag & ~request.ignore, request.ignore});
   if (message != nullptr && request.segments.size() == 1 && request.options == 0 && message->whole() &&
-      message->size <= request.size && !movers_.unlocated(request)) {
+      !message->given_back && message->size <= request.size && !movers_.unlocated(request)) {
     held_.dequeue(*message);
     copy_bytes(request.segments[0].iov_base, message->bytes(), message->size);
     operations_.listener().on_received(request.context, request.cookie, request.segments[0].iov_base,
@@ -229,8 +229,15 @@ void MessageReceiver::deliver_whole(Operation& receive, OwnedBytes& owned, Bytes
   }
 }
 
+void MessageReceiver::note_retaken(const UnexpectedMessage& message, void* context) noexcept try {
+  retaken_[message.sequence] = context;
+} catch (const std::bad_alloc&) {
+  // The message is delivered all the same, if perhaps after a later one.
+}
+
 void MessageReceiver::deliver(UnexpectedMessage& message, Operation& receive) {
   held_.dequeue(message);
+  if (message.given_back) note_retaken(message, receive.context);
   const bool whole = message.whole();
   const Bytes bytes(message.bytes(), message.stored);
   const wire::Id id = receive.id();
@@ -338,20 +345,22 @@ void MessageReceiver::on_retract(Peer& peer, wire::Reader body) {
   peer.queue.reply_done(id, Errc::canceled);
 }
 
-void MessageReceiver::requeue(UnexpectedMessage& message) {
+void MessageReceiver::requeue(UnexpectedMessage& message, Offer offer) {
   if (operations_.stopped() || message.peer->held.unwanted) return discard(message);
   held_.enqueue(message);
+  if (offer == Offer::to_next_post) return;
   while (Operation* receive = posted(message.envelope.space()).find(message.peer, message.envelope.tag)) {
     if (Operation* taker = take(*receive, *message.peer, message.envelope, message.size, message.sequence))
       return deliver(message, *taker);
   }
 }
 
-void MessageReceiver::give_back(OperationId id) {
+void MessageReceiver::give_back(OperationId id, Offer offer) {
   Operation* found = operations_.find_request(id);
   if (found == nullptr || found->stage == Stage::posted || found->has(option::multiple))
     return operations_.abort(id);
   Operation& receive = *found;
+  retaken_.erase(receive.matched().sequence);
   Operation* filler = receive.matched().filler;
   const std::size_t size = receive.buffer.size + receive.matched().overflow;
   const wire::Envelope envelope{static_cast<std::uint8_t>(receive.space), receive.pattern.tag};
@@ -379,10 +388,11 @@ void MessageReceiver::give_back(OperationId id) {
   } else {
     operations_.finish(receive, Errc::canceled);
   }
-  requeue(message);
+  requeue(message, offer);
 }
 
-void MessageReceiver::give_back(ReturnedMessage returned) {
+void MessageReceiver::give_back(ReturnedMessage returned, Offer offer) {
+  retaken_.erase(returned.sequence);
   const std::size_t size = returned.bytes.iov_len;
   UnexpectedMessage& message =
       held_.open(returned.peer, {static_cast<std::uint8_t>(returned.space), returned.tag}, returned.sequence,
@@ -400,7 +410,7 @@ void MessageReceiver::give_back(ReturnedMessage returned) {
     const Error error = current_error();
     held_.set_failed(message, error.code(), error.what());
   }
-  requeue(message);
+  requeue(message, offer);
 }
 
 /// A receive that was given back in mid-transfer has ended.

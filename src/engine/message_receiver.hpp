@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "engine/movers/movers.hpp"
@@ -43,10 +44,12 @@ class MessageReceiver final : public Protocol {
   /// Lets receives match a claimed message again.
   void unclaim(const void* claim);
 
+  /// Whether a receive that is posted already may take a message that is given back.
+  enum class Offer : bool { to_posted, to_next_post };
   /// Ends an open receive with Errc::canceled. A message that it has begun to take goes to the next one.
-  void give_back(OperationId id);
+  void give_back(OperationId id, Offer offer = Offer::to_posted);
   /// The same for one that has ended.
-  void give_back(ReturnedMessage message);
+  void give_back(ReturnedMessage message, Offer offer = Offer::to_posted);
   /// Whether a message waits that matches, and arrived before `sequence`.
   bool holds(Space space, const Pattern& pattern, std::uint64_t sequence = UINT64_MAX) {
     const UnexpectedMessage* message = held_.find(space, pattern);
@@ -54,6 +57,9 @@ class MessageReceiver final : public Protocol {
   }
   /// False if no message that was given back waits.
   [[nodiscard]] bool holds_returned() const { return held_.returned() > 0; }
+  /// The contexts of the receives that took a message that had been given back, by its sequence number. Such
+  /// a message may be older than that of an earlier receive. A caller that gives messages back erases them.
+  std::map<std::uint64_t, void*>& retaken() { return retaken_; }
 
   void on_message(Peer& peer, wire::Header header, wire::Reader body) {
     const auto envelope = wire::Envelope::read(header.flags, body);
@@ -114,7 +120,8 @@ class MessageReceiver final : public Protocol {
   void deliver_whole(Operation& receive, OwnedBytes& owned, Bytes bytes);
   void acknowledge(UnexpectedMessage& message);
   void discard(UnexpectedMessage& message);
-  void requeue(UnexpectedMessage& message);
+  void requeue(UnexpectedMessage& message, Offer offer = Offer::to_posted);
+  void note_retaken(const UnexpectedMessage& message, void* context) noexcept;
   void on_refilled(Operation& filler, Errc error, const char* reason);
 
   void conclude(Operation& receive, Errc error, const char* reason) override;
@@ -127,6 +134,7 @@ class MessageReceiver final : public Protocol {
   std::array<PostedQueue, wire::space_count> posted_;
   HeldMessages held_;
   std::unordered_multimap<const void*, UnexpectedMessage*> claims_;
+  std::map<std::uint64_t, void*> retaken_;
   CreditPool& credit_;
   Receipts& receipts_;
   Movers& movers_;

@@ -2,6 +2,7 @@
 #include <poll.h>
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <thread>
 
@@ -121,6 +122,40 @@ TEST_P(CMessages, AnAbortedReceiveGivesItsMessageBackAtEveryStage) {
       EXPECT_TRUE(room == std::string(size, 'x'));
     }
     for (const int seed : {1, 2}) EXPECT_TRUE(receive() == noise(size, seed));
+  }
+}
+
+TEST_P(CMessages, AWindowOfReceivesKeepsTheOrderWhenItsOldestIsGivenUp) {
+  constexpr std::uint64_t count = 40;
+  for (unsigned seed = 0; seed < 30; ++seed) {
+    std::mt19937 random(seed);
+    const auto message = [&](std::uint64_t number) {
+      return noise(std::array{8, 12'000, 300'000}[(number * seed + seed / 3) % 3], number);
+    };
+    struct Slot {
+      std::string room = std::string(300'000, 0);
+      Request request;
+    };
+    std::deque<Slot> window;
+    std::uint64_t sent = 0;
+    for (std::uint64_t next = 0; next < count;) {
+      while (window.size() < 2 + seed % 4) {
+        Slot& slot = window.emplace_back();
+        ASSERT_OK(random() % 2 == 0 ? sennit_recv(far, nullptr, slot.room.data(), slot.room.size(), 0,
+                                                  SENNIT_ANY_TAG, &slot.request)
+                                    : sennit_recv_any_size(far, nullptr, 0, SENNIT_ANY_TAG, &slot.request));
+      }
+      for (const std::uint64_t ahead = std::min(count, next + 1 + random() % 6); sent < ahead; ++sent)
+        inject(message(sent), sent);
+      sennit_progress(far);
+      if (Request& oldest = window.front().request; random() % 3 != 0) {
+        ASSERT_OK(oldest.wait());
+        ASSERT_EQ(oldest.tag, next) << seed;
+        ASSERT_TRUE((oldest.data != nullptr ? oldest.text() : window.front().room.substr(0, oldest.size)) ==
+                    message(next++));
+      }
+      window.pop_front();
+    }
   }
 }
 
