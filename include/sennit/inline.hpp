@@ -11,11 +11,10 @@ namespace sennit {
 namespace detail {
 
 inline Error error_of(sennit_status status) noexcept {
-  static const Error* const no_memory = new Error(Errc::exhausted, "out of memory");
   try {
     return {static_cast<Errc>(status), sennit_last_error()};
   } catch (const std::exception&) {
-    return *no_memory;
+    return {static_cast<Errc>(status), {}};  // An empty text takes no memory.
   }
 }
 

@@ -126,7 +126,7 @@ class [[nodiscard]] Request {
   /// Null if it ended within its call.
   [[nodiscard]] inline sennit_request* get() const noexcept;
   /// Errc::timed_out leaves the request open. Once it is done, every call gives the same answer.
-  inline Result<Status> wait(Timeout timeout = forever) noexcept;
+  inline Result<Status> wait(Timeout timeout = forever) noexcept;  // NOLINT(bugprone-exception-escape)
   /// Whether it has ended, in success or failure. It makes no progress; Endpoint::progress() does.
   [[nodiscard]] inline bool done() const noexcept;
   /// It never started, because of its arguments or a closed endpoint.
@@ -151,7 +151,7 @@ class [[nodiscard]] Request {
                                 Match match) noexcept;
   static inline Request receive(sennit_endpoint* endpoint, sennit_peer* from, Kind kind,
                                 Match match) noexcept;
-  inline Result<Status> success() noexcept;
+  inline Result<Status> success() noexcept;  // NOLINT(bugprone-exception-escape)
   inline void release() noexcept;
 
   detail::Flight* flight_ = nullptr;

@@ -40,6 +40,16 @@ Bytes bytes_of(const Value& value) {
   return std::as_bytes(std::span(&value, 1));
 }
 
+/// The sizes that copy_short() takes, which are those of most small messages.
+constexpr bool is_short(std::size_t size) { return size - 8 <= 8; }
+
+inline void copy_short(void* to, const void* from, std::size_t size) {
+  const auto first = load<std::uint64_t>(static_cast<const std::byte*>(from));
+  const auto last = load<std::uint64_t>(static_cast<const std::byte*>(from) + size - 8);
+  store(static_cast<std::byte*>(to), first);
+  store(static_cast<std::byte*>(to) + size - 8, last);
+}
+
 /// memcpy without the call for the smallest sizes. With size 0 the pointers may be null.
 inline void copy_bytes(void* to, const void* from, std::size_t size) {
   auto* out = static_cast<std::byte*>(to);
@@ -47,8 +57,7 @@ inline void copy_bytes(void* to, const void* from, std::size_t size) {
   if (size > 16) {
     if (!copy_lines(out, in, size)) std::memcpy(out, in, size);
   } else if (size >= 8) {
-    store(out, load<std::uint64_t>(in));
-    store(out + size - 8, load<std::uint64_t>(in + size - 8));
+    copy_short(out, in, size);
   } else if (size >= 4) {
     store(out, load<std::uint32_t>(in));
     store(out + size - 4, load<std::uint32_t>(in + size - 4));

@@ -34,6 +34,8 @@ class List {
  public:
   [[nodiscard]] bool empty() const { return !head_.linked(); }
   [[nodiscard]] Item* front() const { return item(head_.next_); }
+  /// For a list that is not empty.
+  [[nodiscard]] Item& first() const { return static_cast<Item&>(*head_.next_); }
   [[nodiscard]] Item* back() const { return item(head_.previous_); }
   [[nodiscard]] Item* after(const Hook& hook) const { return item(hook.next_); }
   [[nodiscard]] Item* before(const Hook& hook) const { return item(hook.previous_); }

@@ -21,8 +21,17 @@ class Pool {
   }
 
   Item& take() {
+    make_room();
+    return take_free();
+  }
+
+  [[nodiscard]] bool has_room() const { return free_ != nullptr; }
+  void make_room() {
     if (free_ == nullptr) [[unlikely]]
       grow();
+  }
+  /// For a pool that has room.
+  Item& take_free() {
     Item& item = *free_;
     free_ = item.next_free;
     return item;

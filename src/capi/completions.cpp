@@ -16,7 +16,7 @@ void Completions::finish(sennit_request& request, Errc error, const char* reason
   publish(request);
 }
 
-[[gnu::noinline]] void Completions::line_up(sennit_request& request) {
+[[gnu::noinline]] void Completions::line_up(sennit_request& request) noexcept {
   Task& task = task_of(request);
   const Line line = request.callback != nullptr ? callbacks : queue;
   task.plain = false;
@@ -30,12 +30,12 @@ sennit_request* Completions::pop(Line line) {
   return task == nullptr ? nullptr : &request_of(*task);
 }
 
-void Completions::on_received(void* context, std::uint64_t /*cookie*/, void* /*buffer*/, engine::Peer& peer,
-                              const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence) {
-  sennit_request& request = *static_cast<sennit_request*>(context);
+void Completions::on_received(const engine::Operation& receive, engine::Peer& peer, std::size_t size,
+                              std::uint64_t sequence, bool /*has_data*/) noexcept {
+  sennit_request& request = *static_cast<sennit_request*>(receive.context);
   request.status = SENNIT_OK;
   request.size = size;
-  request.tag = envelope.tag;
+  request.tag = receive.pattern.tag;
   task_of(request).sequence = sequence;
   hold(request, &peer);
   publish(request);

@@ -13,7 +13,7 @@ class Completions final : public engine::Listener {
 
   void finish(sennit_request& request, Errc error, const char* reason = nullptr) noexcept;
   /// For a request that has ended.
-  void line_up(sennit_request& request);
+  void line_up(sennit_request& request) noexcept;
   sennit_request* pop(Line line);
   /// Needs no lock. It may be true once more after the line has emptied.
   [[nodiscard]] bool any(Line line) const { return any_[line].load(std::memory_order_relaxed); }
@@ -30,8 +30,8 @@ class Completions final : public engine::Listener {
  private:
   void on_complete(const engine::Completion& completion) override;
   void on_other_completion(const engine::Completion& completion);
-  void on_received(void* context, std::uint64_t cookie, void* buffer, engine::Peer& peer,
-                   const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence) override;
+  void on_received(const engine::Operation& receive, engine::Peer& peer, std::size_t size,
+                   std::uint64_t sequence, bool has_data) noexcept override;
   void on_access(const engine::Access& /*access*/) override {}
   void on_peer(engine::Peer& peer) override { events_.on_peer(peer); }
   void publish(sennit_request& request) {

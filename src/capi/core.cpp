@@ -39,6 +39,7 @@ Core::Core(const sennit_options& options)
   waits.add(*worker_);
   const runtime::Worker::Entry entry(*worker_);
   engine().operations().raise_limits();
+  usual_ = !engine().locates();
 }
 
 [[gnu::noinline]] void Core::destroy() {
@@ -59,6 +60,7 @@ void Core::close() noexcept {
   {
     const runtime::Worker::Post post(*worker_);
     if (std::exchange(closed_, true)) return;
+    usual_ = false;
     completions.cancellation = closed_text;
     events.close();
     regions.close_all(*worker_);

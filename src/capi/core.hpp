@@ -51,6 +51,8 @@ class Core {
   // These need the lock.
 
   [[nodiscard]] bool closed() const { return closed_; }
+  /// It is open, and every buffer is host memory.
+  [[nodiscard]] bool usual() const { return usual_; }
   void check_open() const {
     if (closed_) [[unlikely]]
       fail_as_closed();
@@ -71,6 +73,7 @@ class Core {
   void destroy();
 
   bool closed_ = false;
+  bool usual_ = false;
   runtime::Worker::Pointer worker_;
   std::mutex closing_;
   os::Time looked_around_;

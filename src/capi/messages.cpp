@@ -53,6 +53,19 @@ void describe_receive(Task& task, const sennit_peer* peer, iovec buffer, std::ui
   task.ignore = ignore;
 }
 
+[[gnu::noinline]] bool can_send_from(Core& core, const void* buffer, std::size_t size) {
+  return !core.closed() && (size == 0 || (buffer != nullptr && engine::in_host_memory(buffer)));
+}
+
+[[gnu::noinline]] sennit_status receive_into(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer,
+                                             std::size_t capacity, std::uint64_t tag, std::uint64_t ignore,
+                                             sennit_request* request) {
+  return post(endpoint, request, Task::Kind::receive, [&](Task& task) {
+    describe_receive(task, peer, {buffer, capacity}, tag, ignore);
+    endpoint->receives.start(*request, inner(peer));
+  });
+}
+
 sennit_status receive_whole(sennit_endpoint* endpoint, sennit_peer* peer, Task::Kind kind, std::uint64_t tag,
                             std::uint64_t ignore, sennit_request* request) {
   return post(endpoint, request, kind, [&](Task& task) {
@@ -75,9 +88,8 @@ sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const vo
   const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
   engine::Peer& to = given(inner(peer), "peer");
   const transport::Channel* channel = to.queue.clear();
-  if (channel == nullptr || !channel->traits().commit_is_arrival || endpoint->closed() ||
-      (buffer == nullptr && size > 0) || (endpoint->engine().locates() && !engine::in_host_memory(buffer)))
-      [[unlikely]] {
+  if (channel == nullptr || !channel->traits().commit_is_arrival ||
+      ((!endpoint->usual() || buffer == nullptr) && !can_send_from(*endpoint, buffer, size))) [[unlikely]] {
     return SENNIT_AGAIN;
   }
   return engine::MessageSender::try_send(to, {static_cast<std::uint8_t>(Space::tagged), tag},
@@ -94,21 +106,27 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
   return status != SENNIT_AGAIN ? status : inject(endpoint, peer, Space::tagged, bytes_at(buffer, size), tag);
 }
 
+// The usual case calls nothing, so it saves no registers. Any other starts over in receive_into().
 [[gnu::flatten]] sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer,
                                            size_t capacity, uint64_t tag, uint64_t ignore,
                                            sennit_request* request) {
-  return post(endpoint, request, Task::Kind::receive, [&](Task& task) {
+  const auto post_plain = [&] {
+    engine::MessageReceiver& receiver = endpoint->engine().receiver();
+    if (request == nullptr || !endpoint->usual() || buffer == nullptr || endpoint->receives.watches() ||
+        (request->flags & SENNIT_LAZY) != 0 || !receiver.can_post_plain(inner(peer), Space::tagged) ||
+        !renew_quickly(*endpoint, *request, peer)) {
+      return false;
+    }
+    Task& task = task_of(*request);
+    task.kind = Task::Kind::receive;
     describe_receive(task, peer, {buffer, capacity}, tag, ignore);
-    engine::Engine& engine = endpoint->engine();
-    const bool usual = buffer != nullptr && (request->flags & SENNIT_LAZY) == 0 &&
-                       !endpoint->receives.watches() && (!engine.locates() || engine::in_host_memory(buffer));
-    const engine::Operation* receive = usual ? engine.receiver().try_post(inner(peer), Space::tagged, tag,
-                                                                          ignore, {buffer, capacity}, request)
-                                             : nullptr;
-    if (receive == nullptr) [[unlikely]]
-      return endpoint->receives.start(*request, inner(peer));
-    task.id = receive->id();
-  });
+    task.id = receiver.post_plain(inner(peer), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
+    return true;
+  };
+  if (endpoint != nullptr && endpoint->worker().post_quickly(post_plain)) [[likely]] {
+    return SENNIT_OK;
+  }
+  return receive_into(endpoint, peer, buffer, capacity, tag, ignore, request);
 }
 
 sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,

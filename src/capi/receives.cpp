@@ -19,7 +19,7 @@ engine::Pattern Receives::pattern_of(sennit_request& request) {
   return {task.directed ? inner(request.peer) : nullptr, task.tag & ~task.ignore, task.ignore};
 }
 
-[[gnu::noinline]] void Receives::start(sennit_request& request, engine::Peer* from) {
+void Receives::start(sennit_request& request, engine::Peer* from) {
   Task& task = task_of(request);
   engine::check_pointer(task.buffer.iov_base, task.buffer.iov_len);
   if ((request.flags & (SENNIT_LAZY | SENNIT_QUEUED)) != SENNIT_LAZY || request.callback != nullptr)

@@ -59,14 +59,21 @@ bool hand_over(Core& core, sennit_request& request) {
   return hand_over(core, request);
 }
 
+/// Outside the lock. True if the request has ended, and could be handed over without it.
+[[gnu::always_inline]] inline bool hand_over_quickly(const Core& core, Task& task) {
+  if (task.state.load(std::memory_order_acquire) != State::done ||
+      task.watched.load(std::memory_order_relaxed) || core.receives.unsettled()) {
+    return false;
+  }
+  task.state.store(State::handed_over, std::memory_order_release);
+  return true;
+}
+
 /// Outside the lock, which it takes only if it must.
 bool look(Core& core, sennit_request& request) {
   Task& task = task_of(request);
+  if (hand_over_quickly(core, task)) return true;
   const State state = task.state.load(std::memory_order_acquire);
-  if (state == State::done && !task.watched.load(std::memory_order_relaxed) && !core.receives.unsettled()) {
-    task.state.store(State::handed_over, std::memory_order_release);
-    return true;
-  }
   return state == State::handed_over || (state != State::open && hand_over_by_lock(core, request));
 }
 
@@ -108,7 +115,7 @@ sennit_status timed_out(Core& core, std::span<sennit_request* const> requests) {
       fmt::format("not done yet: {}. The request stays open: wait again, or cancel it.", first).c_str());
 }
 
-[[gnu::noinline]] bool wait_for(Core& core, sennit_request& request, sennit_timeout timeout) {
+bool wait_for(Core& core, sennit_request& request, sennit_timeout timeout) {
   if (timeout >= least_for_quick_polls && !core.completions.any(Completions::callbacks)) {
     const runtime::Worker::Entry entry(core.worker());
     const Task& task = task_of(request);
@@ -119,6 +126,14 @@ sennit_status timed_out(Core& core, std::span<sennit_request* const> requests) {
     }
   }
   return look(core, request) || core.wait(timeout, [&] { return !is_busy(&request) || look(core, request); });
+}
+
+[[gnu::noinline]] sennit_status wait_slowly(sennit_request* request, sennit_timeout timeout) try {
+  Core& core = core_of(request);
+  return look(core, *request) || wait_for(core, *request, timeout) ? status_of(*request)
+                                                                   : timed_out(core, {&request, 1});
+} catch (...) {
+  return failed();
 }
 
 /// Runs `action` under the lock, unless the request is idle or its endpoint is the parent's.
@@ -159,10 +174,7 @@ void retire(Core& core, sennit_request& request) noexcept {
     if (state == State::done) abort(endpoint, request);
     retire(endpoint, request);
   }
-  store(reinterpret_cast<std::byte*>(request.reserved.bytes), &endpoint);
-  new (request.reserved.bytes + task_offset) Task;
-  request.peer = nullptr;
-  request.data = nullptr;
+  attach_task(endpoint, request);
 }
 
 [[gnu::noinline]] void leave_other_endpoint(sennit_request& request) {
@@ -207,12 +219,10 @@ sennit_status sennit_test(sennit_request* request) try {
   return failed();
 }
 
-sennit_status sennit_wait(sennit_request* request, sennit_timeout timeout) try {
-  Core& core = core_of(request);
-  return look(core, *request) || wait_for(core, *request, timeout) ? status_of(*request)
-                                                                   : timed_out(core, {&request, 1});
-} catch (...) {
-  return failed();
+sennit_status sennit_wait(sennit_request* request, sennit_timeout timeout) {
+  const bool succeeded = is_busy(request) && hand_over_quickly(*endpoint_of(*request), task_of(*request)) &&
+                         request->status == SENNIT_OK;
+  return succeeded ? SENNIT_OK : wait_slowly(request, timeout);
 }
 
 sennit_status sennit_wait_any(sennit_request* const* requests, size_t count, sennit_timeout timeout,
@@ -315,8 +325,7 @@ void sennit_detach(sennit_request* request) {
   });
 }
 
-// Not inlined into the posts, which are flattened.
-[[gnu::noinline]] void sennit_release(sennit_request* request) {
+void sennit_release(sennit_request* request) {
   if (!is_busy(request)) return;
   Core& core = *endpoint_of(*request);
   core.release([&] {

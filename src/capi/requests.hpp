@@ -12,6 +12,24 @@ void refuse(Core& core, sennit_request& request) noexcept;
 /// Outside the lock. It releases a request that has ended, and throws for one that is open.
 void leave_other_endpoint(sennit_request& request);
 
+/// Opens an idle request, or a plain one that has been handed over, with no call. Its hold on `peer` may
+/// stay. False, with nothing changed, for any other.
+inline bool renew_quickly(sennit_endpoint& endpoint, sennit_request& request, const sennit_peer* peer) {
+  if (endpoint_of(request) == &endpoint) [[likely]] {
+    Task& task = task_of(request);
+    if (task.state.load(std::memory_order_relaxed) != Task::State::handed_over || !task.plain) return false;
+    task.state.store(Task::State::open, std::memory_order_relaxed);
+    if (request.peer != peer && request.peer != nullptr) [[unlikely]]
+      endpoint.worker().release(*inner(std::exchange(request.peer, nullptr)));
+  } else {
+    if (endpoint_of(request) != nullptr || request.struct_size < sizeof request) return false;
+    ++endpoint.references;
+    attach_task(endpoint, request);
+  }
+  request.status = SENNIT_PENDING;
+  return true;
+}
+
 /// Calls `start(task)` under the lock. If that throws, the request is idle again.
 template <typename Start>
 sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kind kind,

@@ -69,6 +69,13 @@ inline sennit_request& request_of(Task& task) {
                                             offsetof(sennit_request, reserved));
 }
 
+inline void attach_task(sennit_endpoint& endpoint, sennit_request& request) {
+  store(reinterpret_cast<std::byte*>(request.reserved.bytes), &endpoint);
+  new (request.reserved.bytes + task_offset) Task;
+  request.peer = nullptr;
+  request.data = nullptr;
+}
+
 inline engine::Peer* inner(sennit_peer* peer) { return reinterpret_cast<engine::Peer*>(peer); }
 inline sennit_peer* outer(engine::Peer* peer) { return reinterpret_cast<sennit_peer*>(peer); }
 

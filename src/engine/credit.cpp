@@ -22,12 +22,14 @@ void SendCredit::on_grant(std::uint64_t amount, bool answers_request) {
 }
 
 std::size_t CreditWindow::grant() {
+  settle();
   granted_ += returnable_;
   assert(granted_ <= size_);
   return std::exchange(returnable_, 0);
 }
 
 void CreditWindow::widen(Share share) {
+  settle();
   size_ += share.first + share.grown;
   returnable_ += share.first + share.grown;
   grown_ += share.grown;
@@ -35,6 +37,7 @@ void CreditWindow::widen(Share share) {
 }
 
 CreditWindow::Share CreditWindow::shrink(bool all) {
+  settle();
   const std::size_t idle = std::exchange(granted_, 0) + std::exchange(returnable_, 0);
   const std::size_t freed = all ? size_ : std::min(idle, size_);
   const std::size_t grown = std::min(freed, grown_);

@@ -2,6 +2,7 @@
 // for more, and if there is none it sends offers, whose bytes stay with it. The link is always drained.
 #pragma once
 
+#include <algorithm>
 #include <cassert>
 #include <cstddef>
 
@@ -38,6 +39,7 @@ class CreditWindow {
  public:
   /// For a message that has arrived. Returns the charge, and throws if the peer had no credit for it.
   std::size_t charge(std::size_t size) {
+    settle();
     if (size >= granted_ || size + wire::message_overhead > granted_) [[unlikely]]
       fail(Errc::protocol, "it sent more than its credit allows");
     granted_ -= size + wire::message_overhead;
@@ -46,8 +48,19 @@ class CreditWindow {
 
   /// For a message that is no longer held. True if enough has gathered to tell the peer.
   bool refund(std::size_t charge) {
+    settle();
     returnable_ += charge;
-    return returnable_ >= size_ / 4;
+    if (returnable_ >= size_ / 4) return true;
+    passable_ = allowance_ = std::min(granted_, size_ / 4 - returnable_ - 1);
+    return false;
+  }
+
+  /// charge() and refund() at once, for a short message that is not held. False, with nothing done, unless
+  /// the first is known to pass and the second to return false.
+  bool pass(std::size_t size) {
+    if (size + wire::message_overhead > passable_) return false;
+    passable_ -= size + wire::message_overhead;
+    return true;
   }
 
   /// Moves the returnable credit to the peer, and returns its amount.
@@ -64,6 +77,15 @@ class CreditWindow {
   [[nodiscard]] std::size_t size() const { return size_; }
 
  private:
+  /// Books what pass() has used of its allowance, and ends that.
+  void settle() {
+    const std::size_t passed = std::exchange(allowance_, 0) - std::exchange(passable_, 0);
+    granted_ -= passed;
+    returnable_ += passed;
+  }
+
+  std::size_t passable_ = 0;
+  std::size_t allowance_ = 0;
   std::size_t granted_ = 0;
   std::size_t returnable_ = 0;
   std::size_t size_ = 0;

@@ -14,6 +14,10 @@ class PostedQueue {
     order_.push_back(receive);
   }
 
+  /// While this is false, append() does all that push_back() would.
+  [[nodiscard]] bool indexes_early() const { return credit_ > 0; }
+  void append(Operation& receive) { order_.push_back(receive); }
+
   /// The oldest receive that matches, or null.
   Operation* find(const Peer* from, std::uint64_t tag) {
     Operation* oldest = order_.front();

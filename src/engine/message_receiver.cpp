@@ -12,6 +12,19 @@ Error read_withdrawal(wire::Reader body) {
                     std::string_view(reinterpret_cast<const char*>(body.rest().data()), body.rest().size()));
 }
 
+Completion completion_of(const Request& request, void* buffer, const UnexpectedMessage& message,
+                         std::size_t size) {
+  return {.context = request.context,
+          .cookie = request.cookie,
+          .size = size,
+          .buffer = buffer,
+          .data = message.envelope.data,
+          .tag = message.envelope.tag,
+          .sequence = message.sequence,
+          .peer = message.peer,
+          .has_data = message.envelope.has_data()};
+}
+
 const char* reason_of(UnexpectedMessage& failed) {
   if (failed.stored > 0) return reinterpret_cast<const char*>(failed.bytes());
   const std::optional<Error>& end = failed.peer->failure();
@@ -20,18 +33,19 @@ const char* reason_of(UnexpectedMessage& failed) {
 
 }  // namespace
 
-Errc MessageReceiver::receive(const Request& request) {
-  if (movers_.unlocated(request)) [[unlikely]]
-    return locate_and_receive(request);
-  Operation* receive = request.segments.size() != 1 || request.options != 0
-                           ? nullptr
-                           : try_post(request.peer, request.space, request.tag, request.ignore,
-                                      {request.segments[0].iov_base, request.size}, request.context);
-  if (receive == nullptr) [[unlikely]]
-    return receive_slowly(request);
-  receive->cookie = request.cookie;
-  if (request.id != nullptr) *request.id = receive->id();
-  return Errc::ok;
+void Listener::on_received(const Operation& receive, Peer& peer, std::size_t size, std::uint64_t sequence,
+                           bool has_data) noexcept try {
+  on_complete({.context = receive.context,
+               .cookie = receive.cookie,
+               .size = size,
+               .buffer = receive.segment.iov_base,
+               .data = has_data ? receive.data : 0,
+               .tag = receive.pattern.tag,
+               .sequence = sequence,
+               .peer = &peer,
+               .has_data = has_data});
+} catch (...) {
+  peer.queue.note_fault();
 }
 
 [[gnu::noinline]] Errc MessageReceiver::locate_and_receive(const Request& request) {
@@ -51,9 +65,17 @@ Errc MessageReceiver::receive(const Request& request) {
       !message->given_back && message->size <= request.size && !movers_.unlocated(request)) {
     held_.dequeue(*message);
     copy_bytes(request.segments[0].iov_base, message->bytes(), message->size);
-    operations_.listener().on_received(request.context, request.cookie, request.segments[0].iov_base,
-                                       *message->peer, message->envelope, message->size, message->sequence);
+    operations_.listener().on_complete(
+        completion_of(request, request.segments[0].iov_base, *message, message->size));
     held_.close(*message, true);
+    return Errc::ok;
+  }
+  if (message == nullptr && is_plain(request) && (peer == nullptr || !peer->silent()) &&
+      !movers_.unlocated(request)) {
+    operations_.make_room();
+    Operation& receive = open_plain(peer, request);
+    operations_.note_context(receive);
+    posted(request.space).push_back(receive);
     return Errc::ok;
   }
   Operation& receive = movers_.open(Role::receive, request);
@@ -308,8 +330,7 @@ Errc MessageReceiver::peek(const Request& request) {
   }
   const bool claims = (request.options & (option::claim | option::discard)) == option::claim;
   if (claims) claims_.emplace(request.context, message);
-  operations_.listener().on_received(request.context, request.cookie, nullptr, *message->peer,
-                                     message->envelope, message->size, message->sequence);
+  operations_.listener().on_complete(completion_of(request, nullptr, *message, message->size));
   if (claims) held_.dequeue(*message);
   message->claimed = claims;
   if ((request.options & option::discard) != 0) discard(*message);
@@ -321,8 +342,7 @@ Errc MessageReceiver::receive_claimed(const Request& request, const void* claim)
   if (found == claims_.end() || (request.options & option::multiple) != 0) return Errc::invalid_argument;
   UnexpectedMessage& message = *found->second;
   if ((request.options & option::discard) != 0) {
-    operations_.listener().on_received(request.context, request.cookie, nullptr, *message.peer,
-                                       message.envelope, 0, message.sequence);
+    operations_.listener().on_complete(completion_of(request, nullptr, message, 0));
     discard(message);
   } else {
     Operation& receive = movers_.open(Role::receive, request);

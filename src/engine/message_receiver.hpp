@@ -15,28 +15,27 @@ class MessageReceiver final : public Protocol {
     operations.assign(Role::receive, *this);
   }
 
-  /// Posts a receive into host memory. Null, and nothing has happened, if that takes receive().
-  Operation* try_post(Peer* peer, Space space, std::uint64_t tag, std::uint64_t ignore, iovec buffer,
-                      void* context) {
-    const Pattern pattern{peer, tag & ~ignore, ignore};
-    if ((peer != nullptr && peer->state() != Peer::State::connected) || !operations_.admits_receive() ||
-        (!held_.empty(space) && held_.find(space, pattern) != nullptr)) [[unlikely]] {
-      return nullptr;
-    }
-    Operation& receive = operations_.open_plain(peer, context);
-    // Field by field: a copy of a whole struct would load in wide words what was just stored in narrow ones.
-    receive.pattern.source = peer;
-    receive.pattern.tag = tag & ~ignore;
-    receive.pattern.ignore = ignore;
-    receive.segment.iov_base = buffer.iov_base;
-    receive.segment.iov_len = buffer.iov_len;
-    receive.stage = Stage::posted;
-    receive.space = space;
-    posted(space).push_back(receive);
-    return &receive;
+  /// Whether post_plain() can take a receive into one segment of host memory now. These two call nothing, so
+  /// that a front end's post need save no registers.
+  [[nodiscard]] bool can_post_plain(const Peer* peer, Space space) {
+    return (peer == nullptr || peer->state() == Peer::State::connected) && held_.empty(space) &&
+           operations_.has_room() && !posted(space).indexes_early();
+  }
+  Operation& post_plain(Peer* peer, Space space, std::uint64_t tag, std::uint64_t ignore, iovec buffer,
+                        void* context) {
+    Operation& receive = open_plain(peer, space, tag, ignore, buffer, context);
+    posted(space).append(receive);
+    return receive;
   }
 
-  Errc receive(const Request& request);
+  Errc receive(const Request& request) {
+    if (movers_.unlocated(request)) [[unlikely]]
+      return locate_and_receive(request);
+    if (!is_plain(request) || !can_post_plain(request.peer, request.space)) [[unlikely]]
+      return receive_slowly(request);
+    posted(request.space).append(open_plain(request.peer, request));
+    return Errc::ok;
+  }
   /// Completes at once, with Errc::no_message if nothing matches. A claim is named by the context.
   Errc peek(const Request& request);
   /// Receives, or with option::discard drops, the message that a peek with the context `claim` took.
@@ -61,6 +60,32 @@ class MessageReceiver final : public Protocol {
   /// a message may be older than that of an earlier receive. A caller that gives messages back erases them.
   std::map<std::uint64_t, void*>& retaken() { return retaken_; }
 
+  /// A tagged message of 8 to 16 bytes for the oldest receive. False, with nothing done, for any other frame.
+  /// It calls nothing but the listener, and that last.
+  template <bool has_data>
+  bool on_short_message(Peer& peer, wire::Header header, const std::byte* body) {
+    constexpr std::size_t head = has_data ? 16 : 8;
+    constexpr std::uint8_t flags =
+        static_cast<std::uint8_t>(Space::tagged) | (has_data ? wire::flag::has_data : 0);
+    const std::size_t size = header.size - head;
+    const List<Operation>& receives = posted(Space::tagged).all();
+    if (header.type != wire::Type::message || header.flags != flags || !is_short(size) || receives.empty())
+      return false;
+    Operation& receive = receives.first();
+    const auto tag = load<std::uint64_t>(body);
+    if (!receive.pattern.matches(&peer, tag) || !receive.plain || receive.indexed.next != nullptr ||
+        size > receive.segment.iov_len || !peer.window.pass(size)) {
+      return false;
+    }
+    receive.pattern.tag = tag;
+    if (has_data) receive.data = load<std::uint64_t>(body + 8);
+    copy_short(receive.segment.iov_base, body + head, size);
+    receive.unlink();
+    peer.stop_polling = receives.empty();
+    finish_plain(receive, peer, size, has_data);
+    return true;
+  }
+
   void on_message(Peer& peer, wire::Header header, wire::Reader body) {
     const auto envelope = wire::Envelope::read(header.flags, body);
     const Bytes bytes = body.rest();
@@ -71,13 +96,12 @@ class MessageReceiver final : public Protocol {
       return on_other_message(peer, envelope, wire::Type::message, body);
     }
     const std::size_t charge = peer.window.charge(bytes.size());
+    if (envelope.has_data()) receive->data = envelope.data;
     copy_bytes(receive->segment.iov_base, bytes.data(), bytes.size());
     queue.remove(*receive);
     peer.stop_polling = queue.all().empty();
-    peer.counts.note_received(bytes.size());
-    operations_.listener().on_received(receive->context, receive->cookie, receive->segment.iov_base, peer,
-                                       envelope, bytes.size(), ++sequence_);
-    operations_.close_plain(*receive);
+    receive->pattern.tag = envelope.tag;
+    finish_plain(*receive, peer, bytes.size(), envelope.has_data());
     if ((envelope.flags & wire::flag::wants_receipt) != 0) receipts_.owe(peer);
     if (peer.window.refund(charge)) [[unlikely]]
       credit_.give_back(peer);
@@ -104,6 +128,34 @@ class MessageReceiver final : public Protocol {
   using Kind = UnexpectedMessage::Kind;
 
   PostedQueue& posted(Space space) { return posted_[static_cast<std::size_t>(space)]; }
+  static bool is_plain(const Request& request) {
+    return request.segments.size() == 1 && request.options == 0;
+  }
+  Operation& open_plain(Peer* peer, Space space, std::uint64_t tag, std::uint64_t ignore, iovec buffer,
+                        void* context) {
+    Operation& receive = operations_.open_plain(peer, context);
+    // Field by field: a copy of a whole struct would load in wide words what was just stored in narrow ones.
+    receive.pattern.source = peer;
+    receive.pattern.tag = tag & ~ignore;
+    receive.pattern.ignore = ignore;
+    receive.segment.iov_base = buffer.iov_base;
+    receive.segment.iov_len = buffer.iov_len;
+    receive.space = space;
+    return receive;
+  }
+  Operation& open_plain(Peer* peer, const Request& request) {
+    Operation& receive = open_plain(peer, request.space, request.tag, request.ignore,
+                                    {request.segments[0].iov_base, request.size}, request.context);
+    receive.cookie = request.cookie;
+    if (request.id != nullptr) *request.id = receive.id();
+    return receive;
+  }
+  void finish_plain(Operation& receive, Peer& peer, std::size_t size, bool has_data) {
+    peer.counts.note_received(size);
+    Listener& listener = operations_.listener();
+    operations_.close_plain(receive);
+    listener.on_received(receive, peer, size, ++sequence_, has_data);
+  }
   void report(Operation& receive, Errc error, const char* reason, bool released);
 
   Errc locate_and_receive(const Request& request);

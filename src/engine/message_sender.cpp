@@ -7,43 +7,7 @@ namespace {
 
 constexpr unsigned stalled_ticks_to_warn = 20;
 
-std::uint8_t flags_of(Space space, std::uint32_t options) {
-  return static_cast<std::uint8_t>(static_cast<std::uint32_t>(space) | (options & option::has_data));
-}
-
-/// What an eager message asks of its receiver, as a flag of its frame.
-std::uint8_t answer_for(std::uint32_t options, const transport::Traits& traits) {
-  if ((options & option::on_delivery) != 0) return wire::flag::has_id;
-  return (options & option::on_arrival) != 0 && !traits.commit_is_arrival ? wire::flag::wants_receipt : 0;
-}
-
-/// Whether the send's own options let it end as soon as its frame is committed.
-bool ends_at_commit(const Peer& peer, std::uint32_t options) {
-  constexpr std::uint32_t special = option::on_arrival | option::on_delivery | option::on_match |
-                                    option::after_all | option::after_writes | option::after_reads;
-  return (options & special) == 0 ||
-         ((options & option::on_match) == 0 && peer.queue.clear() != nullptr &&
-          answer_for(options, peer.channel()->traits()) == 0 && !peer.queue.fenced(options));
-}
-
 }  // namespace
-
-Errc MessageSender::send(const Request& request) {
-  if (movers_.unlocated(request)) [[unlikely]]
-    return locate_and_send(request);
-  Peer& peer = *request.peer;
-  if (request.segments.size() != 1 || !ends_at_commit(peer, request.options) ||
-      !try_send(peer, {flags_of(request.space, request.options), request.tag, request.data},
-                {static_cast<const std::byte*>(request.segments[0].iov_base), request.size},
-                (request.options & option::more) != 0)) [[unlikely]] {
-    return queue(request);
-  }
-  if ((request.options & option::silent) == 0) {
-    operations_.listener().on_complete(
-        {.context = request.context, .cookie = request.cookie, .size = request.size, .peer = &peer});
-  }
-  return Errc::ok;
-}
 
 [[gnu::noinline]] Errc MessageSender::locate_and_send(const Request& request) {
   memory::Placement found;

@@ -20,17 +20,40 @@ class MessageSender final : public Protocol {
     if (channel == nullptr || size > peer.queue.inline_limit() || !peer.credit.covers(size)) [[unlikely]]
       return false;
     const auto body_size = static_cast<std::uint32_t>(envelope.size() + size);
-    std::byte* body = channel->reserve(body_size);
-    if (body == nullptr) [[unlikely]]
-      return false;
-    copy_bytes(envelope.write(body), bytes.data(), size);
-    channel->commit({body_size, wire::Type::message, envelope.flags}, more);
+    const wire::Header header{body_size, wire::Type::message, envelope.flags};
+    // A link that holds nothing back has no use for `more`.
+    if (envelope.size() == sizeof envelope.tag && channel->traits().commit_is_arrival) {
+      if (!channel->send_frame(header, envelope.tag, bytes.data())) [[unlikely]]
+        return false;
+    } else {
+      std::byte* body = channel->reserve(body_size);
+      if (body == nullptr) [[unlikely]]
+        return false;
+      copy_bytes(envelope.write(body), bytes.data(), size);
+      channel->commit(header, more);
+    }
     peer.credit.spend(size);
     peer.counts.note_sent(size);
     return true;
   }
 
-  Errc send(const Request& request);
+  Errc send(const Request& request) {
+    if (movers_.unlocated(request)) [[unlikely]]
+      return locate_and_send(request);
+    Peer& peer = *request.peer;
+    if (request.segments.size() != 1 || !ends_at_commit(peer, request.options) ||
+        !try_send(peer, {flags_of(request.space, request.options), request.tag, request.data},
+                  {static_cast<const std::byte*>(request.segments[0].iov_base), request.size},
+                  (request.options & option::more) != 0)) [[unlikely]] {
+      return queue(request);
+    }
+    if ((request.options & option::silent) == 0) {
+      operations_.listener().on_complete(
+          {.context = request.context, .cookie = request.cookie, .size = request.size, .peer = &peer});
+    }
+    return Errc::ok;
+  }
+
   /// Before OperationTable::stop(). Cancels the sends at the back of each queue: no message will follow them,
   /// so they need no place holder.
   void drop_last_in_line();
@@ -38,6 +61,25 @@ class MessageSender final : public Protocol {
   bool tick();
 
  private:
+  static std::uint8_t flags_of(Space space, std::uint32_t options) {
+    return static_cast<std::uint8_t>(static_cast<std::uint32_t>(space) | (options & option::has_data));
+  }
+
+  /// What an eager message asks of its receiver, as a flag of its frame.
+  static std::uint8_t answer_for(std::uint32_t options, const transport::Traits& traits) {
+    if ((options & option::on_delivery) != 0) return wire::flag::has_id;
+    return (options & option::on_arrival) != 0 && !traits.commit_is_arrival ? wire::flag::wants_receipt : 0;
+  }
+
+  /// Whether the send's own options let it end as soon as its frame is committed.
+  static bool ends_at_commit(const Peer& peer, std::uint32_t options) {
+    constexpr std::uint32_t special = option::on_arrival | option::on_delivery | option::on_match |
+                                      option::after_all | option::after_writes | option::after_reads;
+    return (options & special) == 0 ||
+           ((options & option::on_match) == 0 && peer.queue.clear() != nullptr &&
+            answer_for(options, peer.channel()->traits()) == 0 && !peer.queue.fenced(options));
+  }
+
   Errc locate_and_send(const Request& request);
   Errc queue(const Request& request);
   Step start(Operation& send) override;

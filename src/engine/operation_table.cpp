@@ -56,7 +56,6 @@ Operation& OperationTable::open(Role role, Peer* peer) {
   assert(operation.role == Role::none && operation.plain && !operation.linked());
   operation.role = role;
   operation.stage = Stage::waiting;
-  operation.options = 0;
   operation.context = nullptr;
   operation.peer = peer;
   operation.data = 0;
@@ -76,7 +75,7 @@ Operation& OperationTable::open(Role role, const Request& request) {
   operation.pattern = {operation.peer, request.tag & ~request.ignore, request.ignore};
   operation.data = request.data;
   set_up(operation, [&](Operation& opened) { opened.set_buffer(request.segments, request.size); });
-  if (context_budget_ > 0) index_context(operation);
+  note_context(operation);
   if (request.id != nullptr) *request.id = operation.id();
   return operation;
 }
@@ -151,6 +150,7 @@ void OperationTable::close(Operation& operation) {
     operation.plain = true;
   }
   if (operation.has(option::inject | option::detached)) --unattended_;
+  operation.options = 0;
   --tally_of(operation);
   recycle(operation);
 }

@@ -64,17 +64,22 @@ class OperationTable {
   std::byte* keep_copy(Operation& operation, std::size_t size);
   void add_part(Operation& whole, Operation& part);
 
-  /// A receive that stays Operation::plain. The caller fills in what it asks for.
+  /// Whether open_plain() may be called by itself. Otherwise make_room() precedes it and note_context()
+  /// follows.
+  [[nodiscard]] bool has_room() const { return pool_.has_room() && context_budget_ == 0; }
+  void make_room() { pool_.make_room(); }
+  void note_context(const Operation& operation) {
+    if (context_budget_ > 0) index_context(operation);
+  }
+  /// A posted receive that stays Operation::plain. The caller fills in what it asks for.
   Operation& open_plain(Peer* peer, void* context) {
-    Operation& receive = pool_.take();
+    Operation& receive = pool_.take_free();
     receive.role = Role::receive;
-    receive.options = 0;
+    receive.stage = Stage::posted;
     receive.context = context;
     receive.peer = peer;
     if (peer != nullptr) ++peer->references;
     ++open_receives_;
-    if (context_budget_ > 0) [[unlikely]]
-      index_context(receive);
     return receive;
   }
   void close_plain(Operation& receive) {
@@ -134,8 +139,7 @@ class OperationTable {
   void recycle(Operation& operation) {
     if (operation.peer != nullptr) --operation.peer->references;
     operation.role = Role::none;
-    if (++operation.generation == 0) [[unlikely]]
-      operation.generation = 1;
+    operation.generation += 2;  // It stays odd, so no id is wire::Id::none.
     pool_.give(operation);
   }
   std::size_t& tally_of(const Operation& operation);

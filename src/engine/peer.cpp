@@ -62,6 +62,12 @@ void Peer::guarded(Handler&& handler) {
 }
 
 [[gnu::flatten]] void Peer::on_frame(wire::Header header, const std::byte* body) {
+  if (incoming.left > 0 || !engine_.receiver().on_short_message<false>(*this, header, body)) [[unlikely]]
+    on_any_frame(header, body);
+}
+
+[[gnu::flatten, gnu::noinline]] void Peer::on_any_frame(wire::Header header, const std::byte* body) {
+  if (incoming.left == 0 && engine_.receiver().on_short_message<true>(*this, header, body)) return;
   guarded([&] { engine_.on_frame(*this, header, body); });
 }
 

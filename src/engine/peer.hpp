@@ -98,6 +98,7 @@ class Peer final : public transport::Receiver {
 
  private:
   void on_frame(wire::Header header, const std::byte* body) override;
+  void on_any_frame(wire::Header header, const std::byte* body);
   void on_payload(Bytes bytes) override;
   memory::Segments landing(std::span<iovec> room, std::size_t limit) override;
   void on_landed(std::size_t size) override;

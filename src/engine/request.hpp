@@ -13,6 +13,7 @@
 namespace sennit::engine {
 
 class Peer;
+struct Operation;
 
 using wire::Block;
 using wire::Space;
@@ -151,19 +152,10 @@ class Listener {
  public:
   /// Exactly once for each request that was accepted, and once for each message of a multiple receive.
   virtual void on_complete(const Completion& completion) = 0;
-  /// The same for a receive or a peek that got a whole message. A front end can save making the Completion.
-  virtual void on_received(void* context, std::uint64_t cookie, void* buffer, Peer& peer,
-                           const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence) {
-    on_complete({.context = context,
-                 .cookie = cookie,
-                 .size = size,
-                 .buffer = buffer,
-                 .data = envelope.data,
-                 .tag = envelope.tag,
-                 .sequence = sequence,
-                 .peer = &peer,
-                 .has_data = envelope.has_data()});
-  }
+  /// The same for a receive of one segment that got a whole message, so that a front end can save making the
+  /// Completion. The operation has been closed, and its pattern has the message's tag.
+  virtual void on_received(const Operation& receive, Peer& peer, std::size_t size, std::uint64_t sequence,
+                           bool has_data) noexcept;
   virtual void on_access(const Access& access) = 0;
   /// The peer has connected, has ended, or could not be reached.
   virtual void on_peer(Peer& /*peer*/) {}

@@ -24,6 +24,14 @@ class BiasedLock : public ListHook<> {
       enter_by_lock();
   }
 
+  /// Enters if that takes no mutex. Either way, leave_quickly() follows.
+  bool enter_quickly() {
+    inside_.store(true, std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return !barred_.load(std::memory_order_acquire);
+  }
+  void leave_quickly() { inside_.store(false, std::memory_order_release); }
+
   void leave() {
     if (!locked_) [[likely]]
       return inside_.store(false, std::memory_order_release);

@@ -71,6 +71,15 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
     }
   };
 
+  /// Runs `action`, which must not throw, as a Post if that needs no mutex and wakes nobody. False if it has
+  /// not run, or has returned false.
+  template <typename Action>
+  bool post_quickly(Action&& action) {
+    const bool done = lock_.enter_quickly() && !armed_ && action();
+    lock_.leave_quickly();
+    return done;
+  }
+
   /// Like Post, for a thread that the program has not put in order with its other calls.
   class Visit : BiasedLock::Visit {
    public:

@@ -11,6 +11,9 @@ namespace sennit::sim {
 
 class Face final : engine::Environment, engine::Listener {
  public:
+  Face() : Face(engine::DeviceSettings()) {}
+  explicit Face(const engine::DeviceSettings& devices) : engine(*this, *this, regions, devices) {}
+
   engine::Peer& add_peer() { return peers_.emplace_back(engine, nullptr); }
   engine::Peer& add_peer(transport::Channel& channel) {
     engine::Peer& peer = add_peer();
@@ -20,7 +23,8 @@ class Face final : engine::Environment, engine::Listener {
 
   memory::RegionTable regions;
   std::vector<engine::Completion> completions;
-  engine::Engine engine{*this, *this, regions};
+  std::size_t accesses = 0;  ///< Those of peers that have succeeded.
+  engine::Engine engine;
 
  private:
   void dial(engine::Peer& /*peer*/) override {}
@@ -28,7 +32,7 @@ class Face final : engine::Environment, engine::Listener {
   std::string name_of(const engine::Peer& /*peer*/) override { return "the peer"; }
   void on_ended(engine::Peer& /*peer*/) override {}
   void on_complete(const engine::Completion& completion) override { completions.push_back(completion); }
-  void on_access(const engine::Access& /*access*/) override {}
+  void on_access(const engine::Access& /*access*/) override { ++accesses; }
 
   std::deque<engine::Peer> peers_;
 };

@@ -1,5 +1,7 @@
 #include "engine/link.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 namespace sennit::sim {
@@ -28,7 +30,24 @@ End::End(Random& random, const Manner& manner, Tap& tap) : random_(random), mann
   traits_ = {.link = "sim",
              .max_body = manner.max_body,
              .eager_limit = manner.eager_limit,
-             .commit_is_arrival = manner.commit_is_arrival};
+             .commit_is_arrival = manner.commit_is_arrival,
+             .lends_descriptors = manner.one_host};
+}
+
+End::~End() {
+  for (const int descriptor : borrowed_) {
+    if (descriptor >= 0) ::close(descriptor);
+  }
+}
+
+std::optional<std::uint32_t> End::lend_descriptor(int descriptor) {
+  if (!manner_.one_host) return std::nullopt;
+  far_->borrowed_.push_back(dup(descriptor));
+  return far_->borrowed_.size() - 1;
+}
+
+int End::collect_descriptor(std::uint32_t number) {
+  return number < borrowed_.size() ? std::exchange(borrowed_[number], -1) : -1;
 }
 
 void End::join(End& one, End& other) {

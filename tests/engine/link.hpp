@@ -38,12 +38,14 @@ struct Manner {
   bool commit_is_arrival = false;
   bool lands = false;
   bool frames_payload = false;  ///< It leaves write_payload to the default.
+  bool one_host = false;        ///< It passes descriptors, and has the counts of recalls.
   bool stutters = false;        ///< It sometimes refuses although there is room.
 };
 
 class End final : public transport::Channel {
  public:
   End(Random& random, const Manner& manner, Tap& tap);
+  ~End() override;
   /// An end may be joined to itself.
   static void join(End& one, End& other);
 
@@ -54,6 +56,11 @@ class End final : public transport::Channel {
   void withdraw(transport::ExposureId exposure) override;
   bool pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) override;
   void abandon(transport::PullId pull) override;
+  std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
+  int collect_descriptor(std::uint32_t number) override;
+  std::atomic<std::uint64_t>* recalls(Channel::End end) override {
+    return !manner_.one_host ? nullptr : end == Channel::End::ours ? &recalls_ : &far_->recalls_;
+  }
   void close() override;
 
   /// Delivers a frame, some payload, a part of a pull or the link's end. False if there is nothing to do.
@@ -102,6 +109,8 @@ class End final : public transport::Channel {
   std::map<std::uint64_t, memory::Buffer> exposures_;
   std::uint64_t exposure_count_ = 0;
   std::vector<Pull> pulls_;
+  std::vector<int> borrowed_;
+  std::atomic<std::uint64_t> recalls_{0};
   bool owes_wakeup_ = false;
   bool severed_ = false;
   bool closed_ = false;

@@ -60,7 +60,8 @@ Task* Contact::on_commit(wire::Header header, Bytes body) {
   }
   const auto kind = kind_started_by(header.type);
   if (!kind || heap().failed) return nullptr;
-  while (kind != Kind::send && !queue.empty() && queue.front()->needless) queue.pop_front();
+  const bool withdrawal = header.type == wire::Type::offer && (header.flags & wire::flag::withdrawn) != 0;
+  while (!withdrawal && !queue.empty() && queue.front()->needless) queue.pop_front();
   Task* task = queue.empty() ? nullptr : queue.front();
   check(task != nullptr && task->kind == kind, "requests started out of order");
   if (!failure().empty()) return nullptr;
@@ -76,8 +77,7 @@ Task* Contact::on_commit(wire::Header header, Bytes body) {
   task->wire_id = envelope.id;
   task->offered = header.type == wire::Type::offer;
   task->missing = header.type == wire::Type::message ? 0 : task->request.size;
-  check(task->withdrawn == (task->offered && (header.flags & wire::flag::withdrawn) != 0),
-        "an aborted send did not keep its place");
+  check(task->withdrawn == withdrawal, "an aborted send did not keep its place");
   if (task->withdrawn) {
     task->request.options &= ~option::has_data;
     node.world.note("a place kept");

@@ -185,6 +185,54 @@ TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
   EXPECT_EQ(flood_and_leave(), first) << "the credit has come back";
 }
 
+TEST_F(Limits, APeerThatHasEndedLeavesFewRecordsButAllThatKeepAnOrder) {
+  const auto leave = [&](bool deliverable_last) {
+    engine::Peer& peer = link(faces[1], faces[0]);
+    for (int count = 0; count < 300; ++count) faces[1].engine.sender().send(request(&peer, MiB));
+    if (deliverable_last) faces[1].engine.sender().send(request(&peer, 8));
+    settle();
+    faces[1].engine.end(peer, {Errc::peer_lost, "it has left"});
+    settle();
+  };
+  const auto receive_all = [&] {
+    faces[0].completions.clear();
+    while (faces[0].engine.receiver().holds(wire::Space::untagged, {}))
+      faces[0].engine.receiver().receive(request(nullptr, 8));
+    return std::ranges::count(faces[0].completions, Errc::peer_lost, &engine::Completion::error);
+  };
+  leave(true);
+  EXPECT_EQ(receive_all(), 300);
+  EXPECT_EQ(faces[0].completions.back().error, Errc::ok);
+  leave(false);
+  EXPECT_EQ(receive_all(), 64);
+  for (int peers = 0; peers < 20; ++peers) leave(false);
+  EXPECT_EQ(receive_all(), 1024);
+}
+
+TEST_F(Limits, ASmallReadPassesALargeOne) {
+  const memory::Region region{
+      .key = 1, .memory = reinterpret_cast<std::byte*>(bytes.data()), .size = 4 * MiB, .rights = 3};
+  faces[1].regions.add(region);
+  engine::Peer& peer = link(faces[0], faces[1]);
+  std::string room(64 * MiB, '.');
+  const iovec large{room.data(), room.size()};
+  const std::vector blocks(8192, wire::Block{1, 0, 8 * KiB});
+  engine::RemoteAccess& access = faces[0].engine.access();
+  access.transfer(engine::Direction::read,
+                  {.peer = &peer, .segments = {&large, 1}, .size = room.size(), .options = option::unordered},
+                  blocks);
+  access.transfer(engine::Direction::read, request(&peer, 8, option::unordered),
+                  std::array{wire::Block{1, 8, 8}});
+  for (int rounds = 0; rounds < 1000 && faces[0].completions.empty(); ++rounds) {
+    for (Face& face : faces) face.engine.progress();
+    for (End& end : ends) end.step();
+  }
+  ASSERT_EQ(faces[0].completions.size(), 1U);
+  EXPECT_EQ(faces[0].completions[0].size, 8U);
+  EXPECT_EQ(room[8 * MiB], '.');
+  settle();
+}
+
 TEST_F(Limits, APeerIsSatedByTheLastPostedReceive) {
   engine::Peer& to = link(faces[0], faces[1]);
   for (const std::size_t size : {std::size_t{8}, 64 * KiB}) {

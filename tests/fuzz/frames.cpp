@@ -79,7 +79,7 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
   /// An id as the engine makes them, which blind mutation would rarely hit.
   std::uint64_t choose_id() {
     const std::uint8_t choice = input_.number();
-    return std::uint64_t{1U + choice / 8 % 4} << 32 | choice % 8;
+    return std::uint64_t{1U + choice / 8 % 4 * 2} << 32 | choice % 8;
   }
 
   std::uint64_t choose_word() {

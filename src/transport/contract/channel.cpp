@@ -4,6 +4,14 @@
 
 namespace sennit::transport {
 
+[[gnu::noinline]] bool Channel::send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) {
+  std::byte* body = reserve(header.size);
+  if (body == nullptr) return false;
+  copy_bytes(store(body, word), rest, header.size - sizeof word);
+  commit(header, false);
+  return true;
+}
+
 std::size_t Channel::write_payload(memory::Segments segments, bool more) {
   const std::size_t total = memory::total_size(segments);
   memory::Cursor cursor(segments, total);

@@ -74,6 +74,9 @@ class Channel {
   /// later frames. A link that holds bytes back sends them at its next poll, and calls Host::poll_soon.
   virtual void commit(wire::Header header, bool more) = 0;
 
+  /// Both in one call, for a body that is `word` and then the bytes at `rest`. False if there is no room.
+  virtual bool send_frame(wire::Header header, std::uint64_t word, const std::byte* rest);
+
   /// Sends a prefix of these host bytes as payload and returns its size. After a short count, later calls
   /// offer the rest, which the link may read meanwhile. The default copies them into frames.
   virtual std::size_t write_payload(memory::Segments segments, bool more);

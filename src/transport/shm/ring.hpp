@@ -77,6 +77,18 @@ class Writer : public Ring {
     return fits_slot(size) ? slot().body.data() : body_at(size);
   }
 
+  /// Sends a frame whose body is `word` and 8 to 16 more bytes, unless the ring may be full.
+  bool send_short(wire::Header header, std::uint64_t word, const std::byte* rest) {
+    const std::uint64_t frames = frames_;
+    const std::size_t size = header.size - sizeof word;
+    if (!is_short(size) || frames - slots_read_ >= geometry_.slots) return false;
+    Slot& next = slot();
+    copy_short(store(next.body.data(), word), rest, size);
+    next.header.store(std::bit_cast<std::uint64_t>(header) | (frames + 1) << 48, std::memory_order_release);
+    frames_ = frames + 1;
+    return true;
+  }
+
   void commit(wire::Header header) {
     header.link = sequence();
     // The reader polls the header alone, so it must be the last store of the frame.
@@ -117,6 +129,19 @@ class Reader : public Ring {
   bool peek(wire::Header& header) const {
     header = std::bit_cast<wire::Header>(slot().header.load(std::memory_order_acquire));
     return header.link == sequence();
+  }
+
+  /// peek() and take() at once, if the next frame is a message that fits its slot. Otherwise null.
+  const std::byte* take_small_message(wire::Header& header) {
+    const std::uint64_t frames = frames_;
+    const Slot& next = slot();
+    const std::uint64_t word = next.header.load(std::memory_order_acquire);
+    header = std::bit_cast<wire::Header>(word);
+    if (word >> 48 != static_cast<std::uint16_t>(frames + 1) || header.type != wire::Type::message ||
+        !fits_slot(header.size))
+      return nullptr;
+    frames_ = frames + 1;
+    return next.body.data();
   }
 
   /// Steps over the frame that peek() found, and gives its body; null if no body can be that large.

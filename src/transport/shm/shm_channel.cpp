@@ -73,6 +73,14 @@ void ShmChannel::commit(wire::Header header, bool /*more*/) {
   writer_.prepare_body(header.size);
 }
 
+bool ShmChannel::send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) {
+  if (!writer_.send_short(header, word, rest)) [[unlikely]]
+    return Channel::send_frame(header, word, rest);
+  if (++burst_ > 1) writer_.prepare_burst();
+  notify(false);
+  return true;
+}
+
 std::size_t ShmChannel::write_payload(memory::Segments segments, bool /*more*/) {
   const std::size_t total = memory::total_size(segments);
   if (lender_.is_open()) {
@@ -217,7 +225,8 @@ int ShmChannel::collect_descriptor(std::uint32_t number) {
 
 void ShmChannel::close() {
   if (retired()) return;
-  receiver_ = nullptr;
+  // It ends a read_frames() further up.
+  std::exchange(receiver_, nullptr)->stop_polling = true;
   lender_.end();
   poller_.remove(socket_.get(), this);
   owner_.on_retired();
@@ -247,29 +256,40 @@ bool ShmChannel::work() {
   return worked;
 }
 
+[[gnu::noinline]] void ShmChannel::read_other_frame(wire::Header header) {
+  const std::byte* body = reader_.take(header);
+  if (body == nullptr) [[unlikely]] {
+    end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
+                   reader_.geometry().max_body()));
+  } else if (header.type == wire::Type::payload) {
+    if (header.flags != 0) note_payload(header.flags);
+    receiver_->on_payload({body, header.size});
+  } else if (header.type == lent) [[unlikely]] {
+    on_lent(header, body);
+  } else if (header.type == moved && invitation_) [[unlikely]] {
+    reader_.follow_to(*invitation_);
+  } else {
+    receiver_->on_frame(header, body);
+  }
+  if (header.size >= page) reader_.release();
+}
+
 bool ShmChannel::read_frames() {
   wire::Header header{};
   unsigned count = 0;
   std::size_t last_size = 0;
   // Frames behind the message that takes the last posted receive would each be held and copied twice.
-  receiver_->stop_polling = false;
-  for (; count < frames_per_poll && !retired() && !receiver_->stop_polling && reader_.peek(header); ++count) {
-    const std::byte* body = reader_.take(header);
-    if (body == nullptr) [[unlikely]] {
-      end(make_error(Errc::protocol, "it wrote a frame of {} bytes, over the limit of {}", header.size,
-                     reader_.geometry().max_body()));
-    } else if (header.type == wire::Type::payload) {
-      if (header.flags != 0) note_payload(header.flags);
-      receiver_->on_payload({body, header.size});
-    } else if (header.type == lent) [[unlikely]] {
-      on_lent(header, body);
-    } else if (header.type == moved && invitation_) [[unlikely]] {
-      reader_.follow_to(*invitation_);
+  transport::Receiver& receiver = *receiver_;
+  receiver.stop_polling = false;
+  for (; count < frames_per_poll && !receiver.stop_polling; ++count) {
+    if (const std::byte* body = reader_.take_small_message(header)) [[likely]] {
+      receiver.on_frame(header, body);
+    } else if (reader_.peek(header)) {
+      read_other_frame(header);
+      last_size = header.size;
     } else {
-      receiver_->on_frame(header, body);
+      break;
     }
-    last_size = header.size;
-    if (last_size >= page) reader_.release();
   }
   if (count == 0) return false;
   // After one short frame each way, an answer is likely. Between distant cores this saves a fifth of its

@@ -29,6 +29,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
 
   std::byte* reserve(std::size_t size) override;
   void commit(wire::Header header, bool more) override;
+  bool send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) override;
   std::size_t write_payload(memory::Segments segments, bool more) override;
   void reclaim_payload() override;
   std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket) override;
@@ -71,6 +72,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
 
   bool work();
   bool read_frames();
+  void read_other_frame(wire::Header header);
   std::size_t lend(const iovec& bytes);
   void on_lent(wire::Header header, const std::byte* body);
   void note_payload(unsigned flags);
@@ -90,7 +92,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
     if (writer_.control().attention.load(std::memory_order_relaxed) != Attention::polling) [[unlikely]]
       ring_if_cold(only_expectant);
   }
-  void ring_if_cold(bool only_expectant);
+  [[gnu::noinline]] void ring_if_cold(bool only_expectant);
 
   Reader reader_;
   Writer writer_;
