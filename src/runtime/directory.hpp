@@ -31,7 +31,7 @@ struct Record : ListHook<> {
   std::string_view link;   ///< This and the reason outlive the channel.
   std::string reason;
   os::Time deadline = os::never;  ///< For a link's handshake, or for the receives of a peer that has closed.
-  std::uint64_t last_label = engine::Peer::no_label;  ///< Names it after the face has let go.
+  std::uint64_t last_label = engine::Peer::no_label;  ///< For errors, once the front end has let go.
   unsigned holds = 0;
 
   /// It has no connection, and none is being made.

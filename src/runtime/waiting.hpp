@@ -67,7 +67,7 @@ class WaitSet {
   /// `shared`: the program may use it from several threads at once. interrupt() is always safe.
   explicit WaitSet(bool shared) : shared_(shared) {}
 
-  /// Held while the set of workers, or a face's list beside it, is used or changed.
+  /// Held while the set of workers, or a front end's list beside it, is used or changed.
   [[nodiscard]] std::unique_lock<std::mutex> lock() {
     return shared_ ? std::unique_lock(mutex_) : std::unique_lock<std::mutex>();
   }

@@ -245,7 +245,7 @@ void Worker::close() noexcept try {
   peering_.reset();
   dials_.reset();
   connector_.reset();
-  // Peers learn of the end when the sockets close, and a face may keep a closed worker for long.
+  // Peers learn of the end when the sockets close, and a closed worker may be kept for long.
   inbox_.clear();
   active_count_ = 0;
   for (auto* link : {&tcp_, &ofi_, &shm_, &self_}) link->reset();

@@ -1,4 +1,4 @@
-// One endpoint, whichever face it wears: an engine, its links, its peers and its background thread.
+// One endpoint of any front end: an engine, its links, its peers and its background thread.
 #pragma once
 
 #include <functional>

@@ -179,6 +179,8 @@ void TcpChannel::announce_payload(const iovec& first) {
   end_ += (fillers + 1) * header_size;
 }
 
+// The kernel copies the bytes. Splicing would be faster, but pages cannot be taken back from a socket, so a
+// peer could read a buffer after its cancel.
 std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   if (full_) return 0;
   const std::size_t total = memory::total_size(segments);
