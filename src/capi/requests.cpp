@@ -155,7 +155,7 @@ void retire(Core& core, sennit_request& request) noexcept {
     sennit_free(std::exchange(request.data, nullptr));
     std::destroy_at(&task);
   }
-  store(reinterpret_cast<std::byte*>(request.reserved.bytes), static_cast<sennit_endpoint*>(nullptr));
+  store(reinterpret_cast<std::byte*>(request.reserved.bytes), static_cast<void*>(nullptr));
 }
 
 }  // namespace
@@ -341,7 +341,7 @@ void sennit_release(sennit_request* request) {
     retire(core, *request);
   });
   // In the child of a fork, the task stays as it is and is forgotten.
-  store(reinterpret_cast<std::byte*>(request->reserved.bytes), static_cast<sennit_endpoint*>(nullptr));
+  store(reinterpret_cast<std::byte*>(request->reserved.bytes), static_cast<void*>(nullptr));
 }
 
 void* sennit_take_data(sennit_request* request) {

@@ -57,7 +57,8 @@ constexpr std::size_t task_offset = sizeof(void*);
 static_assert(task_offset + sizeof(Task) <= sizeof(sennit_request::reserved));
 
 inline sennit_endpoint* endpoint_of(const sennit_request& request) {
-  return load<sennit_endpoint*>(reinterpret_cast<const std::byte*>(request.reserved.bytes));
+  return static_cast<sennit_endpoint*>(
+      load<void*>(reinterpret_cast<const std::byte*>(request.reserved.bytes)));
 }
 
 inline Task& task_of(sennit_request& request) {
@@ -70,7 +71,7 @@ inline sennit_request& request_of(Task& task) {
 }
 
 inline void attach_task(sennit_endpoint& endpoint, sennit_request& request) {
-  store(reinterpret_cast<std::byte*>(request.reserved.bytes), &endpoint);
+  store(reinterpret_cast<std::byte*>(request.reserved.bytes), static_cast<void*>(&endpoint));
   new (request.reserved.bytes + task_offset) Task;
   request.peer = nullptr;
   request.data = nullptr;

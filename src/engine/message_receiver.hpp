@@ -48,7 +48,7 @@ class MessageReceiver final : public Protocol {
   /// Ends an open receive with Errc::canceled. A message that it has begun to take goes to the next one.
   void give_back(OperationId id, Offer offer = Offer::to_posted);
   /// The same for one that has ended.
-  void give_back(ReturnedMessage message, Offer offer = Offer::to_posted);
+  void give_back(ReturnedMessage returned, Offer offer = Offer::to_posted);
   /// Whether a message waits that matches, and arrived before `sequence`.
   bool holds(Space space, const Pattern& pattern, std::uint64_t sequence = UINT64_MAX) {
     const UnexpectedMessage* message = held_.find(space, pattern);
