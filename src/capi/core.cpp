@@ -23,7 +23,7 @@ runtime::WorkerOptions worker_options(const sennit_options& options) {
     chosen.settings.set(pair[0], pair[1]);
   }
   if (options.listen != nullptr && *options.listen != 0)
-    chosen.chosen = parse_listening_address(options.listen);
+    chosen.chosen = parse_listening_address(options.listen, chosen.settings);
   return chosen;
 }
 

@@ -22,11 +22,13 @@ std::optional<HostAndPort> split(std::string_view text) {
 
 }  // namespace
 
-wireup::Chosen parse_listening_address(std::string_view text) {
+wireup::Chosen parse_listening_address(std::string_view text, const Settings& settings) {
   const auto parts = split(text);
   if (!parts)
     fail(Errc::invalid_argument, "cannot listen on '{}'. Give PORT or HOST:PORT, such as 7000.", text);
-  return {parts->host.empty() ? std::vector{Ip{}} : wireup::listening_ips(parts->host), parts->port};
+  return {
+      parts->host.empty() ? std::vector{Ip{}} : wireup::listening_ips(parts->host, settings.connect_timeout),
+      parts->port};
 }
 
 wireup::Target parse_peer_address(std::string_view text) {

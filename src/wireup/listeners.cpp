@@ -10,8 +10,10 @@
 #include <cerrno>
 #include <ctime>
 #include <memory>
+#include <thread>
 
 #include "base/text.hpp"
+#include "os/clock.hpp"
 #include "os/interfaces.hpp"
 #include "os/socket.hpp"
 
@@ -108,9 +110,17 @@ std::vector<std::string> local_names(const Settings& settings, const wire::Ident
   return names;
 }
 
-std::vector<Ip> listening_ips(const std::string& host) {
-  std::vector<Ip> ips = os::resolve(host);
-  return os::names_this_host(host, ips) ? std::vector{Ip{}} : ips;
+/// A pod's own name can reach the name servers after its process has started.
+std::vector<Ip> listening_ips(const std::string& host, std::chrono::milliseconds patience) {
+  const os::Time deadline = os::now() + patience;
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(200))) {
+    try {
+      std::vector<Ip> ips = os::resolve(host);
+      return os::names_this_host(host, ips) ? std::vector{Ip{}} : ips;
+    } catch (const Error&) {
+      if (os::now() >= deadline) throw;
+    }
+  }
 }
 
 std::vector<Ip> advertised_ips(const Settings& settings) {

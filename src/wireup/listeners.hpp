@@ -25,7 +25,7 @@ struct Chosen {
 
 /// The addresses on which to listen so as to be reached under that host name or IP address. Throws if there
 /// is none.
-std::vector<Ip> listening_ips(const std::string& host);
+std::vector<Ip> listening_ips(const std::string& host, std::chrono::milliseconds patience = {});
 
 class Listeners {
  public:

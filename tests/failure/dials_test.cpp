@@ -170,6 +170,18 @@ void wait_for_name_route_and_server(const Host& a, const Host& b) {
   EXPECT_EQ(ask(endpoint, "late:7000"), "late");
 }
 
+void listen_under_a_late_name() {
+  use_names("");
+  const Result<Endpoint> early =
+      Endpoint::open({.listen = "pod:7000", .settings = {{"connect_timeout", "300ms"}}});
+  EXPECT_HAS(early.error().what(), "cannot resolve the host name 'pod'");
+  const std::jthread registrar([] {
+    std::this_thread::sleep_for(500ms);
+    std::ofstream("/etc/hosts", std::ios::app) << "127.0.0.1 pod\n";
+  });
+  EXPECT_EQ(Endpoint::open({.listen = "pod:7000"}).value().port(), 7000);
+}
+
 void give_up_on_a_mute_name_server() {
   use_names("");
   const auto mute = os::Descriptor::open("open a socket", [] { return socket(AF_INET, SOCK_DGRAM, 0); });
@@ -200,6 +212,7 @@ void leave_nothing_behind() {
 
 TEST(Dials, LastAsLongAsTheCallerSays) {
   together({two_hosts("all comes late", wait_for_name_route_and_server),
+            {"a listener's name comes late", listen_under_a_late_name},
             {"a mute name server", give_up_on_a_mute_name_server},
             {"many timeouts", leave_nothing_behind}});
 }
