@@ -1,7 +1,7 @@
 // Two engines on one simulated link, for tests that choose each step.
 #pragma once
 
-#include "engine/face.hpp"
+#include "engine/front_end.hpp"
 #include "engine/link.hpp"
 
 namespace sennit::sim {
@@ -51,15 +51,15 @@ class Duo final : Tap {
   Random random;
   End near_end;
   End far_end;
-  Face near;
-  Face far;
+  FrontEnd near;
+  FrontEnd far;
   engine::Peer& to_far;
   engine::Peer& to_near;
 
  private:
-  engine::Peer& join(Face& face, End& end) {
+  engine::Peer& join(FrontEnd& side, End& end) {
     End::join(near_end, far_end);
-    return face.add_peer(end);
+    return side.add_peer(end);
   }
 
   Task* on_commit(wire::Header /*header*/, Bytes /*body*/) override { return nullptr; }

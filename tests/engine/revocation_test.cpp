@@ -115,7 +115,7 @@ class Scene {
   }
 
   void check_the_other_end(bool was_open) {
-    const auto succeeded = [](const Face& face) { return face.completions.at(0).error == Errc::ok; };
+    const auto succeeded = [](const FrontEnd& side) { return side.completions.at(0).error == Errc::ok; };
     if ((revocation_ == Revocation::send && succeeded(duo_.far)) ||
         (revocation_ == Revocation::write && (duo_.far.accesses > 0 || succeeded(duo_.near)))) {
       EXPECT_TRUE(far_holds(sent)) << "later contents were taken as a success";

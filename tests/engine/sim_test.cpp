@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "engine/face.hpp"
+#include "engine/front_end.hpp"
 #include "engine/world.hpp"
 
 namespace sennit::sim {
@@ -67,8 +67,8 @@ TEST(Index, KeepsEachQueueInOrderThroughGrowthAndRemoval) {
 
 TEST(Matcher, FindsTheOldestInDeepQueuesOfManyShapes) {
   Random random(2);
-  Face face;
-  const std::array<engine::Peer*, 3> sources{&face.add_peer(), &face.add_peer(), nullptr};
+  FrontEnd side;
+  const std::array<engine::Peer*, 3> sources{&side.add_peer(), &side.add_peer(), nullptr};
   engine::PostedQueue posted;
   engine::UnexpectedQueue unexpected;
   std::list<engine::Operation> receives;
@@ -109,8 +109,8 @@ TEST(Matcher, FindsTheOldestInDeepQueuesOfManyShapes) {
 
 class Limits : public testing::Test, public Tap {
  protected:
-  /// Links two faces, and gives the first one's handle on the second.
-  engine::Peer& link(Face& one, Face& other) {
+  /// Links two sides, and gives the first one's handle on the second.
+  engine::Peer& link(FrontEnd& one, FrontEnd& other) {
     End& near = ends.emplace_back(random, Manner{}, *this);
     End& far = ends.emplace_back(random, Manner{}, *this);
     End::join(near, far);
@@ -120,7 +120,7 @@ class Limits : public testing::Test, public Tap {
 
   void settle() {
     for (unsigned idle = 0; idle < 2; ++idle) {
-      for (Face& face : faces) idle = face.engine.progress() ? 0 : idle;
+      for (FrontEnd& side : sides) idle = side.engine.progress() ? 0 : idle;
       for (End& end : ends) {
         while (end.step()) idle = 0;
       }
@@ -144,13 +144,13 @@ class Limits : public testing::Test, public Tap {
   iovec segment{};
   std::size_t reads = 0;
   std::deque<End> ends;
-  std::array<Face, 4> faces;
+  std::array<FrontEnd, 4> sides;
 };
 
 TEST_F(Limits, AFloodTakesBoundedMemoryAndHidesNoMessage) {
   const std::size_t before = heap().used;
-  for (Face& sender : std::span(faces).subspan(1)) {
-    engine::Peer& peer = link(sender, faces[0]);
+  for (FrontEnd& sender : std::span(sides).subspan(1)) {
+    engine::Peer& peer = link(sender, sides[0]);
     for (int count = 0; count < 20'000; ++count)
       ASSERT_EQ(sender.engine.sender().send(request(&peer, 64 * KiB)), Errc::ok);
     engine::Request last = request(&peer, 8);
@@ -161,20 +161,20 @@ TEST_F(Limits, AFloodTakesBoundedMemoryAndHidesNoMessage) {
   EXPECT_LT(heap().used - before, 256 * MiB);
   engine::Request wanted = request(nullptr, 8);
   wanted.tag = 1;
-  for (int count = 0; count < 3; ++count) faces[0].engine.receiver().receive(wanted);
+  for (int count = 0; count < 3; ++count) sides[0].engine.receiver().receive(wanted);
   settle();
-  EXPECT_EQ(std::ranges::count(faces[0].completions, Errc::ok, &engine::Completion::error), 3);
+  EXPECT_EQ(std::ranges::count(sides[0].completions, Errc::ok, &engine::Completion::error), 3);
 }
 
 TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
-  engine::Engine& receiver = faces[0].engine;
+  engine::Engine& receiver = sides[0].engine;
   const auto flood_and_leave = [&] {
-    engine::Peer& peer = link(faces[1], faces[0]);
-    for (int count = 0; count < 600; ++count) faces[1].engine.sender().send(request(&peer, 128 * KiB));
+    engine::Peer& peer = link(sides[1], sides[0]);
+    for (int count = 0; count < 600; ++count) sides[1].engine.sender().send(request(&peer, 128 * KiB));
     settle();
-    faces[1].engine.end(peer, {Errc::peer_lost, "it has left"});
+    sides[1].engine.end(peer, {Errc::peer_lost, "it has left"});
     settle();
-    return std::ranges::count(std::exchange(faces[1].completions, {}), Errc::ok, &engine::Completion::error);
+    return std::ranges::count(std::exchange(sides[1].completions, {}), Errc::ok, &engine::Completion::error);
   };
   const std::size_t before = heap().used;
   const auto first = flood_and_leave();
@@ -187,22 +187,22 @@ TEST_F(Limits, SendersThatFloodAndLeaveTakeBoundedMemory) {
 
 TEST_F(Limits, APeerThatHasEndedLeavesFewRecordsButAllThatKeepAnOrder) {
   const auto leave = [&](bool deliverable_last) {
-    engine::Peer& peer = link(faces[1], faces[0]);
-    for (int count = 0; count < 300; ++count) faces[1].engine.sender().send(request(&peer, MiB));
-    if (deliverable_last) faces[1].engine.sender().send(request(&peer, 8));
+    engine::Peer& peer = link(sides[1], sides[0]);
+    for (int count = 0; count < 300; ++count) sides[1].engine.sender().send(request(&peer, MiB));
+    if (deliverable_last) sides[1].engine.sender().send(request(&peer, 8));
     settle();
-    faces[1].engine.end(peer, {Errc::peer_lost, "it has left"});
+    sides[1].engine.end(peer, {Errc::peer_lost, "it has left"});
     settle();
   };
   const auto receive_all = [&] {
-    faces[0].completions.clear();
-    while (faces[0].engine.receiver().holds(wire::Space::untagged, {}))
-      faces[0].engine.receiver().receive(request(nullptr, 8));
-    return std::ranges::count(faces[0].completions, Errc::peer_lost, &engine::Completion::error);
+    sides[0].completions.clear();
+    while (sides[0].engine.receiver().holds(wire::Space::untagged, {}))
+      sides[0].engine.receiver().receive(request(nullptr, 8));
+    return std::ranges::count(sides[0].completions, Errc::peer_lost, &engine::Completion::error);
   };
   leave(true);
   EXPECT_EQ(receive_all(), 300);
-  EXPECT_EQ(faces[0].completions.back().error, Errc::ok);
+  EXPECT_EQ(sides[0].completions.back().error, Errc::ok);
   leave(false);
   EXPECT_EQ(receive_all(), 64);
   for (int peers = 0; peers < 20; ++peers) leave(false);
@@ -212,38 +212,38 @@ TEST_F(Limits, APeerThatHasEndedLeavesFewRecordsButAllThatKeepAnOrder) {
 TEST_F(Limits, ASmallReadPassesALargeOne) {
   const memory::Region region{
       .key = 1, .memory = reinterpret_cast<std::byte*>(bytes.data()), .size = 4 * MiB, .rights = 3};
-  faces[1].regions.add(region);
-  engine::Peer& peer = link(faces[0], faces[1]);
+  sides[1].regions.add(region);
+  engine::Peer& peer = link(sides[0], sides[1]);
   std::string room(64 * MiB, '.');
   const iovec large{room.data(), room.size()};
   const std::vector blocks(8192, wire::Block{1, 0, 8 * KiB});
-  engine::RemoteAccess& access = faces[0].engine.access();
+  engine::RemoteAccess& access = sides[0].engine.access();
   access.transfer(engine::Direction::read,
                   {.peer = &peer, .segments = {&large, 1}, .size = room.size(), .options = option::unordered},
                   blocks);
   access.transfer(engine::Direction::read, request(&peer, 8, option::unordered),
                   std::array{wire::Block{1, 8, 8}});
-  for (int rounds = 0; rounds < 1000 && faces[0].completions.empty(); ++rounds) {
-    for (Face& face : faces) face.engine.progress();
+  for (int rounds = 0; rounds < 1000 && sides[0].completions.empty(); ++rounds) {
+    for (FrontEnd& side : sides) side.engine.progress();
     for (End& end : ends) end.step();
   }
-  ASSERT_EQ(faces[0].completions.size(), 1U);
-  EXPECT_EQ(faces[0].completions[0].size, 8U);
+  ASSERT_EQ(sides[0].completions.size(), 1U);
+  EXPECT_EQ(sides[0].completions[0].size, 8U);
   EXPECT_EQ(room[8 * MiB], '.');
   settle();
 }
 
 TEST_F(Limits, APeerIsSatedByTheLastPostedReceive) {
-  engine::Peer& to = link(faces[0], faces[1]);
+  engine::Peer& to = link(sides[0], sides[1]);
   for (const std::size_t size : {std::size_t{8}, 64 * KiB}) {
     std::string room(size, '.');
     const iovec into{room.data(), size};
     for (int count = 0; count < 2; ++count)
-      faces[1].engine.receiver().receive({.segments = {&into, 1}, .size = size});
+      sides[1].engine.receiver().receive({.segments = {&into, 1}, .size = size});
     for (const bool last : {false, true}) {
-      faces[0].engine.sender().send(request(&to, size));
+      sides[0].engine.sender().send(request(&to, size));
       settle();
-      EXPECT_EQ(faces[1].completions.back().peer->stop_polling, last) << size;
+      EXPECT_EQ(sides[1].completions.back().peer->stop_polling, last) << size;
     }
   }
 }
@@ -269,50 +269,50 @@ TEST(Spares, AreReusedForLikeSizesAndTakeBoundedMemory) {
 }
 
 TEST_F(Limits, PostsAreRefusedAtTheirLimits) {
-  engine::Engine& engine = faces[0].engine;
-  engine::Peer& silent = faces[0].add_peer();
+  engine::Engine& engine = sides[0].engine;
+  engine::Peer& silent = sides[0].add_peer();
   std::size_t injected = 0;
   while (injected < 100 && engine.sender().send(request(&silent, 4 * MiB, option::inject)) == Errc::ok)
     ++injected;
   EXPECT_EQ(injected * 4 * MiB, engine::limit::copied_bytes);
 
   const std::array<iovec, 2> halves{{{bytes.data(), 1}, {&bytes[2], 1}}};
-  EXPECT_EQ(faces[1].engine.receiver().receive({.segments = halves, .size = 2, .options = option::multiple}),
+  EXPECT_EQ(sides[1].engine.receiver().receive({.segments = halves, .size = 2, .options = option::multiple}),
             Errc::invalid_argument);
 }
 
 TEST_F(Limits, AccessesBeyondTheWiresLimitWaitTheirTurn) {
   const memory::Region region{
       .key = 1, .memory = reinterpret_cast<std::byte*>(&bytes[1]), .size = 1, .rights = 3};
-  faces[1].regions.add(region);
-  engine::Peer& peer = link(faces[0], faces[1]);
+  sides[1].regions.add(region);
+  engine::Peer& peer = link(sides[0], sides[1]);
   for (int count = 0; count < 5000; ++count)
-    faces[0].engine.access().transfer(engine::Direction::read, request(&peer, 1),
+    sides[0].engine.access().transfer(engine::Direction::read, request(&peer, 1),
                                       std::array{wire::Block{1, 0, 1}});
-  while (faces[0].engine.progress()) {
+  while (sides[0].engine.progress()) {
   }
   EXPECT_EQ(reads, wire::max_open_accesses);
   settle();
-  EXPECT_EQ(std::ranges::count(faces[0].completions, Errc::ok, &engine::Completion::error), 5000);
+  EXPECT_EQ(std::ranges::count(sides[0].completions, Errc::ok, &engine::Completion::error), 5000);
 }
 
 TEST_F(Limits, APeerThatReadsNoAnswersIsDroppedEvenBehindAPayload) {
   const memory::Region region{
       .key = 1, .memory = reinterpret_cast<std::byte*>(bytes.data()), .size = 4 * MiB, .rights = 3};
-  faces[0].regions.add(region);
-  engine::Peer& peer = link(faces[0], faces[1]);
+  sides[0].regions.add(region);
+  engine::Peer& peer = link(sides[0], sides[1]);
   struct Frame {
     wire::Access access;
     wire::Block block;
   };
   feed(peer, wire::Type::read, 0, bytes_of(Frame{{wire::Id{1}, 0, 1}, {1, 0, 4 * MiB}}));
-  faces[0].engine.progress();
+  sides[0].engine.progress();
   const Frame fetch{
       {wire::Id{2}, 0, 1, std::uint8_t(engine::Operator::read), std::uint8_t(engine::Datatype::uint64), 1},
       {1, 0, wire::max_atomic_size}};
   for (int count = 0; count < 200'000 && !peer.failure(); ++count) {
     feed(peer, wire::Type::atomic, 0, bytes_of(fetch));
-    faces[0].engine.progress();
+    sides[0].engine.progress();
   }
   ASSERT_TRUE(peer.failure());
   EXPECT_STREQ(peer.failure()->what(), "lost the peer: it sends requests and does not read the answers");
@@ -322,15 +322,15 @@ TEST_F(Limits, ClosingARegionSparesAnotherThatHasTakenItsKey) {
   const memory::Region old{.key = 1};
   const memory::Region region{
       .key = 1, .memory = reinterpret_cast<std::byte*>(&bytes[2 * MiB]), .size = 2 * MiB, .rights = 3};
-  faces[1].regions.add(region);
-  faces[0].engine.access().transfer(engine::Direction::write, request(&link(faces[0], faces[1]), 2 * MiB),
+  sides[1].regions.add(region);
+  sides[0].engine.access().transfer(engine::Direction::write, request(&link(sides[0], sides[1]), 2 * MiB),
                                     std::array{wire::Block{1, 0, 2 * MiB}});
-  faces[0].engine.progress();
+  sides[0].engine.progress();
   ends[1].step();
   ends[1].step();
-  faces[1].engine.server().forget(old);
+  sides[1].engine.server().forget(old);
   settle();
-  EXPECT_EQ(std::ranges::count(faces[0].completions, Errc::ok, &engine::Completion::error), 1);
+  EXPECT_EQ(std::ranges::count(sides[0].completions, Errc::ok, &engine::Completion::error), 1);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "engine/face.hpp"
+#include "engine/front_end.hpp"
 
 namespace sennit::sim {
 namespace {

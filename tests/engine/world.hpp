@@ -114,7 +114,7 @@ struct Contact final : Tap {
   std::size_t held = 0;    ///< The charge for messages that nothing has taken.
 };
 
-/// An engine, the face that drives it, and its reference.
+/// An engine, the front end that drives it, and its reference.
 class Node final : engine::Environment, engine::Listener {
  public:
   enum class Life { running, closing, leaving, gone };

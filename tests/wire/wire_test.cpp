@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "engine/face.hpp"
+#include "engine/front_end.hpp"
 #include "transport/shm/ring.hpp"
 #include "wire/greeting.hpp"
 #include "wireup/key_file.hpp"
@@ -320,8 +320,8 @@ class WireFrames : public testing::Test, public transport::Channel {
   WireFrames() { traits_ = {.eager_limit = 16 * KiB}; }
 
   void SetUp() override {
-    face.regions.add(region);
-    peer = &face.add_peer(*this);
+    side.regions.add(region);
+    peer = &side.add_peer(*this);
     expect("08000000 02 02 0000 0000400000000000");
     say("08000000 02 02 0000 0000100000000000");
   }
@@ -347,7 +347,7 @@ class WireFrames : public testing::Test, public transport::Channel {
   }
 
   void expect(const std::string& frames) {
-    face.engine.progress();
+    side.engine.progress();
     std::string wanted = squeeze(frames);
     if (const std::size_t at = wanted.find("ID"); at != std::string::npos && at + 16 <= heard_.size()) {
       wanted.replace(at, 2, id_ = heard_.substr(at, 16));
@@ -368,7 +368,7 @@ class WireFrames : public testing::Test, public transport::Channel {
   }
 
   Errc outcome() {
-    const auto all = std::exchange(face.completions, {});
+    const auto all = std::exchange(side.completions, {});
     return all.size() == 1 ? all[0].error : Errc::again;
   }
 
@@ -376,7 +376,7 @@ class WireFrames : public testing::Test, public transport::Channel {
   Blob target = Blob(20000);
   memory::Region region{.key = 0x55, .memory = target.data(), .size = 20000, .origin = 0x1000, .rights = 3};
   const std::array<wire::Block, 1> blocks{{{0x55, 0x1002, 2}}};
-  Face face;
+  FrontEnd side;
   engine::Peer* peer = nullptr;
 
  private:
@@ -393,30 +393,30 @@ std::string times(std::size_t count, const char* text) {
 }
 
 TEST_F(WireFrames, Messages) {
-  face.engine.sender().send(request(2));
+  side.engine.sender().send(request(2));
   expect("0a000000 03 01 0000 2211000000000000 b0b0");
   EXPECT_EQ(outcome(), Errc::ok);
-  face.engine.sender().send(request(1, engine::option::has_data | engine::option::on_delivery));
+  side.engine.sender().send(request(1, engine::option::has_data | engine::option::on_delivery));
   expect("19000000 03 0d 0000 2211000000000000 4433000000000000 ID b0");
   say("10000000 09 00 0000 ID 0000000000000000");
   EXPECT_EQ(outcome(), Errc::ok);
-  face.engine.sender().send(request(7168));
+  side.engine.sender().send(request(7168));
   expect("10000000 04 01 0000 2211000000000000 001c000000000000  001c0000 01 00 0000" + times(7168, "b0"));
-  face.engine.goodbye(*peer);
+  side.engine.goodbye(*peer);
   expect("00000000 0e 00 0000");
 }
 
 TEST_F(WireFrames, Rendezvous) {
-  face.engine.sender().send(request(20000));
+  side.engine.sender().send(request(20000));
   expect("19000000 05 09 0000 2211000000000000 ID 204e000000000000 77");
-  face.engine.operations().cancel(this);
+  side.engine.operations().cancel(this);
   expect("08000000 0a 00 0000 ID");
   say("18000000 06 00 0000 ID 0900000000000000 0200000000000000");
   expect("12000000 07 00 0000 0900000000000000 0200000000000000 b0b0");
   say("10000000 09 00 0000 ID 0000000000000000");
   EXPECT_EQ(outcome(), Errc::ok);
 
-  face.engine.receiver().receive(request(2));
+  side.engine.receiver().receive(request(2));
   say("18000000 05 09 0000 2211000000000000 0900000000000000 0300000000000000");
   expect("18000000 06 00 0000 0900000000000000 ID 0200000000000000");
   say("10000000 07 10 0000 ID 0200000000000000");
@@ -428,19 +428,19 @@ TEST_F(WireFrames, Rendezvous) {
 
 TEST_F(WireFrames, Accesses) {
   const std::string block = "5500000000000000 0210000000000000 0200000000000000";
-  face.engine.access().transfer(engine::Direction::write, request(2, engine::option::has_data), blocks);
+  side.engine.access().transfer(engine::Direction::write, request(2, engine::option::has_data), blocks);
   expect("32000000 0b 04 0000 ID 4433000000000000 01000000 00000000" + block + "b0b0");
   say("12000000 09 00 0000 ID 0a00000000000000 6e6f");
   EXPECT_EQ(outcome(), Errc::bad_key);
-  face.engine.access().transfer(engine::Direction::write, request(20000),
+  side.engine.access().transfer(engine::Direction::write, request(20000),
                                 std::array{wire::Block{0x55, 0, 20000}});
   expect(
       "31000000 0b 20 0000 ID 4433000000000000 01000000 00000000 5500000000000000 0000000000000000 "
       "204e000000000000 77");
-  face.engine.access().transfer(engine::Direction::read, request(2), blocks);
+  side.engine.access().transfer(engine::Direction::read, request(2), blocks);
   expect("30000000 0c 00 0000 ID 4433000000000000 01000000 00000100" + block);
   const engine::Request atomic = request(2);
-  face.engine.access().atomic(
+  side.engine.access().atomic(
       atomic, blocks,
       {engine::Operator::masked_swap, engine::Datatype::uint16, atomic.segments, atomic.segments});
   expect("34000000 0d 00 0000 ID 4433000000000000 01000000 12030100" + block + "b0b0 b0b0");

@@ -1,4 +1,4 @@
-// An endpoint with no face, so that the GPU cases and the benchmark need no libfabric.
+// An endpoint with no front end, so that the GPU cases and the benchmark need no libfabric.
 #pragma once
 
 #include <chrono>

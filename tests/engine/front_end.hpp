@@ -9,10 +9,10 @@
 
 namespace sennit::sim {
 
-class Face final : engine::Environment, engine::Listener {
+class FrontEnd final : engine::Environment, engine::Listener {
  public:
-  Face() : Face(engine::DeviceSettings()) {}
-  explicit Face(const engine::DeviceSettings& devices) : engine(*this, *this, regions, devices) {}
+  FrontEnd() : FrontEnd(engine::DeviceSettings()) {}
+  explicit FrontEnd(const engine::DeviceSettings& devices) : engine(*this, *this, regions, devices) {}
 
   engine::Peer& add_peer() { return peers_.emplace_back(engine, nullptr); }
   engine::Peer& add_peer(transport::Channel& channel) {
