@@ -33,6 +33,7 @@ struct Row {
   bool one_core = false;
   bool sleeps = false;
   std::chrono::microseconds thinking{};  ///< Before each answer.
+  std::size_t posted = burst;            ///< Receives that are open at once.
   std::chrono::nanoseconds loop{};       ///< The program's own time after each empty poll, as MPI has.
 };
 
@@ -46,12 +47,28 @@ const std::array rows{
     Row{"attach", "1 MiB stream", "shm", KiB* KiB, 16},
     Row{"no-ring-growth", "4 KiB stream, after 70 peers", "shm", 4 * KiB, 64, 70},
     Row{"no-prefetch", "8 B latency", "shm", 8},
+    Row{"no-prefetch", "1 KiB latency", "shm", KiB},
     Row{"no-prefetch", "8 B stream", "shm", 8, 64},
+    Row{"no-unfenced-writes", "8 B latency", "shm", 8},
     Row{"no-unfenced-writes", "8 B stream", "shm", 8, 64},
     Row{"no-unfenced-writes", "1 KiB stream", "shm", KiB, 64},
     Row{"no-sweep", "8 B latency, 70 idle peers", "shm", 8, 1, 70},
+    Row{.force = "no-pausing",
+        .load = "16 KiB stream, one receive open",
+        .links = "shm",
+        .size = 16 * KiB,
+        .burst = 64,
+        .posted = 1},
     Row{"no-gathering", "8 B stream", "tcp", 8, 64},
+    Row{"no-landing", "1 MiB latency", "tcp", KiB* KiB},
+    Row{.force = "no-landing",
+        .load = "1 MiB stream on one core",
+        .links = "tcp",
+        .size = KiB * KiB,
+        .burst = 16,
+        .one_core = true},
     Row{"no-landing", "1 MiB stream", "tcp", KiB* KiB, 16},
+    Row{"tcp-pacing", "1 MiB latency", "tcp", KiB* KiB},
     Row{"no-direct-read", "8 B latency", "tcp", 8},
     Row{"no-resting", "8 B latency, an idle TCP peer", "shm,tcp", 8, 1, 1, "tcp"},
     Row{.force = "no-lingering",
@@ -120,8 +137,11 @@ class End {
 
   /// False after the last burst of a turn.
   bool answer() {
-    receive(row_.burst);
-    const std::uint64_t tag = complete(row_.burst);
+    std::uint64_t tag = 0;
+    for (std::size_t got = 0; got < row_.burst; got += row_.posted) {
+      receive(row_.posted);
+      tag = complete(row_.posted);
+    }
     spin(row_.thinking);
     send(1, row_.burst == 1 ? row_.size : 0, 0);
     complete(1);
@@ -167,7 +187,9 @@ class End {
 
 /// Two processes, which sleep between turns. Each turn ends with the microseconds for a message.
 void play_pair(const Row& row, const char* force, const Pipe& parent) {
-  setenv("FI_SENNIT_FORCE", force, 1);
+  // This choice has a setting of its own.
+  force == std::string_view("tcp-pacing") ? setenv("FI_SENNIT_TCP_PACING", "on", 1)
+                                          : setenv("FI_SENNIT_FORCE", force, 1);
   const Process other([&](const Pipe& asker) {
     pin(!row.one_core);
     End end(row, asker);

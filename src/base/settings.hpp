@@ -25,6 +25,7 @@ enum class Force : std::uint8_t {
   no_prefetch,
   no_unfenced_writes,
   no_sweep,
+  no_pausing,
   no_gathering,
   no_landing,
   no_direct_read,

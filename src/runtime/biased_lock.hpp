@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "base/list.hpp"
 
@@ -22,17 +23,24 @@ class BiasedLock : public ListHook<> {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (barred_.load(std::memory_order_acquire)) [[unlikely]]
       enter_by_lock();
+    note_holder(true);
   }
 
   /// Enters if that takes no mutex. Either way, leave_quickly() follows.
   bool enter_quickly() {
     inside_.store(true, std::memory_order_relaxed);
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    return !barred_.load(std::memory_order_acquire);
+    if (barred_.load(std::memory_order_acquire)) return false;
+    note_holder(true);
+    return true;
   }
-  void leave_quickly() { inside_.store(false, std::memory_order_release); }
+  void leave_quickly() {
+    note_holder(false);
+    inside_.store(false, std::memory_order_release);
+  }
 
   void leave() {
+    note_holder(false);
     if (!locked_) [[likely]]
       return inside_.store(false, std::memory_order_release);
     locked_ = false;
@@ -42,15 +50,25 @@ class BiasedLock : public ListHook<> {
 
   class Visit {
    public:
-    explicit Visit(BiasedLock& lock) : lock_(lock) { lock_.begin_visit(); }
+    explicit Visit(BiasedLock& lock) : lock_(lock) {
+      lock_.begin_visit();
+      lock_.note_holder(true);
+    }
     Visit(const Visit&) = delete;
     Visit& operator=(const Visit&) = delete;
-    ~Visit() { lock_.end_visit(); }
+    ~Visit() {
+      lock_.note_holder(false);
+      lock_.end_visit();
+    }
 
    private:
     BiasedLock& lock_;
   };
 
+  /// Whether this thread is inside. Only builds with assertions keep track.
+  [[nodiscard]] bool held() const {
+    return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+  }
   /// From here on, the program may enter from several threads at once. Call it during a visit.
   void share() { shared_ = true; }
   /// Whether another thread waits to get in.
@@ -60,6 +78,12 @@ class BiasedLock : public ListHook<> {
   bool stuck();
 
  private:
+  void note_holder([[maybe_unused]] bool enters) {
+#ifndef NDEBUG
+    if (enters || held())
+      holder_.store(enters ? std::this_thread::get_id() : std::thread::id(), std::memory_order_relaxed);
+#endif
+  }
   static void bar_all_in_child();
   void lock();
   void enter_by_lock();
@@ -74,6 +98,7 @@ class BiasedLock : public ListHook<> {
   bool shared_;
   bool inherited_ = false;
   std::atomic<unsigned> waiting_{0};
+  std::atomic<std::thread::id> holder_;
   std::mutex mutex_;
 };
 

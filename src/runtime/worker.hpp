@@ -88,12 +88,18 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
 
   // These need one of the three above.
 
-  engine::Engine& engine() { return engine_; }
+  engine::Engine& engine() {
+    assert(lock_.held());
+    return engine_;
+  }
 
   /// The peer stays until it is released as often as it was held. Holding sends nothing.
   engine::Peer& hold(const wire::Address& address);
   static void hold(const engine::Peer& peer) { ++Record::of(peer).holds; }
-  void release(const engine::Peer& peer) { directory_.release(Record::of(peer)); }
+  void release(const engine::Peer& peer) {
+    assert(lock_.held());
+    directory_.release(Record::of(peer));
+  }
   /// Starts to reach whoever is at `target` now, and does not block. With no deadline, the connect timeout
   /// counts; a deadline that passes gives Errc::timed_out. If this throws, nothing has started.
   void connect(Dial& dial, wireup::Target target, std::optional<os::Time> deadline);
@@ -113,6 +119,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
 
   /// Sends and delivers what it can without waiting. True if anything happened.
   bool progress() {
+    assert(lock_.held());
     thread_.note_poll();
     if (armed_ || chores_.load(std::memory_order_relaxed) != 0) [[unlikely]]
       return progress_with_chores(false);

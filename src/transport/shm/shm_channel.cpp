@@ -31,6 +31,7 @@ std::optional<Way> forced_way(const Settings& settings) {
 ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared shared)
     : reader_(shared.inbound.data(), shared.inbound_geometry),
       writer_(shared.outbound.data(), shared.outbound_geometry),
+      pauses_(!host.settings().forces(Force::no_pausing)),
       burst_start_(host.settings().forces(Force::no_prefetch) ? INT64_MIN : 0),
       owner_(owner),
       poller_(host.poller()),
@@ -281,7 +282,7 @@ bool ShmChannel::read_frames() {
   // Frames behind the message that takes the last posted receive would each be held and copied twice.
   transport::Receiver& receiver = *receiver_;
   receiver.stop_polling = false;
-  for (; count < frames_per_poll && !receiver.stop_polling; ++count) {
+  for (; count < frames_per_poll && !(receiver.stop_polling && (pauses_ || retired())); ++count) {
     if (const std::byte* body = reader_.take_small_message(header)) [[likely]] {
       receiver.on_frame(header, body);
     } else if (reader_.peek(header)) {

@@ -102,6 +102,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   bool used_ = false;
   bool streaming_ = false;              ///< This payload goes around our cache.
   bool mid_payload_ = false;            ///< The rest of this payload takes the ring.
+  bool pauses_;                         ///< It heeds Receiver::stop_polling.
   std::int64_t burst_start_;            ///< 0, or so low that burst_ never asks for a prefetch.
   std::int64_t burst_ = burst_start_;   ///< Frames written since the last one was read.
   std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
