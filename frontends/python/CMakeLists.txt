@@ -9,6 +9,8 @@ set_target_properties(_native PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD ${SENNI
 target_link_libraries(_native PRIVATE sennit_internal)
 # The wheel brings the library along.
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN)
+# A RUNPATH would hide conda's library folder, and PyTorch would then meet the system's older libstdc++.
+target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS _native sennit DESTINATION sennit COMPONENT python EXCLUDE_FROM_ALL)
 
 # With its Python files beside it, the package can be imported from BUILD/python.
