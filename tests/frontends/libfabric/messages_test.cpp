@@ -291,7 +291,7 @@ TEST_P(Messages, AnErrorWithNoTextLeavesTheProgramItsBuffer) {
   b->receive(anyone, {}, {.id = 1});
   ASSERT_EQ(fi_cancel(&b->endpoint->fid, context_of(1)), 0);
   std::string room = "left over";
-  fi_cq_err_entry entry{.err_data = room.data(), .err_data_size = room.size()};
+  Completion entry{{.err_data = room.data(), .err_data_size = room.size()}};
   ASSERT_EQ(fi_cq_readerr(b->queue.get(), &entry, 0), 1);
   EXPECT_EQ(entry.err_data, room.data());
   EXPECT_EQ(entry.err_data_size, 0U);
