@@ -350,7 +350,7 @@ void Node::on_complete(const engine::Completion& completion) {
   if (heap().failed) {
     if (!task->has(option::multiple) || completion.released) close(*task);
   } else if (task->kind == Kind::receive) {
-    on_received(*task, completion);
+    on_receive_ended(*task, completion);
   } else if (task->kind != Kind::peek) {
     on_requested(*task, completion);
   } else {
@@ -398,7 +398,7 @@ void Node::on_sent(Task& task, const engine::Completion& completion) {
   }
 }
 
-void Node::on_received(Task& task, const engine::Completion& completion) {
+void Node::on_receive_ended(Task& task, const engine::Completion& completion) {
   const bool multiple = task.has(option::multiple);
   const std::vector<iovec>& segments = task.buffer.segments();
   const auto part = std::ranges::find_if(task.parts, [&](const Task::Part& candidate) {

@@ -179,7 +179,7 @@ class Node final : engine::Environment, engine::Listener {
   void fail_receives(Contact& contact);
   void on_requested(Task& task, const engine::Completion& completion);
   void on_sent(Task& task, const engine::Completion& completion);
-  void on_received(Task& task, const engine::Completion& completion);
+  void on_receive_ended(Task& task, const engine::Completion& completion);
   void on_accessed(Task& task, const engine::Completion& completion);
   void post_access(Contact& contact, Chain& chain, std::size_t span);
   void resolve_dial(Contact& contact);

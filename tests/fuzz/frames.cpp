@@ -50,7 +50,7 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
     const std::uint8_t action = input_.number() % 16;
     const bool connected = peer_.channel() != nullptr;
     if (action < 5) {
-      if (connected) send_frame();
+      if (connected) invent_frame();
     } else if (action < 7) {
       if (connected) send_payload(action == 5);
     } else if (action < 11) {
@@ -102,7 +102,7 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
     }
   }
 
-  void send_frame() {
+  void invent_frame() {
     const auto type = static_cast<wire::Type>(input_.number() % 18 + 2);
     const std::uint8_t flags = input_.number();
     std::vector<std::uint64_t> words(input_.number() % 12);
