@@ -35,11 +35,9 @@ struct Order {
 constexpr std::size_t window = 64;
 constexpr int batches = 9;
 
-void succeed(Request& request) {
+void finish(Request request) {
   if (const Result<Status> result = request.wait(); !result) throw Error(result.error());
 }
-
-void finish(Request request) { succeed(request); }
 
 bool sends_messages(Test test) { return test <= Test::bandwidth; }
 
@@ -92,16 +90,48 @@ class Pinning {
   cpu_set_t before_{};
 };
 
-template <typename Post>
-void stream(std::uint64_t count, Post&& post) {
-  std::array<Request, window> open;
-  for (std::uint64_t i = 0; i < count; ++i) {
-    Request& request = open[i % window];
-    succeed(request);
-    request = post();
+/// Messages go through the C interface, which lets a program reuse its requests.
+class Messages {
+ public:
+  explicit Messages(const Peer& peer) : endpoint_(peer.endpoint()), peer_(peer.get()) {
+    for (sennit_request& request : requests_) request.struct_size = sizeof request;
   }
-  for (Request& request : open) succeed(request);
-}
+  Messages(const Messages&) = delete;
+  Messages& operator=(const Messages&) = delete;
+  ~Messages() {
+    for (sennit_request& request : requests_) sennit_release(&request);
+  }
+
+  // These two first wait for the request that was posted a window ago.
+  void send(ConstBuffer bytes) {
+    if (sennit_try_send(endpoint_, peer_, bytes.data(), bytes.size(), data_tag) == SENNIT_OK) return;
+    check(sennit_send(endpoint_, peer_, bytes.data(), bytes.size(), data_tag, next()));
+  }
+  void receive(Buffer into) {
+    check(sennit_recv(endpoint_, peer_, into.data(), into.size(), data_tag, 0, next()));
+  }
+
+  void finish_all() {
+    while (finished_ < posted_) finish_oldest();
+    finished_ = posted_ = 0;
+  }
+
+ private:
+  static void check(sennit_status status) {
+    if (status != SENNIT_OK) throw Error(static_cast<Errc>(status), sennit_last_error());
+  }
+  void finish_oldest() { check(sennit_wait(&requests_[finished_++ % window], SENNIT_FOREVER)); }
+  sennit_request* next() {
+    if (posted_ - finished_ == window) finish_oldest();
+    return &requests_[posted_++ % window];
+  }
+
+  sennit_endpoint* endpoint_;
+  sennit_peer* peer_;
+  std::array<sennit_request, window> requests_{};
+  std::uint64_t posted_ = 0;
+  std::uint64_t finished_ = 0;
+};
 
 Status ask(const Peer& server, const Order& order) {
   finish(server.send(bytes_of(order), order_tag));
@@ -154,14 +184,17 @@ class Client {
   }
 
   void run(std::uint64_t count) {
+    Messages messages(server_);
     if (case_.test == Test::latency) {
       for (std::uint64_t i = 0; i < count; ++i) {
-        finish(server_.send(local_, data_tag));
-        finish(server_.recv(echo_, {data_tag}));
+        messages.send(local_);
+        messages.receive(echo_);
+        messages.finish_all();
       }
     } else if (sends_messages(case_.test)) {
-      stream(count, [&] { return server_.send(local_, data_tag); });
-      finish(server_.recv({}, {data_tag}));
+      for (std::uint64_t i = 0; i < count; ++i) messages.send(local_);
+      messages.receive({});
+      messages.finish_all();
     } else {
       const Blocks blocks{local_offsets_, remote_offsets_, case_.size};
       for (std::uint64_t i = 0; i < count; ++i)
@@ -180,14 +213,17 @@ class Client {
 };
 
 void run_batch(const Peer& client, const Order& order, Buffer memory) {
-  if (order.test != Test::latency) {
-    stream(order.count, [&] { return client.recv(memory, {data_tag}); });
-    return finish(client.send({}, data_tag));
-  }
+  Messages messages(client);
   for (std::uint64_t i = 0; i < order.count; ++i) {
-    finish(client.recv(memory, {data_tag}));
-    finish(client.send(memory, data_tag));
+    messages.receive(memory);
+    if (order.test != Test::latency) continue;
+    messages.finish_all();
+    messages.send(memory);
+    messages.finish_all();
   }
+  messages.finish_all();
+  if (order.test != Test::latency) messages.send({});
+  messages.finish_all();
 }
 
 }  // namespace

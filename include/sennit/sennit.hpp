@@ -51,6 +51,7 @@ class Peer {
   }
 
   [[nodiscard]] sennit_peer* get() const noexcept { return peer_; }
+  [[nodiscard]] sennit_endpoint* endpoint() const noexcept { return endpoint_; }
   explicit operator bool() const noexcept { return peer_ != nullptr; }
   bool operator==(const Peer& other) const noexcept { return peer_ == other.peer_; }
   /// Differs for every peer that the endpoint has had; 0 for an empty Peer.
