@@ -20,8 +20,23 @@ using std::chrono::seconds;
 constexpr auto margin = 500ms;
 /// From the deadline to the last try. A look must fall in between.
 constexpr auto last_try_delay = 800ms;
-constexpr auto longest_backoff = 120s;
+/// The longest that a host delays an acknowledgement.
+constexpr auto answer_delay = 200ms;
+/// The range of TCP_RTO_MAX_MS, which the headers of older systems lack.
+constexpr int longest_pause_option = 44;
+constexpr auto shortest_backoff = 1000ms;
+constexpr auto longest_backoff = 120'000ms;
 constexpr int most_probes = 127;
+
+/// The system's own cap on the pause between tries; 0 if a socket cannot set one.
+int usual_longest_pause(int socket) {
+  static const int usual = [socket] {
+    int pause = 0;
+    socklen_t size = sizeof pause;
+    return getsockopt(socket, IPPROTO_TCP, longest_pause_option, &pause, &size) == 0 ? pause : 0;
+  }();
+  return usual;
+}
 
 }  // namespace
 
@@ -38,12 +53,15 @@ TcpState tcp_state(int socket) {
           .tries = info.tcpi_total_retrans + info.tcpi_backoff + info.tcpi_probes,
           .unanswered_probes = info.tcpi_probes,
           .since_acknowledgement = milliseconds(info.tcpi_last_ack_recv),
-          .since_data = milliseconds(std::min(info.tcpi_last_data_recv, info.tcpi_last_data_sent)),
+          .since_sending = milliseconds(info.tcpi_last_data_sent),
+          .since_receiving = milliseconds(info.tcpi_last_data_recv),
+          .pause = milliseconds(info.tcpi_rto / 1000),
+          .caps_pauses = info.tcpi_rto > 0 && usual_longest_pause(socket) > 0,
           .round_trip = std::chrono::microseconds(info.tcpi_rtt)};
 }
 
 Keepalive::Keepalive(milliseconds timeout)
-    : idle(std::max(1s, std::chrono::floor<seconds>(timeout / 15))),
+    : idle(std::max(1s, std::chrono::floor<seconds>(timeout / 30))),
       interval(1s + std::chrono::floor<seconds>(timeout / (most_probes - 1))),
       count(static_cast<int>((timeout + interval - 1ms) / interval) + 1) {}
 
@@ -64,9 +82,34 @@ void PathWatch::listen(const TcpState& state, Time now) {
   peer_probes_ |= now - std::exchange(probed_at_, now) < 2 * keepalive_.idle + margin;
 }
 
+Time PathWatch::heartbeat_at() const {
+  const auto period = std::clamp<milliseconds>(timeout_ / 3, 1s, 10s);
+  return last_.queued ? never : looked_at_ + period - std::min(last_.since_sending, last_.since_receiving);
+}
+
+/// How long ago the first segment left that has had no answer, at the least.
+milliseconds PathWatch::age_of_cut(const TcpState& state) const {
+  if (state.window_closed) return 0ms;
+  if (last_.queued || state.unanswered_probes == 0)
+    return std::min<milliseconds>(state.since_sending, margin);
+  // The connection was idle, and its first probe left when a timer with an error of an eighth fired.
+  const milliseconds silence = std::min(state.since_acknowledgement, state.since_receiving);
+  return std::clamp(silence - milliseconds(keepalive_.idle) * 9 / 8, 0ms, timeout_);
+}
+
 // The kernel doubles the pause between tries, so its first try after the deadline could come a whole timeout
-// late. A user timeout shortens the pause to end just after the deadline. It must be raised again before
-// then, or the kernel would give up in place of trying.
+// late. This has it try about every second, and once at the deadline. The pause that is running was set at
+// the last try, so the cap counts from the next one.
+void PathWatch::pace_tries(const Stall& stall, const TcpState& state, Time tried_at) {
+  const milliseconds step = std::max(shortest_backoff, ceil<milliseconds>(4 * state.round_trip));
+  const milliseconds left = ceil<milliseconds>(stall.deadline - (tried_at + state.pause)) + 10ms;
+  longest_pause_ = std::min(left < 2 * step ? std::max(left, step) : step, longest_backoff);
+  // Otherwise the kernel would give up after fifteen of these.
+  user_timeout_ = timeout_ + longest_backoff;
+}
+
+// For a kernel that cannot cap its pauses. A user timeout shortens the pause to end just after the deadline.
+// It must be raised again before then, or the kernel would give up in place of trying.
 void PathWatch::time_last_try(Stall& stall, bool tried, Time now) {
   const auto length = ceil<milliseconds>(stall.deadline - stall.start) + last_try_delay;
   const auto elapsed = now - stall.start;
@@ -83,17 +126,21 @@ bool PathWatch::is_dead(const TcpState& state, Time now) {
   const bool waits = state.queued && (!state.window_closed || state.unanswered_probes > 0);
   if (!waits || state.acknowledged != last_.acknowledged || state.window_closed != last_.window_closed) {
     stall_.reset();
-    user_timeout_ = 0ms;
+    user_timeout_ = longest_pause_ = 0ms;
   }
+  const Time tried_at = std::max(looked_at_, now - state.since_sending);
   if (waits && !stall_) {
-    // Probes that had no answer before these bytes were written show that the cut is older.
-    const unsigned probes = last_.queued ? 0 : std::max(state.unanswered_probes, 1U) - 1;
-    stall_ = Stall{now, now + std::max(timeout_ - probes * keepalive_.interval, 0ms)};
-  } else if (stall_ && tried && looked_at_ >= stall_->deadline) {
-    stall_->verdict_at = std::min(stall_->verdict_at, now + margin + 4 * state.round_trip);
+    stall_ = Stall{now, now + timeout_ - age_of_cut(state)};
+  } else if (stall_ && tried) {
+    stall_->tried = true;
+    if (tried_at >= stall_->deadline)
+      stall_->verdict_at = std::min(stall_->verdict_at, now + answer_delay + 4 * state.round_trip);
   }
   // With a user timeout, the kernel would end a connection whose window merely stays closed.
-  if (stall_ && !state.window_closed) time_last_try(*stall_, tried, now);
+  if (stall_ && !state.window_closed) {
+    if (!state.caps_pauses) time_last_try(*stall_, tried, now);
+    if (state.caps_pauses && tried && stall_->tried) pace_tries(*stall_, state, tried_at);
+  }
   last_ = state;
   looked_at_ = now;
 
@@ -104,10 +151,14 @@ bool PathWatch::is_dead(const TcpState& state, Time now) {
 }
 
 bool PathWatch::is_dead(int socket, Time now) {
-  const milliseconds before = user_timeout_;
+  const auto [timeout, pause] = std::pair(user_timeout_, longest_pause_);
   const bool dead = is_dead(tcp_state(socket), now);
-  if (user_timeout_ != before)
+  if (user_timeout_ != timeout)
     set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(user_timeout_.count()));
+  if (longest_pause_ != pause) {
+    set_option(socket, IPPROTO_TCP, longest_pause_option,
+               longest_pause_ > 0ms ? static_cast<int>(longest_pause_.count()) : usual_longest_pause(socket));
+  }
   return dead;
 }
 

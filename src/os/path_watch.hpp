@@ -18,7 +18,10 @@ struct TcpState {
   std::uint32_t tries = 0;              ///< Grows with each retransmission or probe while none is answered.
   std::uint32_t unanswered_probes = 0;
   std::chrono::milliseconds since_acknowledgement{};
-  std::chrono::milliseconds since_data{};  ///< In either direction.
+  std::chrono::milliseconds since_sending{};  ///< Of data, for the first time or again.
+  std::chrono::milliseconds since_receiving{};
+  std::chrono::milliseconds pause{};  ///< From the last try to the next.
+  bool caps_pauses = false;           ///< The kernel has TCP_RTO_MAX_MS, as from Linux 6.15.
   std::chrono::microseconds round_trip{};
 };
 
@@ -43,12 +46,20 @@ class PathWatch {
  public:
   explicit PathWatch(std::chrono::milliseconds timeout) : timeout_(timeout), keepalive_(timeout) {}
 
-  /// Looks at the socket. Call it about every 200 ms from a write until state() has nothing queued.
+  /// Looks at the socket. Call it about every 200 ms from a write until state() has nothing queued, and
+  /// every 100 ms while stalled().
   bool is_dead(int socket, Time now);
   /// The decision alone, with no system call.
   bool is_dead(const TcpState& state, Time now);
   /// The TCP_USER_TIMEOUT that the socket should have now; 0 for none.
   [[nodiscard]] std::chrono::milliseconds user_timeout() const { return user_timeout_; }
+  /// The same for TCP_RTO_MAX_MS.
+  [[nodiscard]] std::chrono::milliseconds longest_pause() const { return longest_pause_; }
+  /// The kernel has had to repeat bytes, and has had no answer yet.
+  [[nodiscard]] bool stalled() const { return stall_ && stall_->tried; }
+  /// When to write a heartbeat if nothing else is written; never while bytes are queued. Proxies drop a
+  /// connection that carries no bytes, whatever the kernels' probes say.
+  [[nodiscard]] Time heartbeat_at() const;
 
   /// As of the last look.
   [[nodiscard]] const TcpState& state() const { return last_; }
@@ -62,10 +73,13 @@ class PathWatch {
     Time start;
     Time deadline;
     Time verdict_at = never;  ///< Set by the first try after the deadline.
+    bool tried = false;
     bool last_try_is_timed = false;
   };
 
   void listen(const TcpState& state, Time now);
+  [[nodiscard]] std::chrono::milliseconds age_of_cut(const TcpState& state) const;
+  void pace_tries(const Stall& stall, const TcpState& state, Time tried_at);
   void time_last_try(Stall& stall, bool tried, Time now);
 
   std::chrono::milliseconds timeout_;
@@ -77,6 +91,7 @@ class PathWatch {
   bool peer_probes_ = false;  ///< It probes as often as we do. A proxy would not.
   std::optional<Stall> stall_;
   std::chrono::milliseconds user_timeout_{};
+  std::chrono::milliseconds longest_pause_{};
 };
 
 }  // namespace sennit::os

@@ -1,35 +1,60 @@
 // Networks that are cut, and peers that only seem dead.
 #include "failure/stage.hpp"
+#include "os/socket.hpp"
 
 namespace sennit::test {
 namespace {
 
 /// How long after its timeout a cut shows at the latest.
-constexpr auto probing = 3s;
+constexpr auto probing = 2s;
+
+/// Two hosts and the cable between them.
+struct Network {
+  explicit Network(std::chrono::seconds timeout, const char* cable = "net") : name(cable) {
+    here.cable(name, "10.0.0.1/24", there, "10.0.0.2/24");
+    set("PEER_TIMEOUT", std::to_string(timeout.count()));
+  }
+
+  void cut() const {
+    for (const Host* host : {&here, &there}) host->cut(name);
+  }
+
+  const Host here;
+  const Host there;
+  const char* name;
+};
+
+/// This process on one host, after an exchange with a peer that stays on the other.
+struct Pair {
+  explicit Pair(const Network& network, const Options& options = defaults())
+      : other([&](const Pipe& parent) {
+          network.there.enter();
+          stay(options, parent);
+        }),
+        node([&] {
+          network.here.enter();
+          return options;
+        }()),
+        peer(meet(node, other)) {
+    exchange(node, peer);
+    other.hear();
+  }
+
+  const Actor other;
+  Node node;
+  const fi_addr_t peer;
+};
 
 /// `send_after` the cut, if at all, bytes are sent into it.
 Scene cut(const char* link, std::chrono::seconds timeout, std::optional<Clock::duration> send_after) {
   return {fmt::format("a cut under {} with a timeout of {} s", link, timeout.count()), [=] {
-            const Host here;
-            const Host there;
-            here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
-            const Options options = use_link(link);
-            set("PEER_TIMEOUT", std::to_string(timeout.count()));
-            const Actor other([&](const Pipe& parent) {
-              there.enter();
-              stay(options, parent);
-            });
-            here.enter();
             const std::string bytes = pattern(large);
-            Node node(options);
-            const fi_addr_t peer = meet(node, other);
-            exchange(node, peer);
-            other.hear();
+            const Network network(timeout);
+            auto [other, node, peer] = Pair(network, use_link(link));
             EXPECT_HAS(printed(), fmt::format("uses {}", link));
             node.receive(peer, {}, {.id = 1, .tag = never_sent});
             const auto start = Clock::now();
-            here.cut("net");
-            there.cut("net");
+            network.cut();
             if (send_after) {
               idle(node, *send_after);
               node.write(peer, bytes, 0, key, {.id = 2});
@@ -45,11 +70,8 @@ enum class Traffic { none, one_way, both_ways };
 
 /// The cut ends after the last retransmission that the kernel would make by itself within the timeout.
 void survive_a_short_cut(const char* link, Traffic traffic) {
-  const Host here;
-  const Host there;
-  here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
+  const Network network(10s);
   const Options options = use_link(link);
-  set("PEER_TIMEOUT", "10s");
   const auto role = [&](const Pipe& pipe, bool sends, const Step& cut,
                         const std::function<void(Node&)>& wait) {
     Node node(options);
@@ -63,7 +85,7 @@ void survive_a_short_cut(const char* link, Traffic traffic) {
     pipe.hear();
   };
   Actor other([&](const Pipe& parent) {
-    there.enter();
+    network.there.enter();
     role(
         parent, traffic == Traffic::both_ways,
         [&] {
@@ -72,19 +94,19 @@ void survive_a_short_cut(const char* link, Traffic traffic) {
         },
         [](Node& node) { idle(node, 14s); });
   });
-  here.enter();
+  network.here.enter();
   Clock::time_point start;
   role(
       other, traffic != Traffic::none,
       [&] {
         other.hear();
         start = Clock::now();
-        for (const Host* host : {&here, &there}) host->cut("net");
+        network.cut();
         other.say();
       },
       [&](Node& node) {
-        idle(node, start + 8s - Clock::now());
-        for (const Host* host : {&here, &there}) host->mend();
+        idle(node, start + 9s - Clock::now());
+        for (const Host* host : {&network.here, &network.there}) host->mend();
         // A loaded machine has made it a long cut.
         if (Clock::now() - start >= 10s) _exit(0);
         idle(node, 6s);
@@ -92,81 +114,59 @@ void survive_a_short_cut(const char* link, Traffic traffic) {
   EXPECT_TRUE(other.succeeded());
 }
 
-void drop_large_packets(const Host& here, const Host& there) {
-  here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
-  set("PEER_TIMEOUT", "4s");
-  const Actor other([&](const Pipe& parent) {
-    there.enter();
-    stay(defaults(), parent);
-  });
-  here.enter();
-  Node node(defaults());
-  const fi_addr_t peer = meet(node, other);
-  exchange(node, peer);
-  other.hear();
-  there.run(
+void drop_large_packets() {
+  const std::string bytes = pattern(large);
+  const Network network(4s);
+  auto [other, node, peer] = Pair(network);
+  network.there.run(
       "nft 'add table inet hop; add chain inet hop in { type filter hook input priority 0; }; "
       "add rule inet hop in meta length > 1000 drop'");
   const auto start = Clock::now();
-  const std::string bytes = pattern(large);
   node.write(peer, bytes, 0, key, {.id = 1});
   expect_lost(await(node, 1), "MTU");
   EXPECT_LT(Clock::now() - start, 4s + probing + slack);
 }
 
 /// The peer's window is closed, so only its host's probes are a sign of life.
-void cut_off_a_stopped_peer(const Host& here, const Host& there) {
-  here.cable("net", "10.0.0.1/24", there, "10.0.0.2/24");
-  set("PEER_TIMEOUT", "3s");
-  const Actor other([&](const Pipe& parent) {
-    there.enter();
-    stay(defaults(), parent);
-  });
-  here.enter();
-  Node node(defaults());
-  const fi_addr_t peer = meet(node, other);
-  exchange(node, peer);
-  other.hear();
-  other.stop();
+void cut_off_a_stopped_peer() {
   const std::string bytes = pattern(1 << 20);
+  const Network network(3s);
+  auto [other, node, peer] = Pair(network);
+  other.stop();
   for (int i = 0; i < 24; ++i) node.write(peer, bytes, 0, key, {.id = 2});
   node.receive(peer, {}, {.id = 1, .tag = never_sent});
   idle(node, 15s);
   EXPECT_EQ(printed().find("lost peer"), std::string::npos);
-  for (const Host* host : {&here, &there}) host->cut("net");
+  network.cut();
   const auto start = Clock::now();
   expect_lost(await(node, 1), "FI_SENNIT_PEER_TIMEOUT");
   EXPECT_LT(Clock::now() - start, 3s + probing + slack);
+}
+
+std::size_t connections() {
+  std::size_t count = 0;
+  for (int socket = 0; socket < 256; ++socket) count += os::remote_address(socket) ? 1 : 0;
+  return count;
 }
 
 enum class Mishap { kill, cut, stop, idleness };
 
 /// The network caps each flow, so bulk data is on several streams, in both directions, when it happens.
 void strike_the_streams(Mishap mishap) {
-  const Host here;
-  const Host there;
-  here.cable("test0", "10.0.0.1/24", there, "10.0.0.2/24");
-  for (const Host* host : {&here, &there}) host->run(CAP_FLOWS " 100mbit");
-  set("PEER_TIMEOUT", "3s");
-  const Actor other([&](const Pipe& parent) {
-    there.enter();
-    stay(defaults(), parent);
-  });
-  here.enter();
   const std::string bytes = pattern(large);
   std::string room(large, '.');
-  Node node(defaults());
-  const fi_addr_t peer = node.insert(other.hear());
-  const std::size_t descriptors = entries_in("/proc/self/fd");
-  other.say(node.address());
-  exchange(node, peer);
-  other.hear();
+  const Network network(3s, "test0");
+  for (const Host* host : {&network.here, &network.there}) host->run(CAP_FLOWS " 100mbit");
+  Pair pair(network);
+  const Actor& other = pair.other;
+  Node& node = pair.node;
+  const fi_addr_t peer = pair.peer;
   const auto write = [&](unsigned count) {
     for (unsigned i = 0; i < count; ++i) node.write(peer, bytes, 0, key, {.id = 1});
     for (unsigned i = 0; i < count; ++i) check(-await(node, 1).err, "writing");
   };
   write(1);
-  for (const auto start = Clock::now(); entries_in("/proc/self/fd") < descriptors + 5;) {
+  for (const auto start = Clock::now(); connections() < 4;) {
     ASSERT_LT(Clock::now() - start, 60s) << "no further streams were opened";
     write(4);
   }
@@ -205,7 +205,7 @@ void strike_the_streams(Mishap mishap) {
   if (mishap == Mishap::kill) {
     other.kill();
   } else {
-    for (const Host* host : {&here, &there}) host->cut("test0");
+    network.cut();
   }
   const auto start = Clock::now();
   expect_lost(await(node, 3));
@@ -301,8 +301,8 @@ TEST(Silence, OfTheNetworkIsDeathAndOfAStoppedOrBusyPeerIsNot) {
 
 TEST(Silence, EndsAPathOnlyAfterTheWholeTimeout) {
   SKIP_IF_SANITIZED("it mostly waits");
-  std::vector<Scene> scenes{two_hosts("large packets are dropped", drop_large_packets),
-                            two_hosts("a stopped peer is cut off", cut_off_a_stopped_peer)};
+  std::vector<Scene> scenes{{"large packets are dropped", drop_large_packets},
+                            {"a stopped peer is cut off", cut_off_a_stopped_peer}};
   for (const char* link : {"tcp", "ofi"}) {
     for (const Traffic traffic : {Traffic::none, Traffic::one_way, Traffic::both_ways}) {
       scenes.push_back({fmt::format("a short cut under {}, traffic {}", link, static_cast<int>(traffic)),

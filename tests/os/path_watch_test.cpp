@@ -9,24 +9,27 @@ namespace {
 using namespace std::chrono_literals;
 using std::chrono::milliseconds;
 
-/// Bytes are written at time 0 into a cut of that length. Returns when the peer is lost, if it is.
-std::optional<milliseconds> play(milliseconds timeout, milliseconds cut, milliseconds first_try) {
+/// Bytes are written at time 0 into a cut of that length. Returns when the peer is lost, if it is. The watch
+/// does not look from `stopped` on.
+std::optional<milliseconds> play(bool caps_pauses, milliseconds timeout, milliseconds cut,
+                                 milliseconds first_try, milliseconds stopped = milliseconds::max()) {
   constexpr auto most_tries = 15U;
   PathWatch watch(timeout);
-  TcpState state{.queued = true};
-  milliseconds pause = first_try;
+  TcpState state{.queued = true, .pause = first_try, .caps_pauses = caps_pauses};
   milliseconds timer = first_try;
-  for (milliseconds now = 0ms;; now += 10ms) {
+  for (milliseconds now = 0ms;; now += 10ms, state.since_sending += 10ms) {
     if (now >= timer) {
       // As tcp_write_timeout() and tcp_clamp_rto_to_user_timeout() do.
       const milliseconds limit = watch.user_timeout();
       if (limit > 0ms ? now - first_try >= limit : state.tries == most_tries) return now;
       if (now >= cut) return std::nullopt;
       ++state.tries;
-      pause = std::min<milliseconds>(2 * pause, 120s);
-      timer = limit > 0ms ? std::min(now + pause, first_try + limit) : now + pause;
+      state.since_sending = 0ms;
+      state.pause = std::min(2 * state.pause, watch.longest_pause() > 0ms ? watch.longest_pause() : 120s);
+      timer = limit > 0ms ? std::min(now + state.pause, first_try + limit) : now + state.pause;
     }
-    if (now % 250ms == 100ms && watch.is_dead(state, Time(1h + now))) return now;
+    const bool looks = now < stopped && now % (watch.stalled() ? 100ms : 200ms) == 70ms;
+    if (looks && watch.is_dead(state, Time(1h + now))) return now;
   }
 }
 
@@ -36,10 +39,28 @@ TEST(PathWatch, OutlastsEveryShorterCutAndEndsALongerOneSoon) {
   for (const milliseconds timeout : timeouts) {
     for (const milliseconds first_try : {210ms, 290ms, 420ms}) {
       SCOPED_TRACE(testing::Message() << timeout.count() << " ms, first try at " << first_try.count());
-      EXPECT_EQ(play(timeout, timeout, first_try), std::nullopt);
-      EXPECT_LT(play(timeout, 24h, first_try).value(), timeout + 2500ms);
+      for (const bool caps_pauses : {false, true}) {
+        EXPECT_EQ(play(caps_pauses, timeout, timeout, first_try), std::nullopt);
+        const auto late = !caps_pauses ? 2000ms : timeout < 4s ? 1400ms : 400ms;
+        EXPECT_LE((play(caps_pauses, timeout, 24h, first_try).value() - timeout).count(), late.count());
+      }
     }
   }
+}
+
+TEST(PathWatch, LeavesNoLimitThatEndsAShortCutWhileItsProcessIsStopped) {
+  for (auto stopped = 0ms; stopped < 31s; stopped += 300ms)
+    EXPECT_EQ(play(true, 30s, 30s, 210ms, stopped), std::nullopt) << stopped.count();
+}
+
+TEST(PathWatch, CountsACutFromTheFirstLostProbe) {
+  PathWatch watch(30s);
+  TcpState state{
+      .queued = true, .unanswered_probes = 9, .since_acknowledgement = 10s, .since_receiving = 10s};
+  Time now(1h);
+  for (; !watch.is_dead(state, now); now += 100ms) ++state.tries;
+  EXPECT_GT(now - Time(1h), 21s);
+  EXPECT_LT(now - Time(1h), 21500ms);
 }
 
 TEST(PathWatch, ProbesAnIdlePathForAWholeTimeoutAfterTheFirstLoss) {

@@ -33,7 +33,7 @@ struct Offer {
     std::uint32_t packet_size = 0;
     Address address;
   };
-  static constexpr std::uint16_t current_version = 2;
+  static constexpr std::uint16_t current_version = 3;
 
   std::uint16_t version = current_version;
   std::uint8_t endpoint_type = 0;
@@ -54,6 +54,7 @@ struct Record {
     query,      ///< Asks for a status.
     status,     ///< So many packets have `arrived`, and those below `limit` may be sent.
     farewell,   ///< The last status: the sender has closed, after it has `sent` so many.
+    heartbeat,  ///< Says nothing.
   };
   Kind kind{};
   std::uint32_t arrived = 0;

@@ -250,14 +250,15 @@ void OfiChannel::on_record(const Record& record) {
     flow_->acknowledge(record.arrived, record.limit);
     farewell_ = record.sent;
     end("the peer closed its endpoint");
-  } else {
+  } else if (agreeing || record.kind != Record::Kind::heartbeat) {
     lose_socket("the peer sent a record that the ofi link does not expect");
   }
 }
 
 void OfiChannel::write(const Record& record) {
-  // Only a few records are ever unread, so the socket always has room. If it has ended, reading finds that
-  // out, after the records that came before.
+  // Only a few records are ever unsent, since a heartbeat waits for those before it, so the socket always has
+  // room. If it has ended, reading finds that out, after the records that came before.
+  written_ = true;
   const ssize_t size = send(connection_.socket.get(), &record, sizeof record, MSG_DONTWAIT | MSG_NOSIGNAL);
   if (size != sizeof record && (size >= 0 || errno == EAGAIN)) {
     lose_socket("the peer does not read its connection");
@@ -464,15 +465,20 @@ void OfiChannel::tick(os::Time now) {
   now_ = now;
   if (state_ == State::open) {
     bulk_.tick(now);
-    // The kernel sends no keepalive while a query is unacknowledged, so a cut is detected here.
-    if ((query_sent_ || path_.state().queued) && path_.is_dead(connection_.socket.get(), now))
-      lose_socket(path_.failure().what());
+    if (!connection_.local) watch_socket(now);
     watch_packets(now);
   } else if (state_ == State::ending && flow_->arrived() != last_arrived_) {
     deadline_ = std::max(deadline_, now + grace);
   }
   if (flow_) last_arrived_ = flow_->arrived();
   if (state_ != State::open || bulk_.busy() || flow_->needs_service()) wake();
+}
+
+/// The kernel sends no probes while a record is unacknowledged, so a cut is detected here.
+void OfiChannel::watch_socket(os::Time now) {
+  if (!std::exchange(written_, false) && !path_.state().queued && now < path_.heartbeat_at()) return;
+  if (path_.is_dead(connection_.socket.get(), now)) return lose_socket(path_.failure().what());
+  if (now >= path_.heartbeat_at()) write({.kind = Record::Kind::heartbeat});
 }
 
 /// A peer that computes takes no packets, so silence on the NIC proves nothing. Only a peer that keeps

@@ -86,6 +86,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
 
   void on_notice(wire::Header header, const std::byte* body);
   void send_notices();
+  void watch_socket(os::Time now);
   void watch_packets(os::Time now);
   void end(std::string_view reason);
   void break_off(std::string_view what);
@@ -130,6 +131,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   int stalled_answers_ = 0;
   bool query_sent_ = false;
   os::PathWatch path_{connection_.peer_timeout};
+  bool written_ = false;  ///< Since `path_` last looked.
   bool status_due_ = false;
 };
 

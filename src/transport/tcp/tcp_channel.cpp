@@ -274,12 +274,9 @@ std::size_t TcpChannel::unacknowledged() const {
 /// Also ends the channel if the path is dead, and says in `check_at_` when to look again.
 bool TcpChannel::needs_heartbeat(os::PathWatch& path, int socket, os::Time now) {
   if (path.is_dead(socket, now)) end(path.failure());
-  const bool idle = !path.state().queued;
-  // Proxies drop a connection that carries no bytes, whatever the kernels' probes say.
-  const auto period = std::clamp<std::chrono::milliseconds>(path.timeout() / 3, 1s, 10s);
-  const auto left = idle ? std::max(period - path.state().since_data, 0ms) : 0ms;
-  check_at_ = std::min(check_at_, now + left);
-  return idle && left == 0ms && begin_ == end_ && owed_ == 0 && !broken_;
+  common_.stalls |= path.stalled();
+  check_at_ = std::min(check_at_, path.state().queued ? now : path.heartbeat_at());
+  return now >= path.heartbeat_at() && begin_ == end_ && owed_ == 0 && !broken_;
 }
 
 os::Time TcpChannel::check_paths(os::Time now) {

@@ -24,6 +24,7 @@ struct Common {
   std::uint64_t polls = 1;
   bool polling = false;
   bool retirements = false;
+  bool stalls = false;       ///< The last check found a path that has no answer.
   std::size_t lanes = 0;     ///< Further sockets that channels have, or have invited.
   unsigned full = 0;         ///< Sockets that a channel waits to write to.
   List<TcpChannel> holding;  ///< Channels with bytes to send at the next poll.

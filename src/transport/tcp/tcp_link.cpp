@@ -66,7 +66,7 @@ class TcpLink final : public Link {
   void disarm() override {}
 
   bool tick(os::Time now) override {
-    if (now - last_check_ < 200ms) return !channels_.empty();
+    if (!std::exchange(common_.stalls, false) && now - last_check_ < 150ms) return !channels_.empty();
     last_check_ = now;
     next_check_ = os::never;
     for (const auto& channel : channels_) next_check_ = std::min(next_check_, channel->check_paths(now));
