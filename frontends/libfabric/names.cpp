@@ -8,6 +8,15 @@
 #include "os/socket.hpp"
 
 namespace sennit::provider {
+namespace {
+
+/// Each kind of socket address has bytes that play no part in reaching it.
+std::size_t place_of_mark(const std::byte* name) {
+  return load<sa_family_t>(name) == AF_INET6 ? offsetof(sockaddr_in6, sin6_flowinfo)
+                                             : offsetof(sockaddr_in, sin_zero);
+}
+
+}  // namespace
 
 wire::Address Names::anywhere() const {
   if (!are_socket_addresses()) return {};
@@ -27,7 +36,10 @@ std::optional<wire::Address> Names::read(const void* name, std::size_t size) {
   const auto address = os::from_sockaddr(name, size);
   if (!address)
     fail(Errc::invalid_argument, "these {} bytes are neither a socket address nor a Sennit address", size);
-  return wire::Address::keyed_at({address->ip}, address->port);
+  wire::Address keyed = wire::Address::keyed_at({address->ip}, address->port);
+  const auto* bytes = static_cast<const std::byte*>(name);
+  keyed.mark = load<std::uint32_t>(bytes + place_of_mark(bytes));
+  return keyed;
 }
 
 std::vector<std::byte> Names::write(const wire::Address& address) const {
@@ -41,7 +53,10 @@ std::vector<std::byte> Names::write(const wire::Address& address) const {
   Bytes name = bytes_of(storage).first(os::to_sockaddr({*ip, address.port}, storage));
   const sockaddr_in6 mapped{AF_INET6, htons(address.port), 0, std::bit_cast<in6_addr>(ip->octets), ip->scope};
   if (format_ == FI_SOCKADDR_IN6) name = bytes_of(mapped);
-  return {name.begin(), name.end()};
+  std::vector<std::byte> bytes(name.begin(), name.end());
+  store(bytes.data() + place_of_mark(bytes.data()),
+        address.keyed ? address.mark : wire::Identity::of(address.secret).mark());
+  return bytes;
 }
 
 bool Names::give(Bytes name, void* buffer, std::size_t* size) {

@@ -223,6 +223,15 @@ std::optional<SocketAddress> remote_address(int socket) {
   return getpeername(socket, generic(storage), &size) == 0 ? from_sockaddr(&storage, size) : std::nullopt;
 }
 
+bool is_abstract(int socket) {
+  return std::ranges::any_of(std::array{&getsockname, &getpeername}, [&](auto* name_of) {
+    sockaddr_un address{};
+    socklen_t size = sizeof address;
+    return name_of(socket, generic(address), &size) == 0 && address.sun_path[0] == 0 &&
+           address.sun_path[1] != 0;
+  });
+}
+
 pid_t remote_process(int socket) { return credentials_of(socket).pid; }
 
 bool is_own_user(int socket) { return credentials_of(socket).uid == geteuid(); }

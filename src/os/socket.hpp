@@ -40,6 +40,8 @@ Descriptor accept_from(int listener);
 int take_error(int socket);
 SocketAddress local_address(int socket);
 std::optional<SocketAddress> remote_address(int socket);
+/// Whether a Unix connection was made by an abstract name, which only one network namespace can see.
+bool is_abstract(int socket);
 /// The process at the other end of a Unix socket; 0 if it is outside this PID namespace.
 pid_t remote_process(int socket);
 /// Whether this user runs the process at the other end of a Unix socket.

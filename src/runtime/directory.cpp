@@ -4,7 +4,30 @@
 
 namespace sennit::runtime {
 
+namespace {
+
 using State = engine::Peer::State;
+
+bool names(const wire::Address& keyed, const Ip& ip, std::uint16_t port) {
+  return port == keyed.port && std::ranges::count(keyed.ips, ip.octets, &Ip::octets) > 0;
+}
+
+bool claims(const Record& record, const wire::Address& keyed) {
+  return std::ranges::any_of(record.ips, [&](const Ip& ip) { return names(keyed, ip, record.port); });
+}
+
+/// The peer gave this address for itself, so it is meant even if the address leads elsewhere from here.
+bool is_marked_in(const Record& record, const wire::Address& keyed) {
+  return record.identity && record.identity->mark() == keyed.mark && claims(record, keyed);
+}
+
+bool listens_at(const Record& record, const wire::Address& keyed) {
+  return std::ranges::any_of(record.proven, [&](const SocketAddress& place) {
+    return place.port == keyed.port && std::ranges::count(keyed.ips, place.ip) > 0;
+  });
+}
+
+}  // namespace
 
 Record& Directory::add() {
   const std::uint64_t serial = ++serials_;
@@ -27,32 +50,49 @@ Record* Directory::unmet(const wire::Identity& identity) const {
                                                                                           : found->second;
 }
 
-/// An address that this host has too, such as a container bridge's, names only a peer on this host.
-bool Directory::listens_at(const Record& record, const wire::Address& keyed) const {
-  return record.port == keyed.port && std::ranges::any_of(keyed.ips, [&](const Ip& ip) {
-           return std::ranges::count(record.ips, ip) > 0 && (record.same_host || !is_own_(ip));
-         });
+/// If it is not known who listens there, only a dial can tell.
+Record& Directory::for_keyed(const wire::Address& address) {
+  keyed_targets_ = true;
+  Record* likeliest = nullptr;
+  bool claimed = false;
+  for (auto& [serial, known] : records_) {
+    if (known.peer.state() == State::ended) continue;
+    if (is_marked_in(known, address)) return known;
+    const bool same = known.target && known.target->keyed && known.target->port == address.port &&
+                      known.target->ips == address.ips && known.target->mark == address.mark;
+    if (likeliest == nullptr && (same || listens_at(known, address))) likeliest = &known;
+    claimed |= claims(known, address);
+  }
+  if (likeliest != nullptr) return *likeliest;
+  Record& record = add();
+  record.target = address;
+  record.named = true;
+  watch(record);
+  if (claimed) reach(record);
+  return record;
 }
 
 Record& Directory::for_address(const wire::Address& address) {
-  Record* record = nullptr;
-  if (address.keyed) {
-    keyed_targets_ = true;
-    for (auto& [serial, known] : records_) {
-      const bool same = known.target && known.target->keyed && known.target->port == address.port &&
-                        known.target->ips == address.ips;
-      if (known.peer.state() != State::ended && (same || listens_at(known, address))) return known;
-    }
-    record = &add();
-  } else {
-    const auto identity = wire::Identity::of(address.secret);
-    record = find(identity);
-    if (record == nullptr) record = unmet(identity);
-    if (record == nullptr) identify(*(record = &add()), identity);
-  }
+  if (address.keyed) return for_keyed(address);
+  const auto identity = wire::Identity::of(address.secret);
+  Record* record = find(identity);
+  if (record == nullptr) record = unmet(identity);
+  if (record == nullptr) identify(*(record = &add()), identity);
   record->target = address;
   record->named = true;
   return *record;
+}
+
+std::vector<SocketAddress> Directory::proven_by(const wireup::Connected& connected) const {
+  const std::optional<SocketAddress>& remote = connected.remote;
+  if (remote && connected.connection.dialled) return {*remote};
+  std::vector<SocketAddress> proven;
+  for (const Ip& ip : connected.details.ips) {
+    // A connection from an address of this host's has come through a proxy.
+    if (connected.same_network || (remote && remote->ip.octets == ip.octets && !is_own_(ip)))
+      proven.push_back({ip, connected.details.port});
+  }
+  return proven;
 }
 
 Record& Directory::for_connection(const wireup::Connected& connected) {
@@ -63,20 +103,15 @@ Record& Directory::for_connection(const wireup::Connected& connected) {
   record->ips = connected.details.ips;
   record->name = connected.details.name;
   record->features = connected.details.features;
-  const std::optional<SocketAddress>& remote = connected.remote;
-  record->same_host = !remote;
-  // It is behind NAT, so here its own addresses lead to somebody else.
-  if (connected.connection.dialled && remote &&
-      std::ranges::count(record->ips, remote->ip.octets, &Ip::octets) == 0) {
-    record->ips = {remote->ip};
-    record->port = remote->port;
-  }
+  record->proven = proven_by(connected);
   record->peer.set_connecting();
   if (!keyed_targets_) return *record;
   for (auto& [serial, other] : records_) {
-    if (!other.identity && other.peer.state() != State::ended && other.target &&
-        listens_at(*record, *other.target)) {
+    if (other.identity || other.peer.state() == State::ended || !other.target) continue;
+    if (is_marked_in(*record, *other.target) || listens_at(*record, *other.target)) {
       make_alias(other, *record);
+    } else if (claims(*record, *other.target)) {
+      reach(other);
     }
   }
   return *record;
@@ -127,9 +162,9 @@ void Directory::for_each_watched(const std::function<void(Record&)>& visit) {
 }
 
 void Directory::forget(Record& record) {
-  for (auto* names : {&living_, &departed_}) {
-    const auto found = record.identity ? names->find(*record.identity) : names->end();
-    if (found != names->end() && found->second == &record) names->erase(found);
+  for (auto* index : {&living_, &departed_}) {
+    const auto found = record.identity ? index->find(*record.identity) : index->end();
+    if (found != index->end() && found->second == &record) index->erase(found);
   }
   if (&record.peer.actual() != &record.peer) release(Record::of(record.peer.actual()));
   record.unlink();

@@ -18,11 +18,12 @@ struct Record : ListHook<> {
   std::uint64_t serial;                 ///< Names its dials and connections.
   std::optional<wire::Address> target;  ///< Missing while it is known only because it dialled us.
   std::optional<wire::Identity> identity;
-  std::vector<Ip> ips;  ///< This and the port are where it listens, once it has told us.
+  std::vector<Ip> ips;  ///< This and the port are where it says that it listens.
   std::uint16_t port = 0;
   std::string name;  ///< This and the feature bits are what it said in its greeting.
   std::uint64_t features = 0;
-  bool same_host = false;
+  /// What it says may hold only in a network of its own, as behind NAT. These lead to it from here.
+  std::vector<SocketAddress> proven;
   bool is_self = false;
   bool named = false;      ///< The program has asked for it by an address.
   bool joining = false;    ///< A link's handshake with it is under way.
@@ -81,7 +82,8 @@ class Directory {
   void for_each_watched(const std::function<void(Record&)>& visit);
 
  private:
-  [[nodiscard]] bool listens_at(const Record& record, const wire::Address& keyed) const;
+  [[nodiscard]] std::vector<SocketAddress> proven_by(const wireup::Connected& connected) const;
+  Record& for_keyed(const wire::Address& address);
   void make_alias(Record& alias, Record& actual);
 
   engine::Engine& engine_;

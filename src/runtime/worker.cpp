@@ -75,7 +75,8 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
   self.ips = address_.ips;
   self.name = options.name;
   self.features = options.features;
-  self.same_host = self.is_self = true;
+  for (const Ip& ip : self.ips) self.proven.push_back({ip, self.port});
+  self.is_self = true;
   self.holds = 1;
   thread_.start(connector_->descriptor(), poller_.descriptor());
 }

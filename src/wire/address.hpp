@@ -20,6 +20,8 @@ struct Identity {
 
   static Identity of(const Secret& secret);
   [[nodiscard]] std::string text() const;
+  /// Tells apart endpoints that have the same socket address. Never 0.
+  [[nodiscard]] std::uint32_t mark() const { return load<std::uint32_t>(bytes.data()) | 1; }
   bool operator==(const Identity&) const = default;
   std::strong_ordering operator<=>(const Identity& other) const { return bytes <=> other.bytes; }
 };
@@ -35,6 +37,8 @@ struct Address {
   Secret secret{};
   std::uint16_t port = 0;  ///< 0 if it is reached on its own host only.
   std::vector<Ip> ips;     ///< Best first.
+  /// Of a keyed address that an endpoint gave for itself: that one's Identity::mark(). It is not encoded.
+  std::uint32_t mark = 0;
 
   static Address keyed_at(std::vector<Ip> ips, std::uint16_t port);
 

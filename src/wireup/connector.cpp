@@ -498,11 +498,11 @@ void Connector::conclude(Attempt& attempt) {
   const auto peer_timeout =
       std::min(settings_.peer_timeout, std::chrono::milliseconds(details.peer_timeout_ms));
   if (!attempt.local) os::tune_tcp(attempt.socket.get(), peer_timeout);
-  std::optional<SocketAddress> remote = os::remote_address(attempt.socket.get());
-  if (remote && remote->ip == os::local_address(attempt.socket.get()).ip) remote.reset();
+  const std::optional<SocketAddress> remote = os::remote_address(attempt.socket.get());
   connected_.insert(greeting.peer());
   const bool dialled = attempt.dial != nullptr;
   if (dialled) attempt.dial->itinerary.withdraw(*attempt.place);
+  const bool same_network = attempt.local && os::is_abstract(attempt.socket.get());
   report_(Connected{greeting.peer(),
                     details,
                     remote,
@@ -511,7 +511,8 @@ void Connector::conclude(Attempt& attempt) {
                      .leader = greeting.leader(),
                      .dialled = dialled,
                      .peer_offer = details.offer,
-                     .peer_timeout = peer_timeout}});
+                     .peer_timeout = peer_timeout},
+                    same_network});
 }
 
 }  // namespace sennit::wireup

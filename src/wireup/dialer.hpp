@@ -32,8 +32,9 @@ struct Identified {
 struct Connected {
   wire::Identity identity;
   wire::Details details;
-  std::optional<SocketAddress> remote;  ///< Missing for a peer on this host.
+  std::optional<SocketAddress> remote;  ///< Missing for a Unix socket.
   transport::Connection connection;
+  bool same_network = false;  ///< It shares our network namespace.
 };
 
 /// The dial has ended because its endpoint has been reported as Connected, and not been forgotten since.

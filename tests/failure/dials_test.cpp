@@ -95,6 +95,63 @@ void tell_twins_apart(bool through_libfabric) {
   EXPECT_EQ(ask(endpoint, "172.17.0.2:7000"), "near");
 }
 
+/// A client behind NAT has the address and port of a host beside the server, and calls first.
+void tell_a_caller_from_its_twin() {
+  const Host server;
+  const Host near;
+  const Host router;
+  const Host far;
+  server.cable("bridge", "172.17.0.1/16", near, "172.17.0.2/16");
+  server.cable("net", "10.0.0.1/24", router, "10.0.0.2/24");
+  router.cable("bridge", "172.17.0.1/16", far, "172.17.0.2/16");
+  far.run("ip route add default via 172.17.0.1");
+  router.run(
+      "echo 1 >/proc/sys/net/ipv4/ip_forward\n"
+      "nft 'add table ip nat; add chain ip nat out { type nat hook postrouting priority 100; }; "
+      "add rule ip nat out oifname net masquerade'");
+  Options options = defaults();
+  options.addr_format = FI_SOCKADDR_IN;
+  options.service = "7000";
+  options.info_flags = FI_SOURCE;
+  const auto insert = [](Node& node, const char* host) {
+    fi_addr_t peer = FI_ADDR_NOTAVAIL;
+    EXPECT_EQ(fi_av_insertsvc(node.av.get(), host, "7000", &peer, 0, nullptr), 1);
+    return peer;
+  };
+  const auto twin = [&](const Host& host, const std::string& name) {
+    return Actor([&](const Pipe& parent) {
+      host.enter();
+      Node node(options);
+      Region region(node, 4, key);
+      std::ranges::copy(name, region.bytes.begin());
+      parent.say();
+      const std::string address = node.address();
+      if (parent.hear() == "call") node.send(insert(node, "10.0.0.1"), address);
+      idle(node, 25s);
+    });
+  };
+  const Actor caller = twin(far, "far.");
+  caller.hear();
+  const Actor neighbour = twin(near, "near");
+  neighbour.hear();
+  neighbour.say("wait");
+  server.enter();
+  Node node(options);
+  const fi_addr_t inserted_before = insert(node, "172.17.0.2");
+  std::string address(64, 0);
+  node.receive(anyone, address, {.id = 1});
+  caller.say("call");
+  address.resize(await(node, 1).len);
+  for (const auto& [peer, name] :
+       {std::pair(inserted_before, "near"), std::pair(node.insert(address), "far."),
+        std::pair(insert(node, "172.17.0.2"), "near")}) {
+    std::string room(4, '#');
+    node.read(peer, room, 0, key, {.id = 1});
+    EXPECT_EQ(await(node, 1).err, 0);
+    EXPECT_EQ(room, name);
+  }
+}
+
 void reach_the_successor(const Host& a, const Host& b) {
   a.cable("net", "10.0.0.1/24", b, "10.0.0.2/24");
   Actor first = server_on(b, "first");
@@ -145,6 +202,7 @@ void never_reach_the_own_socket() {
 TEST(Dials, ReachWhoeverListensThereNow) {
   together({{"twins", [] { tell_twins_apart(false); }},
             {"twins, by socket address", [] { tell_twins_apart(true); }},
+            {"a caller's twin", tell_a_caller_from_its_twin},
             two_hosts("a restart", reach_the_successor),
             {"a reset", connect_again_after_a_reset},
             {"the own socket", never_reach_the_own_socket}});
@@ -288,8 +346,8 @@ void relay(int idle_ms, const Pipe& parent) {
   }
 }
 
-void go_through_a_proxy(bool stops) {
-  set("LINKS", "tcp");
+void go_through_a_proxy(const char* link, bool stops) {
+  set("LINKS", use_link(link).links);
   set("PEER_TIMEOUT", "2s");
   const Actor server([](const Pipe& parent) { answer_as("behind", "7000", parent); });
   server.hear();
@@ -309,7 +367,12 @@ void go_through_a_proxy(bool stops) {
 
 TEST(Proxies, LoseNoIdleOrStoppedPeer) {
   SKIP_IF_SANITIZED("it mostly waits");
-  together({{"idle", [] { go_through_a_proxy(false); }}, {"stopped", [] { go_through_a_proxy(true); }}});
+  std::vector<Scene> scenes;
+  for (const char* link : {"tcp", "ofi"}) {
+    scenes.push_back({fmt::format("idle under {}", link), [=] { go_through_a_proxy(link, false); }});
+    scenes.push_back({fmt::format("stopped under {}", link), [=] { go_through_a_proxy(link, true); }});
+  }
+  together(scenes);
 }
 
 }  // namespace

@@ -177,7 +177,14 @@ class World final : engine::Environment, engine::Listener, wireup::Dialer {
         dials_.cancel(calls_.back().dial);
         return calls_.pop_back();
       case 3: {
-        Record& record = directory_.for_address(address_of(place, named));
+        wire::Address address = address_of(place, named);
+        // The socket address that a connected server gives for itself names it, even behind NAT.
+        const Record* met = listener == nullptr ? nullptr : directory_.find(listener->identity);
+        if (met != nullptr && met->greeted && pick(2) == 0) {
+          address = wire::Address::keyed_at(listener->address.ips, port);
+          address.mark = listener->identity.mark();
+        }
+        Record& record = directory_.for_address(address);
         ++record.holds;
         return held_.push_back({&record.peer, place});
       }
@@ -190,8 +197,7 @@ class World final : engine::Environment, engine::Listener, wireup::Dialer {
         listener->died_at = step_;
         return;
       default:
-        if (listener != nullptr && place != behind_nat && !connected_.contains(listener->identity))
-          greet(*listener, false);
+        if (listener != nullptr && !connected_.contains(listener->identity)) greet(*listener, false);
     }
   }
 
