@@ -96,6 +96,8 @@ uint16_t sennit_port(const sennit_endpoint* endpoint);
 
 /* Does what can be done without waiting, and runs callbacks. Not 0 if anything happened. */
 int sennit_progress(sennit_endpoint* endpoint);
+/* Sets or clears SENNIT_MANUAL_PROGRESS on an open endpoint. */
+void sennit_set_manual_progress(sennit_endpoint* endpoint, int manual);
 /* For an event loop: call sennit_arm(), look at the requests, and if it gave 1, sleep until the descriptor is
  * readable. */
 sennit_status sennit_descriptor(sennit_endpoint* endpoint, int* descriptor);
@@ -126,7 +128,7 @@ struct sennit_request {
   sennit_status status;
   size_t size; /* The bytes that moved. */
   uint64_t tag;
-  uint64_t value;    /* What an atomic found, or a sennit_event. */
+  uint64_t value;    /* What an atomic found, a sennit_event, or a sennit_outgoing's. */
   sennit_peer* peer; /* The sender, or the peer of a connection or event. The request holds it. */
   void* data;        /* A message or notification that came with no buffer. The request owns it. */
 
@@ -157,6 +159,9 @@ sennit_status sennit_enqueue(sennit_request* request);
  * for `timeout` at most. */
 size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity,
                    sennit_timeout timeout);
+/* The same for a program that never sleeps, and has other things to poll: it makes progress `rounds` times at
+ * most. When nothing has happened for long and another thread wants the core, it yields. */
+size_t sennit_spin(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity, unsigned rounds);
 
 /* Ends a read, write or connect now, and anything else if no message is lost by that. Its status tells. */
 void sennit_cancel(sennit_request* request);
@@ -184,6 +189,10 @@ size_t sennit_describe(sennit_endpoint* endpoint, sennit_request* request, char*
 sennit_status sennit_connect(sennit_endpoint* endpoint, const char* address, sennit_timeout timeout,
                              sennit_request* request);
 
+/* Holds and gives the peer at a sennit_address(), at once. The first request that names it connects, and
+ * fails if that does. */
+sennit_status sennit_peer_at(sennit_endpoint* endpoint, const char* address, sennit_peer** peer);
+
 typedef enum sennit_event { SENNIT_ARRIVED = 1, SENNIT_LOST = 2 } sennit_event;
 /* Ends with the next event of any peer, starting with the arrival of those that are connected at the first
  * call. A peer that comes and goes before its arrival is taken has no events. */
@@ -197,6 +206,9 @@ void sennit_peer_release(sennit_endpoint* endpoint, sennit_peer* peer);
 void sennit_peer_close(sennit_endpoint* endpoint, sennit_peer* peer);
 /* SENNIT_OK while it is connected, and afterwards what its requests fail with. */
 sennit_status sennit_peer_status(sennit_endpoint* endpoint, sennit_peer* peer);
+
+/* Not 0 if it has gone by closing its endpoint, as opposed to dying or being cut off. */
+int sennit_peer_left(sennit_endpoint* endpoint, sennit_peer* peer);
 
 /* Its texts last until this thread's next sennit_peer_query(). */
 typedef struct sennit_peer_info {
@@ -236,9 +248,33 @@ sennit_status sennit_try_send(sennit_endpoint* endpoint, sennit_peer* peer, cons
 /* Sends a copy, on any link. It leaves by sennit_close() at the latest, and nothing says when. */
 sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
                             uint64_t tag);
+/* The same if that needs no queue, or SENNIT_AGAIN. Small messages mostly succeed. */
+sennit_status sennit_try_inject(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                                uint64_t tag);
+
+struct iovec;
+typedef enum sennit_until {
+  SENNIT_UNTIL_ARRIVED = 0, /* As sennit_send(). */
+  SENNIT_UNTIL_SENT = 1,   /* The buffer may be used again, and the message leaves as an injected one does. */
+  SENNIT_UNTIL_MATCHED = 2 /* A receive has taken it. */
+} sennit_until;
+typedef struct sennit_outgoing {
+  size_t struct_size;
+  const struct iovec* segments; /* Of one kind of memory. The list is read during the call only. */
+  size_t count;
+  uint64_t tag;
+  uint64_t value; /* Unless it is 0, the receive's `value` is set to it. */
+  sennit_until until;
+  uint32_t unused;
+} sennit_outgoing;
+sennit_status sennit_send_segments(sennit_endpoint* endpoint, sennit_peer* peer,
+                                   const sennit_outgoing* message, sennit_request* request);
 
 sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer, size_t capacity,
                           uint64_t tag, uint64_t ignore, sennit_request* request);
+/* The same into several places. If it is aborted, its message is lost. */
+sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer, const struct iovec* segments,
+                                   size_t count, uint64_t tag, uint64_t ignore, sennit_request* request);
 /* Receives a message of any size into the request's `data`. */
 sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
                                    uint64_t ignore, sennit_request* request);
@@ -257,6 +293,10 @@ sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_
 sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t capacity,
                                   sennit_request* request);
 void sennit_message_give_back(sennit_message* message);
+/* Ends the request within the call: with SENNIT_NO_MESSAGE, or with the `peer`, `tag`, `size` and `value` of
+ * the oldest waiting message that matches, which stays where it is. It returns that status. */
+sennit_status sennit_peek(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
+                          sennit_request* request);
 
 /* Notifications: small messages that never match a receive, and that can follow a transfer. */
 
@@ -362,11 +402,51 @@ void sennit_transfer_free(sennit_transfer* transfer);
 typedef enum sennit_operator {
   SENNIT_FETCH_ADD = 0,
   SENNIT_EXCHANGE = 1,
-  SENNIT_COMPARE_EXCHANGE = 2
+  SENNIT_COMPARE_EXCHANGE = 2,
+  SENNIT_FETCH = 3, /* It changes nothing. */
+  SENNIT_FETCH_MIN = 4,
+  SENNIT_FETCH_MAX = 5,
+  SENNIT_FETCH_MULTIPLY = 6,
+  SENNIT_FETCH_AND = 7,
+  SENNIT_FETCH_OR = 8,
+  SENNIT_FETCH_XOR = 9,
+  SENNIT_FETCH_LOGICAL_AND = 10,
+  SENNIT_FETCH_LOGICAL_OR = 11,
+  SENNIT_FETCH_LOGICAL_XOR = 12
 } sennit_operator;
 /* On the 64-bit word at an offset that is a multiple of 8. The request's `value` is what it was before. */
 sennit_status sennit_atomic(const sennit_remote* remote, sennit_operator operation, uint64_t offset,
                             uint64_t operand, uint64_t expected, sennit_request* request);
+
+typedef enum sennit_number {
+  SENNIT_INT8 = 0,
+  SENNIT_UINT8 = 1,
+  SENNIT_INT16 = 2,
+  SENNIT_UINT16 = 3,
+  SENNIT_INT32 = 4,
+  SENNIT_UINT32 = 5,
+  SENNIT_INT64 = 6,
+  SENNIT_UINT64 = 7,
+  SENNIT_FLOAT = 8,
+  SENNIT_DOUBLE = 9,
+  SENNIT_FLOAT_COMPLEX = 10,
+  SENNIT_DOUBLE_COMPLEX = 11
+} sennit_number;
+enum { SENNIT_UPDATE_BYTES = 2048, SENNIT_UPDATE_BLOCKS = 64 }; /* The most in one update. */
+typedef struct sennit_update {
+  size_t struct_size;
+  sennit_operator operation;
+  sennit_number number;
+  size_t count; /* Of blocks in the region. These two lists, in bytes, are read during the call only. */
+  const uint64_t* offsets;
+  const uint64_t* sizes;
+  const void* operands; /* So are these two, which have the numbers of all blocks in a row. */
+  const void* expected;
+  void* results; /* Gets the numbers as they were, unless it is null. */
+} sennit_update;
+/* Changes each number atomically. The region's owner does that, and takes one peer's updates in order. */
+sennit_status sennit_accumulate(const sennit_remote* remote, const sennit_update* update,
+                                sennit_request* request);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -31,11 +31,12 @@ sennit_request* Completions::pop(Line line) {
 }
 
 void Completions::on_received(const engine::Operation& receive, engine::Peer& peer, std::size_t size,
-                              std::uint64_t sequence, bool /*has_data*/) noexcept {
+                              std::uint64_t sequence, bool has_data) noexcept {
   sennit_request& request = *static_cast<sennit_request*>(receive.context);
   request.status = SENNIT_OK;
   request.size = size;
   request.tag = receive.pattern.tag;
+  if (has_data) request.value = receive.data;
   task_of(request).sequence = sequence;
   hold(request, &peer);
   publish(request);
@@ -57,6 +58,7 @@ void Completions::on_complete(const engine::Completion& completion) {
   request.size = completion.size;
   task.sequence = completion.sequence;
   if (completion.sequence != 0) request.tag = completion.tag;
+  if (completion.has_data) request.value = completion.data;
   if (completion.bytes != nullptr) {
     request.data = completion.bytes->release();
     task.plain = false;

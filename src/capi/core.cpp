@@ -137,6 +137,10 @@ int sennit_progress(sennit_endpoint* endpoint) {
   return worked ? 1 : 0;
 }
 
+void sennit_set_manual_progress(sennit_endpoint* endpoint, int manual) {
+  if (endpoint != nullptr && !endpoint->inherited()) endpoint->worker().set_automatic(manual == 0);
+}
+
 sennit_status sennit_descriptor(sennit_endpoint* endpoint, int* descriptor) {
   return guarded([&] {
     given(endpoint, "endpoint").check_not_inherited();

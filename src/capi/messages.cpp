@@ -74,6 +74,31 @@ sennit_status receive_whole(sennit_endpoint* endpoint, sennit_peer* peer, Task::
   });
 }
 
+memory::Segments checked_segments(const iovec* list, std::size_t count) {
+  engine::check_pointer(list, count);
+  for (const iovec& segment : std::span(list, count))
+    engine::check_pointer(segment.iov_base, segment.iov_len);
+  return {list, count};
+}
+
+template <bool must_arrive>
+sennit_status try_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
+                       uint64_t tag) try {
+  const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
+  engine::Peer& to = given(inner(peer), "peer");
+  const transport::Channel* channel = to.queue.clear();
+  if (channel == nullptr || (must_arrive && !channel->traits().commit_is_arrival) ||
+      ((!endpoint->usual() || buffer == nullptr) && !can_send_from(*endpoint, buffer, size))) [[unlikely]] {
+    return SENNIT_AGAIN;
+  }
+  return engine::MessageSender::try_send(to, {static_cast<std::uint8_t>(Space::tagged), tag},
+                                         bytes_at(buffer, size))
+             ? SENNIT_OK
+             : SENNIT_AGAIN;
+} catch (...) {
+  return failed();
+}
+
 }  // namespace
 
 sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
@@ -84,20 +109,34 @@ sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const vo
 }
 
 [[gnu::flatten]] sennit_status sennit_try_send(sennit_endpoint* endpoint, sennit_peer* peer,
-                                               const void* buffer, size_t size, uint64_t tag) try {
-  const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
-  engine::Peer& to = given(inner(peer), "peer");
-  const transport::Channel* channel = to.queue.clear();
-  if (channel == nullptr || !channel->traits().commit_is_arrival ||
-      ((!endpoint->usual() || buffer == nullptr) && !can_send_from(*endpoint, buffer, size))) [[unlikely]] {
-    return SENNIT_AGAIN;
-  }
-  return engine::MessageSender::try_send(to, {static_cast<std::uint8_t>(Space::tagged), tag},
-                                         bytes_at(buffer, size))
-             ? SENNIT_OK
-             : SENNIT_AGAIN;
-} catch (...) {
-  return failed();
+                                               const void* buffer, size_t size, uint64_t tag) {
+  return try_send<true>(endpoint, peer, buffer, size, tag);
+}
+
+[[gnu::flatten]] sennit_status sennit_try_inject(sennit_endpoint* endpoint, sennit_peer* peer,
+                                                 const void* buffer, size_t size, uint64_t tag) {
+  return try_send<false>(endpoint, peer, buffer, size, tag);
+}
+
+sennit_status sennit_send_segments(sennit_endpoint* endpoint, sennit_peer* peer,
+                                   const sennit_outgoing* message, sennit_request* request) {
+  return post(endpoint, request, Task::Kind::send, [&](Task& task) {
+    constexpr std::array<std::uint32_t, 3> options{option::on_arrival, 0, option::on_match};
+    const auto until = static_cast<unsigned>(understood(message, "sennit_outgoing").until);
+    if (until >= options.size()) fail(Errc::invalid_argument, "{} is no sennit_until", until);
+    const memory::Segments segments = checked_segments(message->segments, message->count);
+    request->tag = message->tag;
+    accept(endpoint->engine().sender().send(
+        {.peer = &given(inner(peer), "peer").actual(),
+         .segments = segments,
+         .size = memory::total_size(segments),
+         .context = request,
+         .tag = message->tag,
+         .data = message->value,
+         .options = options[until] | (message->value != 0 ? option::has_data : 0),
+         .space = Space::tagged,
+         .id = &task.id}));
+  });
 }
 
 sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
@@ -127,6 +166,22 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
     return SENNIT_OK;
   }
   return receive_into(endpoint, peer, buffer, capacity, tag, ignore, request);
+}
+
+sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer, const iovec* segments,
+                                   size_t count, uint64_t tag, uint64_t ignore, sennit_request* request) {
+  return post(endpoint, request, Task::Kind::scattered, [&](Task& task) {
+    describe_receive(task, peer, {}, tag, ignore);
+    const memory::Segments all = checked_segments(segments, count);
+    accept(endpoint->engine().receiver().receive({.peer = inner(peer),
+                                                  .segments = all,
+                                                  .size = memory::total_size(all),
+                                                  .context = request,
+                                                  .tag = tag,
+                                                  .ignore = ignore,
+                                                  .space = Space::tagged,
+                                                  .id = &task.id}));
+  });
 }
 
 sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
@@ -187,6 +242,19 @@ void sennit_message_give_back(sennit_message* message) {
     });
   }
   sennit_release(&message->probe);
+}
+
+sennit_status sennit_peek(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
+                          sennit_request* request) {
+  const sennit_status status = post(endpoint, request, Task::Kind::probe, [&](Task& /*task*/) {
+    request->value = 0;
+    accept(endpoint->engine().receiver().peek(
+        {.peer = inner(peer), .context = request, .tag = tag, .ignore = ignore, .space = Space::tagged}));
+  });
+  if (status != SENNIT_OK) return status;
+  if (request->status != SENNIT_OK && request->status != SENNIT_NO_MESSAGE) return sennit_test(request);
+  task_of(*request).state.store(Task::State::handed_over, std::memory_order_release);
+  return request->status;
 }
 
 sennit_status sennit_notify(sennit_endpoint* endpoint, sennit_peer* peer, const sennit_notice* notice,

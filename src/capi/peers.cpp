@@ -22,6 +22,17 @@ sennit_status sennit_connect(sennit_endpoint* endpoint, const char* address, sen
   });
 }
 
+sennit_status sennit_peer_at(sennit_endpoint* endpoint, const char* address, sennit_peer** peer) {
+  return guarded([&] {
+    given(peer, "place for the peer") = nullptr;
+    const wire::Address parsed = wire::Address::parse(&given(address, "address"));
+    const runtime::Worker::Entry entry(given(endpoint, "endpoint").worker());
+    endpoint->check_open();
+    *peer = outer(&endpoint->worker().hold(parsed));
+    ++endpoint->references;
+  });
+}
+
 sennit_status sennit_next_event(sennit_endpoint* endpoint, sennit_request* request) {
   return post(endpoint, request, Task::Kind::event,
               [&](Task& /*task*/) { endpoint->events.take(*request, endpoint->worker()); });
@@ -75,6 +86,12 @@ sennit_status sennit_peer_status(sennit_endpoint* endpoint, sennit_peer* peer) {
     if (const std::optional<Error>& failure = given(inner(peer), "peer").actual().failure())
       throw Error(*failure);
   });
+}
+
+int sennit_peer_left(sennit_endpoint* endpoint, sennit_peer* peer) {
+  if (endpoint == nullptr || peer == nullptr || endpoint->inherited()) return 0;
+  const runtime::Worker::Entry entry(endpoint->worker());
+  return inner(peer)->actual().said_goodbye() ? 1 : 0;
 }
 
 sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, sennit_peer_info* info) {

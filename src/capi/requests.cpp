@@ -31,7 +31,7 @@ void abort(Core& core, sennit_request& request) {
     return;
   } else if (task.kind == Kind::connect) {
     core.worker().cancel(*task.dial);
-  } else if (task.kind <= Kind::transfer) {
+  } else if (task.kind <= Kind::transfer || task.kind == Kind::scattered) {
     return core.engine().operations().abort(task.id);
   }
   task.unlink();
@@ -144,6 +144,22 @@ sennit_status change(sennit_request* request, Action&& action) {
     const runtime::Worker::Post post(core.worker());
     action(core, task_of(*request));
   });
+}
+
+/// Under the lock.
+std::size_t take_queued(Core& core, sennit_request** requests, std::size_t capacity) {
+  std::size_t count = 0;
+  while (count < capacity) {
+    sennit_request* request = core.completions.pop(Completions::queue);
+    if (request == nullptr) break;
+    Task& task = task_of(*request);
+    if (!hand_over_quickly(core, task) && !hand_over(core, *request)) continue;
+    task.unlink();
+    task.plain = !task.reason && !task.dial && request->data == nullptr &&
+                 !task.watched.load(std::memory_order_relaxed);
+    requests[count++] = request;
+  }
+  return count;
 }
 
 void retire(Core& core, sennit_request& request) noexcept {
@@ -278,13 +294,7 @@ size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t 
   const auto take = [&] {
     if (!endpoint->completions.any(Completions::queue)) return false;
     const runtime::Worker::Entry entry(endpoint->worker());
-    while (count < capacity) {
-      sennit_request* request = endpoint->completions.pop(Completions::queue);
-      if (request == nullptr) break;
-      if (!hand_over(*endpoint, *request)) continue;
-      task_of(*request).unlink();
-      requests[count++] = request;
-    }
+    count = take_queued(*endpoint, requests, capacity);
     return count > 0;
   };
   guarded([&] {
@@ -303,6 +313,28 @@ size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t 
     }
   });
   return count;
+}
+
+size_t sennit_spin(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity,
+                   unsigned rounds) try {
+  Core& core = given(endpoint, "endpoint");
+  given(requests, "place for the requests");
+  size_t count = 0;
+  for (bool worked = false;; --rounds) {
+    {
+      const runtime::Worker::Entry entry(core.worker());
+      if (rounds > 0 && !core.completions.any(Completions::queue))
+        worked = !core.closed() && core.worker().progress();
+      if (core.completions.any(Completions::queue)) count = take_queued(core, requests, capacity);
+    }
+    if (rounds == 0 || core.waits.yield_policy.after_poll(worked || count > 0) || count > 0 || rounds == 1)
+      break;
+  }
+  Callbacks(core).run();
+  return count;
+} catch (...) {
+  failed();
+  return 0;
 }
 
 void sennit_cancel(sennit_request* request) {

@@ -18,6 +18,7 @@ struct Task : ListHook<> {
     event,
     // These get a message, and the last three can give it back.
     probe,
+    scattered,
     claimed,
     receive,
     any_size,

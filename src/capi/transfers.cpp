@@ -19,6 +19,15 @@ engine::Direction direction_of(sennit_direction direction) {
   return direction == SENNIT_READ ? engine::Direction::read : engine::Direction::write;
 }
 
+engine::Operator operator_of(sennit_operator operation) {
+  using enum engine::Operator;
+  constexpr std::array operators{sum,     write,  swap_if_equal, read,        min,        max,        product,
+                                 bit_and, bit_or, bit_xor,       logical_and, logical_or, logical_xor};
+  if (static_cast<unsigned>(operation) >= operators.size())
+    fail(Errc::invalid_argument, "{} is no sennit_operator", int{operation});
+  return operators[operation];
+}
+
 engine::Numbers numbers_of(const sennit_numbers& numbers) {
   return {numbers.list, numbers.first, numbers.list != nullptr && numbers.stride == 0 ? 1 : numbers.stride};
 }
@@ -139,10 +148,7 @@ void sennit_transfer_free(sennit_transfer* transfer) {
 
 sennit_status sennit_atomic(const sennit_remote* remote, sennit_operator operation, uint64_t offset,
                             uint64_t operand, uint64_t expected, sennit_request* request) try {
-  using engine::Operator;
-  constexpr std::array operators{Operator::sum, Operator::write, Operator::swap_if_equal};
-  if (static_cast<unsigned>(operation) >= operators.size())
-    fail(Errc::invalid_argument, "{} is no sennit_operator", int{operation});
+  const engine::Operator chosen = operator_of(operation);
   const engine::RemoteRegion& region = *given(remote, "remote").region;
   return post_access(remote->endpoint, *remote->peer, region.mappable, nullptr, request,
                      [&](engine::Request access, const engine::Notification* /*none*/) {
@@ -155,7 +161,49 @@ sennit_status sennit_atomic(const sennit_remote* remote, sennit_operator operati
                        access.options = 0;
                        return remote->endpoint->engine().access().atomic(
                            access, region, offset,
-                           {operators[operation], engine::Datatype::uint64, {&compared, 1}, {&result, 1}});
+                           {chosen, engine::Datatype::uint64, {&compared, 1}, {&result, 1}});
+                     });
+} catch (...) {
+  return failed();
+}
+
+sennit_status sennit_accumulate(const sennit_remote* remote, const sennit_update* update,
+                                sennit_request* request) try {
+  static_assert(SENNIT_UPDATE_BYTES == wire::max_atomic_size &&
+                SENNIT_UPDATE_BLOCKS == engine::limit::atomic_blocks &&
+                SENNIT_DOUBLE_COMPLEX == static_cast<int>(engine::Datatype::complex128));
+  const engine::Operator operation = operator_of(understood(update, "sennit_update").operation);
+  if (static_cast<unsigned>(update->number) > SENNIT_DOUBLE_COMPLEX)
+    fail(Errc::invalid_argument, "{} is no sennit_number", int{update->number});
+  const engine::RemoteRegion& region = *given(remote, "remote").region;
+  engine::check_pointer(update->offsets, update->count);
+  engine::check_pointer(update->sizes, update->count);
+  std::array<engine::Block, SENNIT_UPDATE_BLOCKS> blocks;
+  std::size_t size = 0;
+  for (std::size_t i = 0; i < update->count; ++i) {
+    if (i == blocks.size() || update->sizes[i] > SENNIT_UPDATE_BYTES - size) {
+      fail(Errc::too_large, "an update has at most {} blocks and {} bytes. Split it.", blocks.size(),
+           wire::max_atomic_size);
+    }
+    blocks[i] = {region.key, update->offsets[i], update->sizes[i]};
+    size += update->sizes[i];
+  }
+  const iovec operands{const_cast<void*>(update->operands), engine::operand_size(operation, size)};
+  const iovec expected{const_cast<void*>(update->expected), engine::compare_size(operation, size)};
+  const iovec results{update->results, size};
+  engine::check_pointer(operands.iov_base, operands.iov_len);
+  engine::check_pointer(expected.iov_base, expected.iov_len);
+  return post_access(remote->endpoint, *remote->peer, false, nullptr, request,
+                     [&](engine::Request access, const engine::Notification* /*none*/) {
+                       access.segments = {&operands, 1};
+                       access.size = operands.iov_len;
+                       access.options = 0;
+                       return remote->endpoint->engine().access().atomic(
+                           access, {blocks.data(), update->count},
+                           {operation,
+                            static_cast<engine::Datatype>(update->number),
+                            {&expected, 1},
+                            {&results, update->results == nullptr ? 0U : 1U}});
                      });
 } catch (...) {
   return failed();

@@ -42,6 +42,9 @@ class ProgressThread {
   /// `greeter` is readable when greet() has work, and `worker` when an armed worker has.
   void start(int greeter, int worker);
   void stop() noexcept;
+  void set_automatic(bool automatic) {
+    if (automatic_.exchange(automatic) != automatic) signal_.raise();
+  }
 
   // These three are called under the lock.
 
@@ -82,7 +85,7 @@ class ProgressThread {
   os::Time expiry_;                         ///< The timer's; under the lock.
   std::atomic<bool> stopping_{false};
   Client& client_;
-  const bool automatic_;
+  std::atomic<bool> automatic_;
   const bool patient_;
   Client::Served state_ = Client::Served::done;
   os::Signal signal_;

@@ -46,6 +46,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   /// It belongs to the parent of this process, and must not be used.
   [[nodiscard]] bool inherited() const { return generation_ != os::fork_generation(); }
   BiasedLock& lock() { return lock_; }
+  void set_automatic(bool automatic) { thread_.set_automatic(automatic); }
   /// Counts the threads that sleep on descriptor() and will make progress when woken.
   std::atomic<unsigned>& sleepers() { return thread_.sleepers; }
 

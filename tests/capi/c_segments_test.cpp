@@ -1,0 +1,96 @@
+// The C interface: what an MPI library needs beyond plain sends and receives.
+#include <sys/uio.h>
+
+#include "capi/c_support.hpp"
+
+namespace sennit::test {
+namespace {
+
+class CSegments : public CPair {
+ protected:
+  sennit_status send(std::string& bytes, sennit_until until, Request& request, std::uint64_t value = 0) {
+    const std::array<iovec, 2> halves{{{bytes.data(), 3}, {bytes.data() + 3, bytes.size() - 3}}};
+    const sennit_outgoing message{sizeof message, halves.data(), halves.size(), 7, value, until};
+    return sennit_send_segments(near, peer, &message, &request);
+  }
+};
+ON_EACH_LINK(CSegments);
+
+TEST_P(CSegments, PiecesAndTheValueArriveAndAPeekLeavesThem) {
+  for (const std::size_t size : message_sizes) {
+    std::string sent = noise(size, size), first(5, 0), rest(size - 5, 0);
+    Request sending, receiving;
+    EXPECT_EQ(sennit_peek(far, nullptr, 7, 0, &receiving), SENNIT_NO_MESSAGE);
+    ASSERT_OK(send(sent, SENNIT_UNTIL_SENT, sending, size + 1));
+    ASSERT_TRUE(soon([&] { return sennit_peek(far, nullptr, 7, 0, &receiving) == SENNIT_OK; }));
+    EXPECT_EQ(receiving.size, size);
+    EXPECT_EQ(std::exchange(receiving.value, 0), size + 1);
+    const std::array<iovec, 2> places{{{first.data(), first.size()}, {rest.data(), rest.size()}}};
+    ASSERT_OK(sennit_recv_segments(far, nullptr, places.data(), places.size(), 7, 0, &receiving));
+    ASSERT_OK(receiving.wait());
+    EXPECT_OK(sending.wait());
+    EXPECT_TRUE(first + rest == sent);
+    EXPECT_EQ(receiving.value, size + 1);
+  }
+}
+
+TEST_P(CSegments, ASendUntilMatchedWaitsForItsReceive) {
+  std::string sent = "eight by";
+  Request sending;
+  ASSERT_OK(send(sent, SENNIT_UNTIL_MATCHED, sending));
+  arrive();
+  EXPECT_EQ(sennit_wait(&sending, moment), SENNIT_TIMED_OUT);
+  EXPECT_EQ(receive(7), sent);
+  EXPECT_OK(sending.wait());
+}
+
+TEST_P(CSegments, APeerIsNamedBeforeItIsConnectedAndSaysThatItLeft) {
+  sennit_endpoint* third = open("third");
+  sennit_peer* named = nullptr;
+  ASSERT_OK(sennit_peer_at(near, sennit_address(third), &named));
+  EXPECT_EQ(sennit_try_inject(near, named, "a", 1, 0), SENNIT_AGAIN);
+  Request request(SENNIT_QUEUED);
+  ASSERT_OK(sennit_send(near, named, "a", 1, 0, &request));
+  sennit_request* ended = nullptr;
+  ASSERT_TRUE(soon([&] { return sennit_spin(near, &ended, 1, 4) == 1; }));
+  EXPECT_EQ(ended, &request);
+  EXPECT_OK(request.status);
+  EXPECT_OK(sennit_try_inject(near, named, "b", 1, 0));
+  EXPECT_EQ(sennit_peer_left(near, named), 0);
+  sennit_endpoint_free(third);
+  EXPECT_TRUE(soon([&] { return sennit_peer_left(near, named) != 0; }));
+  sennit_peer_release(near, named);
+}
+
+TEST_P(CSegments, UpdatesTakeEffectInOrder) {
+  std::array<double, 4> numbers{1, 2, 3, 4};
+  sennit_region* region = nullptr;
+  sennit_region_info info{.struct_size = sizeof info};
+  sennit_remote* remote = nullptr;
+  ASSERT_OK(sennit_register(far, numbers.data(), sizeof numbers, 0, &region));
+  ASSERT_OK(sennit_region_query(region, &info));
+  ASSERT_OK(sennit_attach(near, peer, info.handle, info.handle_size, 0, &remote));
+  const std::array<std::uint64_t, 2> offsets{0, 16}, sizes{8, 16};
+  const std::array<double, 3> operands{10, 20, 30};
+  std::array<double, 3> before{};
+  sennit_update update{sizeof update,  SENNIT_FETCH_ADD, SENNIT_DOUBLE,  2,
+                       offsets.data(), sizes.data(),     operands.data()};
+  Request adding, multiplying;
+  ASSERT_OK(sennit_accumulate(remote, &update, &adding));
+  update.operation = SENNIT_FETCH_MULTIPLY;
+  update.results = before.data();
+  ASSERT_OK(sennit_accumulate(remote, &update, &multiplying));
+  EXPECT_OK(multiplying.wait());
+  EXPECT_OK(adding.wait());
+  sennit_progress(far);
+  EXPECT_EQ(before, (std::array<double, 3>{11, 23, 34}));
+  EXPECT_EQ(numbers, (std::array<double, 4>{110, 2, 460, 1020}));
+  const std::array<std::uint64_t, 2> too_much{8, SENNIT_UPDATE_BYTES};
+  update.sizes = too_much.data();
+  EXPECT_EQ(sennit_accumulate(remote, &update, &adding), SENNIT_TOO_LARGE);
+  sennit_remote_free(remote);
+  sennit_region_free(region);
+}
+
+}  // namespace
+}  // namespace sennit::test
