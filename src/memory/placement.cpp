@@ -1,12 +1,9 @@
 #include "memory/placement.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 
 #include "memory/gpu/driver.hpp"
-#include "os/process.hpp"
+#include "memory/gpu/host_check.hpp"
 
 namespace sennit::memory {
 
@@ -47,14 +44,16 @@ Placement place_region(void* address, std::size_t size, Kind claimed) {
   return placement;
 }
 
+Placement unusable(const void* address, Kind kind, Driver* driver) noexcept {
+  return {.kind = kind,
+          .origin = Origin::mistaken,
+          .driver = driver,
+          .base = static_cast<std::byte*>(const_cast<void*>(address))};
+}
+
 bool place_unreadable(const void* address, Kind kind, Driver* driver, Placement& placement) noexcept {
-  std::byte first{};
-  const iovec probed{const_cast<void*>(address), 1};
-  if (os::read_process(getpid(), {&first, 1}, &probed) != -EFAULT) return false;
-  placement = {.kind = kind,
-               .origin = Origin::mistaken,
-               .driver = driver,
-               .base = static_cast<std::byte*>(probed.iov_base)};
+  if (readable(address)) return false;
+  placement = unusable(address, kind, driver);
   return true;
 }
 
@@ -71,7 +70,15 @@ Error mistake(const Placement& placement) {
         static_cast<const void*>(placement.base), name(placement.kind), describe_devices(placement.kind));
   }
   Placement actual;
-  locate(placement.base, actual);
+  if (locate(placement.base, actual) && actual.origin == Origin::mistaken) {
+    return make_error(
+        Errc::unsupported,
+        "the buffer at {} is not host memory, and the {} driver knows no GPU of this process that holds it. "
+        "Check that it is still allocated and that its GPU is visible. Memory from hipMemMap, or from a "
+        "second "
+        "copy of the vendor's library, must be copied to plain device memory first.",
+        static_cast<const void*>(placement.base), name(placement.kind));
+  }
   return make_error(
       Errc::invalid_argument,
       "the buffer at {} was registered as {} memory, but it is {} memory. Name that kind, or none.",

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "memory/gpu/driver.hpp"
+#include "memory/gpu/host_check.hpp"
 #include "memory/gpu/library.hpp"
 
 namespace sennit::memory {
@@ -59,13 +60,23 @@ bool ask_driver(const Backend& backend, const void* address, Placement& placemen
   return driver != nullptr && driver->locate(address, placement);
 }
 
-/// With no back end to ask, device memory shows only in that the processor cannot read it. Finding that out
-/// takes a system call, so it is done only once the program has the library that could have allocated some.
-bool locate_without_driver(Backend& backend, const void* address, Placement& placement) {
-  if (!backend.missing.load(std::memory_order_relaxed)) return false;
+/// For a back end that the program's own library has only now made loadable.
+bool ask_late_driver(Backend& backend, const void* address, Placement& placement) {
+  if (!backend.missing.load(std::memory_order_relaxed) || available(backend.kind)) return false;
   notice_new_libraries(backend);
-  if (available(backend.kind)) return ask_driver(backend, address, placement);
-  return backend.library_in_use.load() && place_unreadable(address, backend.kind, nullptr, placement);
+  return ask_driver(backend, address, placement);
+}
+
+/// Device memory that no driver admits to shows only in that the processor cannot read it.
+bool place_unclaimed(const void* address, Placement& placement) {
+  for (const Backend& backend : backends) {
+    const bool unanswered = backend.missing.load(std::memory_order_relaxed) && !available(backend.kind);
+    if (unanswered && place_unreadable(address, backend.kind, nullptr, placement)) return true;
+  }
+  // CUDA knows all of its memory, so there the check only catches a bad pointer, and need not be exact.
+  if (available(Kind::rocm)) return place_unreadable(address, Kind::rocm, nullptr, placement);
+  return available(Kind::cuda) && !lately_readable(address) &&
+         place_unreadable(address, Kind::cuda, nullptr, placement);
 }
 
 }  // namespace
@@ -108,9 +119,13 @@ std::string describe_devices(Kind kind) {
 }
 
 bool locate(const void* address, Placement& placement) noexcept {
-  return std::ranges::any_of(backends, [&](Backend& each) { return ask_driver(each, address, placement); }) ||
-         std::ranges::any_of(backends,
-                             [&](Backend& each) { return locate_without_driver(each, address, placement); });
+  if (in_heap(address)) return false;
+  return std::ranges::any_of(backends,
+                             [&](Backend& each) {
+                               return ask_driver(each, address, placement) ||
+                                      ask_late_driver(each, address, placement);
+                             }) ||
+         place_unclaimed(address, placement);
 }
 
 }  // namespace sennit::memory

@@ -58,6 +58,8 @@ constexpr const char* rocm_library = "libhsa-runtime64.so.1";
 /// Whether the node has the device files of that vendor's GPUs. It loads and starts nothing.
 bool gpu_is_evident(Kind kind);
 
+/// The placement of memory that is not the host's, and that `driver`, which may be null, cannot move.
+Placement unusable(const void* address, Kind kind, Driver* driver) noexcept;
 /// locate() for when `driver` gave an error or is null: whatever the processor can read is host memory.
 bool place_unreadable(const void* address, Kind kind, Driver* driver, Placement& placement) noexcept;
 

@@ -1,6 +1,7 @@
 // Finding a vendor's back end, doing without one, and numbering its GPUs.
 #include <dlfcn.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 
 #include <fstream>
@@ -49,26 +50,69 @@ TEST(Backend, IsLoadedWhenTheProgramBringsTheDriverLate) {
   });
 }
 
+/// Memory as the processor sees that of a GPU.
+std::byte* unreadable() {
+  return static_cast<std::byte*>(mmap(nullptr, MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+}
+
+void expect_refusals(Endpoint& endpoint, std::byte* device, const char* cause) {
+  EXPECT_THROW(endpoint.expose(device, MiB), Error);
+  for (const std::size_t size : {std::size_t{64}, MiB}) {
+    const Outcome sent = endpoint.wait(endpoint.send({device, size}));
+    EXPECT_EQ(sent.error, Errc::unsupported);
+    EXPECT_TRUE(mentions(sent.reason, cause));
+    const Memory host(Kind::host, size);
+    EXPECT_EQ(endpoint.wait(endpoint.receive({host.data(), size})).error, Errc::unsupported);
+
+    const Ticket received = endpoint.receive({device, size});
+    const Ticket offered = endpoint.send({host.data(), size});
+    EXPECT_EQ(endpoint.wait(received).error, Errc::unsupported);
+    endpoint.wait(offered);
+    pass_to_itself(endpoint, Kind::host, size);
+  }
+}
+
 TEST(Backend, ThatIsMissingMakesDeviceMemoryAnErrorThatSaysWhy) {
   before_the_driver_is_loaded([](Endpoint& endpoint) {
+    expect_refusals(endpoint, unreadable(), "cannot load libcuda.so.1");
     void* driver = dlopen(OUTDATED_CUDA, RTLD_NOW);
     ASSERT_NE(driver, nullptr);
     auto* device = reinterpret_cast<std::byte* (*)(std::size_t)>(dlsym(driver, "gpu_double_allocate"))(MiB);
-    EXPECT_THROW(endpoint.expose(device, MiB), Error);
-    for (const std::size_t size : {std::size_t{64}, MiB}) {
-      const Outcome sent = endpoint.wait(endpoint.send({device, size}));
-      EXPECT_EQ(sent.error, Errc::unsupported);
-      EXPECT_TRUE(mentions(sent.reason, "Install a newer GPU driver"));
-      const Memory host(Kind::host, size);
-      EXPECT_EQ(endpoint.wait(endpoint.receive({host.data(), size})).error, Errc::unsupported);
-
-      const Ticket received = endpoint.receive({device, size});
-      const Ticket offered = endpoint.send({host.data(), size});
-      EXPECT_EQ(endpoint.wait(received).error, Errc::unsupported);
-      endpoint.wait(offered);
-      pass_to_itself(endpoint, Kind::host, size);
-    }
+    expect_refusals(endpoint, device, "Install a newer GPU driver");
   });
+}
+
+TEST(Backend, RefusesMemoryThatItsDriverDoesNotAdmitTo) {
+  for (const Kind vendor : vendors()) {
+    if (device_count(vendor) < 1) continue;
+    alone(vendor, [&] {
+      Endpoint endpoint({.links = {"shm"}});
+      endpoint.meet(endpoint.address());
+      expect_refusals(endpoint, unreadable(), "knows no GPU of this process");
+      if (vendor != Kind::rocm || real()) return;
+      // hipMemMap may take an address that was host memory a moment ago.
+      std::byte* reused = unreadable();
+      ASSERT_EQ(mprotect(reused, MiB, PROT_READ), 0);
+      endpoint.expose(reused, MiB);
+      ASSERT_EQ(mprotect(reused, MiB, PROT_NONE), 0);
+      expect_refusals(endpoint, reused, "hipMemMap");
+      const Memory hidden(vendor, MiB);
+      set(vendor, "hidden_owner", 1);
+      expect_refusals(endpoint, hidden.data(), "its GPU is visible");
+    });
+  }
+}
+
+TEST(Backend, IsNotAskedAboutTheHeap) {
+  NEEDS_THE_DOUBLE();
+  for (const Kind vendor : vendors()) {
+    alone(vendor, [&] {
+      memory::discover_devices();
+      memory::Placement placement;
+      EXPECT_FALSE(memory::locate(sbrk(4096), placement));
+      EXPECT_EQ(get(vendor, "classifications"), 0);
+    });
+  }
 }
 
 TEST(Backend, NumbersRocmDevicesAsHipDoes) {

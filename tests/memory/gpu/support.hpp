@@ -25,6 +25,7 @@ int start(Kind vendor);
 /// Switches and counters of a vendor's double. With a real driver they read 0 and setting them does nothing.
 ///
 ///   peer_access, dmabuf     switches, both 1 at first
+///   hidden_owner            ROCm: memory has no owner, as when ROCR_VISIBLE_DEVICES hides its GPU
 ///   fail_FUNCTION = N       the Nth call from now fails, or with -1 every call
 ///   FUNCTION                how often it has been called; the symbol, or "landing" for a copy's end
 ///   classifications         how often a pointer's kind has been asked

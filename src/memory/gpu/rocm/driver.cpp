@@ -78,10 +78,14 @@ class RocmDriver final : public Driver {
     if (status != HSA_STATUS_SUCCESS)
       return status != HSA_STATUS_ERROR_NOT_INITIALIZED &&
              place_unreadable(address, Kind::rocm, this, placement);
-    if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED ||
-        type_of(info.agentOwner) != HSA_DEVICE_TYPE_GPU) {
-      return false;
+    if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED) return false;
+    // Imported memory has no owner if its GPU is hidden. It is device memory even if the processor can read
+    // it.
+    if (info.agentOwner.handle == 0) {
+      placement = unusable(address, Kind::rocm, nullptr);
+      return true;
     }
+    if (type_of(info.agentOwner) != HSA_DEVICE_TYPE_GPU) return false;
     const bool plain = info.type == HSA_EXT_POINTER_TYPE_HSA;
     placement = {.kind = Kind::rocm,
                  .origin = plain ? Origin::plain : Origin::foreign,

@@ -156,7 +156,7 @@ hsa_status_t hsa_amd_pointer_info(const void* address, hsa_amd_pointer_info_t* i
   info->type = range->use == Use::imported ? HSA_EXT_POINTER_TYPE_IPC : HSA_EXT_POINTER_TYPE_HSA;
   info->agentBaseAddress = reinterpret_cast<void*>(range->base);
   info->sizeInBytes = range->size;
-  info->agentOwner = {first_gpu + range->physical->device};
+  info->agentOwner = {board().numbers["hidden_owner"] != 0 ? 0 : first_gpu + range->physical->device};
   if (allocate != nullptr) {
     *count = 0;
     *agents = static_cast<hsa_agent_t*>(allocate(range->readers.size() * sizeof(hsa_agent_t)));
