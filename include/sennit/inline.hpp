@@ -405,9 +405,10 @@ inline Result<Region> Endpoint::register_read_only(ConstBuffer memory) const noe
       made);
 }
 
-inline Result<Region> Endpoint::allocate(std::size_t size, Device device) const noexcept {
+inline Result<Region> Endpoint::allocate(std::size_t size, Device device, bool read_only) const noexcept {
   sennit_region* made = nullptr;
-  return region_of(sennit_allocate(get(), size, static_cast<sennit_memory>(device.kind), device.index, &made),
+  return region_of(sennit_allocate_with(get(), size, static_cast<sennit_memory>(device.kind), device.index,
+                                        read_only ? SENNIT_READ_ONLY : 0, &made),
                    made);
 }
 

@@ -53,6 +53,11 @@ const char* sennit_status_text(sennit_status status);
  * answers SENNIT_PENDING, SENNIT_NO_MESSAGE and sennit_try_send's SENNIT_AGAIN do not change it. */
 const char* sennit_last_error(void);
 
+typedef enum sennit_level { SENNIT_INFO = 0, SENNIT_WARNING = 1 } sennit_level;
+/* Gives `log` the process's warnings, in place of standard error, and the arrivals and ends of peers. Null
+ * undoes that. It runs on any thread, under an endpoint's lock, so it must neither wait nor call Sennit. */
+void sennit_set_log(void (*log)(sennit_level level, const char* text));
+
 /* Nanoseconds. */
 typedef int64_t sennit_timeout;
 #define SENNIT_FOREVER INT64_MAX
@@ -94,6 +99,22 @@ const char* sennit_address(const sennit_endpoint* endpoint);
 /* The TCP port that it listens on; 0 if it can be reached on this host only. */
 uint16_t sennit_port(const sennit_endpoint* endpoint);
 
+/* Totals since it opened. The first seven sum those of sennit_peer_info over every peer that it has had. */
+typedef struct sennit_endpoint_info {
+  size_t struct_size;
+  uint64_t messages_sent;
+  uint64_t messages_received;
+  uint64_t bytes_sent;
+  uint64_t bytes_received;
+  uint64_t direct_bytes;
+  uint64_t device_direct_bytes;
+  uint64_t device_staged_bytes;
+  uint64_t peers_met;
+  uint64_t peers_lost;   /* Those that died or were cut off, and not those that either end closed. */
+  uint64_t failures[32]; /* Requests that have failed, by status. Cancelled ones do not count. */
+} sennit_endpoint_info;
+sennit_status sennit_endpoint_query(sennit_endpoint* endpoint, sennit_endpoint_info* info);
+
 /* Does what can be done without waiting, and runs callbacks. Not 0 if anything happened. */
 int sennit_progress(sennit_endpoint* endpoint);
 /* Sets or clears SENNIT_MANUAL_PROGRESS on an open endpoint. */
@@ -113,7 +134,8 @@ typedef struct sennit_request sennit_request;
 
 enum {
   SENNIT_QUEUED = 1, /* When it ends, it goes to the endpoint's completion queue. */
-  SENNIT_LAZY = 2    /* A receive that takes a message only while the program tests it or waits for it. */
+  SENNIT_LAZY = 2,   /* A receive that takes a message only while the program tests it or waits for it. */
+  SENNIT_TIMED = 4   /* It notes when it ends, for sennit_end_time(). */
 };
 
 struct sennit_request {
@@ -155,6 +177,8 @@ sennit_status sennit_wait_any(sennit_request* const* requests, size_t count, sen
 sennit_status sennit_wait_all(sennit_request* const* requests, size_t count, sennit_timeout timeout);
 /* Sets SENNIT_QUEUED on a request that has been posted, even if it has ended. */
 sennit_status sennit_enqueue(sennit_request* request);
+/* Clears it, and takes the request out of the completion queue. */
+sennit_status sennit_dequeue(sennit_request* request);
 /* Takes requests from the completion queue, and returns their number. If that is empty, it makes progress,
  * for `timeout` at most. */
 size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity,
@@ -181,6 +205,23 @@ void sennit_free(void* data);
  * writes and returns as snprintf does. */
 size_t sennit_describe(sennit_endpoint* endpoint, sennit_request* request, char* text, size_t capacity);
 
+/* The fields after `status` are empty once the request has ended. */
+typedef struct sennit_request_info {
+  size_t struct_size;
+  sennit_status status;
+  const char* kind;      /* Such as "send" or "read". */
+  const char* waits_for; /* For people. */
+  sennit_peer* peer;     /* Null, or held for the caller to release. */
+  uint64_t tag;
+  uint64_t ignore;
+  size_t size;
+  size_t moved;
+} sennit_request_info;
+/* The same in fields. It hands nothing over. */
+sennit_status sennit_request_query(sennit_request* request, sennit_request_info* info);
+/* When a request with SENNIT_TIMED ended, in nanoseconds of CLOCK_MONOTONIC. Otherwise 0. */
+int64_t sennit_end_time(sennit_request* request);
+
 /* Peers
  *
  * A peer is one life of another endpoint. Its handle is the same pointer for as long as anything holds it. */
@@ -197,6 +238,11 @@ typedef enum sennit_event { SENNIT_ARRIVED = 1, SENNIT_LOST = 2 } sennit_event;
 /* Ends with the next event of any peer, starting with the arrival of those that are connected at the first
  * call. A peer that comes and goes before its arrival is taken has no events. */
 sennit_status sennit_next_event(sennit_endpoint* endpoint, sennit_request* request);
+/* Ends with the next peer that has connected here, before or after the call, and that this endpoint has not
+ * connected to. One that has gone again counts while messages from it wait. */
+sennit_status sennit_accept(sennit_endpoint* endpoint, sennit_request* request);
+/* Succeeds once the peer has ended, for whatever reason; sennit_peer_status() gives that. */
+sennit_status sennit_peer_watch(sennit_endpoint* endpoint, sennit_peer* peer, sennit_request* request);
 /* Holds and gives up to `capacity` of the connected peers, and returns the number of all. */
 size_t sennit_peers(sennit_endpoint* endpoint, sennit_peer** peers, size_t capacity);
 
@@ -297,6 +343,12 @@ void sennit_message_give_back(sennit_message* message);
  * the oldest waiting message that matches, which stays where it is. It returns that status. */
 sennit_status sennit_peek(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
                           sennit_request* request);
+/* Shows `visit` the messages and notifications that wait for a receive, oldest first, outside every lock. The
+ * envelope and its peer last for that call. */
+sennit_status sennit_list_unreceived(sennit_endpoint* endpoint,
+                                     void (*visit)(void* context, const sennit_envelope* envelope,
+                                                   int is_notification),
+                                     void* context);
 
 /* Notifications: small messages that never match a receive, and that can follow a transfer. */
 
@@ -330,6 +382,9 @@ sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t si
 /* Host memory starts as zeros, and peers on this host map it. */
 sennit_status sennit_allocate(sennit_endpoint* endpoint, size_t size, sennit_memory kind, int device,
                               sennit_region** region);
+/* The same, with the flags of sennit_register(). */
+sennit_status sennit_allocate_with(sennit_endpoint* endpoint, size_t size, sennit_memory kind, int device,
+                                   uint64_t flags, sennit_region** region);
 
 typedef struct sennit_region_info {
   size_t struct_size;

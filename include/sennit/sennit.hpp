@@ -106,6 +106,8 @@ class [[nodiscard]] Request {
   Request() = default;
   /// One that was refused.
   explicit Request(const Error& refusal) noexcept : refusal_(refusal) {}
+  /// A send that ended within its call.
+  Request(std::size_t size, std::uint64_t tag) noexcept : size_(size), tag_(tag) {}
   Request(Request&& other) noexcept
       : flight_(std::exchange(other.flight_, nullptr)),
         size_(other.size_),
@@ -124,6 +126,12 @@ class [[nodiscard]] Request {
     if (flight_ != nullptr) release();
   }
 
+  /// All but the first have a Status::source, and give their result back unless the program has seen it.
+  enum class Kind : std::uint8_t { acts, receives_into, receives_whole, takes_notification };
+  /// Owns a request of sennit.h. `post` passes it to a call there, and returns that call's status.
+  template <typename Post>
+  static Request start(sennit_endpoint* endpoint, Kind kind, Post&& post) noexcept;
+
   /// Null if it ended within its call.
   [[nodiscard]] inline sennit_request* get() const noexcept;
   /// Errc::timed_out leaves the request open. Once it is done, every call gives the same answer.
@@ -141,13 +149,7 @@ class [[nodiscard]] Request {
  private:
   friend class Endpoint;
   friend class Peer;
-  friend class Remote;
-  friend class Transfer;
-  enum class Kind : std::uint8_t { acts, receives_into, receives_whole, takes_notification };
 
-  Request(std::size_t size, std::uint64_t tag) noexcept : size_(size), tag_(tag) {}
-  template <typename Post>
-  static Request start(sennit_endpoint* endpoint, Kind kind, Post&& post) noexcept;
   static inline Request receive(sennit_endpoint* endpoint, sennit_peer* from, Buffer into,
                                 Match match) noexcept;
   static inline Request receive(sennit_endpoint* endpoint, sennit_peer* from, Kind kind,
@@ -275,7 +277,7 @@ class Endpoint {
   inline Result<Region> register_memory(Buffer memory) const noexcept;
   inline Result<Region> register_read_only(ConstBuffer memory) const noexcept;
   /// Host memory starts as zeros, and peers on this host map it.
-  inline Result<Region> allocate(std::size_t size, Device device = {}) const noexcept;
+  inline Result<Region> allocate(std::size_t size, Device device = {}, bool read_only = false) const noexcept;
 
   /// Does what can be done without waiting. True if anything happened.
   bool progress() const noexcept { return sennit_progress(get()) != 0; }  // NOLINT(modernize-use-nodiscard)

@@ -5,6 +5,8 @@ namespace sennit::capi {
 void Completions::finish(sennit_request& request, Errc error, const char* reason) noexcept {
   Task& task = task_of(request);
   request.status = static_cast<sennit_status>(error);
+  if (error != Errc::ok && error != Errc::canceled && error != Errc::no_message && error <= last_errc)
+    ++tally_.failures[static_cast<std::size_t>(error)];
   if (error == Errc::canceled && cancellation != nullptr) reason = cancellation;
   if (reason != nullptr) {
     // Without memory, the code's general text will do.
@@ -14,6 +16,26 @@ void Completions::finish(sennit_request& request, Errc error, const char* reason
     task.plain = false;
   }
   publish(request);
+}
+
+[[gnu::noinline]] void Completions::publish_slowly(sennit_request& request) noexcept {
+  Task& task = task_of(request);
+  if ((request.flags & SENNIT_TIMED) != 0)
+    task.end_time = std::chrono::nanoseconds(os::now().time_since_epoch()).count();
+  const bool reports = request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0;
+  task.state.store(Task::State::done, std::memory_order_release);
+  if (reports) line_up(request);
+}
+
+void Completions::on_peer(engine::Peer& peer) {
+  if (peer.state() == engine::Peer::State::connected) {
+    ++tally_.peers_met;
+  } else if (!runtime::Record::of(peer).link.empty()) {
+    const bool in_order =
+        cancellation != nullptr || peer.said_goodbye() || peer.failure()->code() == Errc::canceled;
+    tally_.peers_lost += in_order ? 0 : 1;
+  }
+  events_.on_peer(peer);
 }
 
 [[gnu::noinline]] void Completions::line_up(sennit_request& request) noexcept {

@@ -9,6 +9,12 @@ class Completions final : public engine::Listener {
  public:
   enum Line : std::uint8_t { callbacks, queue };
 
+  struct Tally {
+    std::uint64_t peers_met = 0;
+    std::uint64_t peers_lost = 0;
+    std::array<std::uint64_t, static_cast<std::size_t>(last_errc) + 1> failures{};
+  };
+
   explicit Completions(PeerEvents& events) : events_(events) {}
 
   void finish(sennit_request& request, Errc error, const char* reason = nullptr) noexcept;
@@ -17,6 +23,8 @@ class Completions final : public engine::Listener {
   sennit_request* pop(Line line);
   /// Needs no lock. It may be true once more after the line has emptied.
   [[nodiscard]] bool any(Line line) const { return any_[line].load(std::memory_order_relaxed); }
+
+  [[nodiscard]] const Tally& tally() const { return tally_; }
 
   static void hold(sennit_request& request, engine::Peer* peer) {
     if (request.peer != nullptr || peer == nullptr) return;
@@ -33,15 +41,18 @@ class Completions final : public engine::Listener {
   void on_received(const engine::Operation& receive, engine::Peer& peer, std::size_t size,
                    std::uint64_t sequence, bool has_data) noexcept override;
   void on_access(const engine::Access& /*access*/) override {}
-  void on_peer(engine::Peer& peer) override { events_.on_peer(peer); }
+  void on_peer(engine::Peer& peer) override;
   void publish(sennit_request& request) {
+    if (request.callback != nullptr || (request.flags & (SENNIT_QUEUED | SENNIT_TIMED)) != 0)
+      return publish_slowly(request);
     task_of(request).state.store(Task::State::done, std::memory_order_release);
-    if (request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0) line_up(request);
   }
+  void publish_slowly(sennit_request& request) noexcept;
 
   PeerEvents& events_;
   std::array<List<Task>, 2> lines_;
   std::array<std::atomic<bool>, 2> any_{};
+  Tally tally_;
 };
 
 }  // namespace sennit::capi

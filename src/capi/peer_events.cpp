@@ -14,6 +14,7 @@ void PeerEvents::take(sennit_request& request, runtime::Worker& worker) {
 }
 
 void PeerEvents::give_back(sennit_request& request) {
+  if (Awaited(task_of(request).tag) != Awaited::any_event) return waits.give_back(request);
   if (worker_ == nullptr || request.status != SENNIT_OK) return;
   events_.push_front({inner(request.peer), static_cast<sennit_event>(request.value)});
   request.peer = nullptr;
@@ -22,6 +23,7 @@ void PeerEvents::give_back(sennit_request& request) {
 }
 
 void PeerEvents::on_peer(engine::Peer& peer) noexcept try {
+  waits.on_peer(peer);
   if (worker_ == nullptr) return;
   if (peer.state() == engine::Peer::State::connected) {
     arrived_[&peer] = events_.insert(events_.end(), {&peer, SENNIT_ARRIVED});
@@ -52,6 +54,7 @@ void PeerEvents::serve() {
 }
 
 void PeerEvents::close() {
+  waits.close();
   worker_ = nullptr;
   while (Task* taker = takers_.pop_front()) completions_.finish(request_of(*taker), Errc::canceled);
 }

@@ -3,17 +3,15 @@
 #include <list>
 #include <unordered_map>
 
-#include "capi/task.hpp"
+#include "capi/peer_waits.hpp"
 
 namespace sennit::capi {
-
-class Completions;
 
 /// The arrivals and losses of peers that the program has yet to take. It keeps at most one for each peer, and
 /// none before the program has asked.
 class PeerEvents {
  public:
-  explicit PeerEvents(Completions& completions) : completions_(completions) {}
+  explicit PeerEvents(Completions& completions) : waits(completions), completions_(completions) {}
 
   void take(sennit_request& request, runtime::Worker& worker);
   /// For a request that has ended with an event that the program never saw.
@@ -21,6 +19,9 @@ class PeerEvents {
   void on_peer(engine::Peer& peer) noexcept;
   /// Cancels the requests that wait.
   void close();
+
+  /// It takes part in the last three calls.
+  PeerWaits waits;
 
  private:
   /// It holds its peer.

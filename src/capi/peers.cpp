@@ -1,9 +1,22 @@
 // The calls that find, describe and close peers.
+#include "capi/descriptions.hpp"
 #include "capi/names.hpp"
 #include "capi/requests.hpp"
 
 using namespace sennit;
 using namespace sennit::capi;
+
+namespace {
+
+template <typename Start>
+sennit_status post_event(sennit_endpoint* endpoint, sennit_request* request, Awaited awaited, Start&& start) {
+  return post(endpoint, request, Task::Kind::event, [&](Task& task) {
+    task.tag = static_cast<std::uint64_t>(awaited);
+    start();
+  });
+}
+
+}  // namespace
 
 sennit_status sennit_connect(sennit_endpoint* endpoint, const char* address, sennit_timeout timeout,
                              sennit_request* request) {
@@ -34,8 +47,19 @@ sennit_status sennit_peer_at(sennit_endpoint* endpoint, const char* address, sen
 }
 
 sennit_status sennit_next_event(sennit_endpoint* endpoint, sennit_request* request) {
-  return post(endpoint, request, Task::Kind::event,
-              [&](Task& /*task*/) { endpoint->events.take(*request, endpoint->worker()); });
+  return post_event(endpoint, request, Awaited::any_event,
+                    [&] { endpoint->events.take(*request, endpoint->worker()); });
+}
+
+sennit_status sennit_accept(sennit_endpoint* endpoint, sennit_request* request) {
+  return post_event(endpoint, request, Awaited::caller,
+                    [&] { endpoint->events.waits.accept(*request, endpoint->worker()); });
+}
+
+sennit_status sennit_peer_watch(sennit_endpoint* endpoint, sennit_peer* peer, sennit_request* request) {
+  return post_event(endpoint, request, Awaited::loss, [&] {
+    endpoint->events.waits.await_loss(*request, given(inner(peer), "peer").actual());
+  });
 }
 
 size_t sennit_peers(sennit_endpoint* endpoint, sennit_peer** peers, size_t capacity) {
@@ -106,7 +130,6 @@ sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, se
     const runtime::Worker::Entry entry(given(endpoint, "endpoint").worker());
     const runtime::Record& record = runtime::Record::of(given(inner(peer), "peer").actual());
     const engine::Statistics& counts = record.peer.statistics();
-    const auto by = [&](memory::Path path) { return counts.device_bytes[static_cast<std::size_t>(path)]; };
     *info = {sized(info, "sennit_peer_info").struct_size,
              record.serial,
              keep(record.name),
@@ -119,7 +142,7 @@ sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, se
              counts.bytes_sent,
              counts.bytes_received,
              counts.direct_bytes,
-             by(memory::Path::copy) + by(memory::Path::ipc) + by(memory::Path::nic),
-             by(memory::Path::staged) + by(memory::Path::small)};
+             device_direct_bytes(counts),
+             device_staged_bytes(counts)};
   });
 }

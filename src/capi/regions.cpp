@@ -61,6 +61,12 @@ std::shared_ptr<engine::RemoteRegion> Regions::attach(engine::Peer& peer, const 
 
 namespace {
 
+std::uint8_t rights_of(std::uint64_t flags) {
+  if (flags > SENNIT_READ_ONLY)
+    fail(Errc::unsupported, "the flags {:#x} are not all known to this release", flags);
+  return memory::right::read | (flags == SENNIT_READ_ONLY ? 0 : memory::right::write);
+}
+
 void open(sennit_endpoint& endpoint, std::unique_ptr<sennit_region> region, void* memory, std::size_t size,
           std::uint8_t rights, sennit_region*& opened) {
   if (memory == nullptr && size > 0) fail(Errc::invalid_argument, "cannot register a null pointer");
@@ -109,15 +115,18 @@ sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t si
                               sennit_region** region) {
   return guarded([&] {
     given(region, "place for the region") = nullptr;
-    if (flags > SENNIT_READ_ONLY)
-      fail(Errc::unsupported, "the flags {:#x} are not all known to this release", flags);
-    open(given(endpoint, "endpoint"), std::make_unique<sennit_region>(), memory, size,
-         memory::right::read | (flags == SENNIT_READ_ONLY ? 0 : memory::right::write), *region);
+    open(given(endpoint, "endpoint"), std::make_unique<sennit_region>(), memory, size, rights_of(flags),
+         *region);
   });
 }
 
 sennit_status sennit_allocate(sennit_endpoint* endpoint, size_t size, sennit_memory kind, int device,
                               sennit_region** region) {
+  return sennit_allocate_with(endpoint, size, kind, device, 0, region);
+}
+
+sennit_status sennit_allocate_with(sennit_endpoint* endpoint, size_t size, sennit_memory kind, int device,
+                                   uint64_t flags, sennit_region** region) {
   return guarded([&] {
     given(region, "place for the region") = nullptr;
     if (size == 0) fail(Errc::invalid_argument, "cannot allocate 0 bytes");
@@ -130,8 +139,7 @@ sennit_status sennit_allocate(sennit_endpoint* endpoint, size_t size, sennit_mem
       made->device = {static_cast<memory::Kind>(kind), device, size};
     }
     void* memory = made->shared ? made->shared->data() : made->device.data();
-    open(given(endpoint, "endpoint"), std::move(made), memory, size,
-         memory::right::read | memory::right::write, *region);
+    open(given(endpoint, "endpoint"), std::move(made), memory, size, rights_of(flags), *region);
   });
 }
 

@@ -136,6 +136,28 @@ bool wait_for(Core& core, sennit_request& request, sennit_timeout timeout) {
   return failed();
 }
 
+/// Waits for its end, and hands over no receive that is in the engine.
+bool wait_without_looking(Core& core, sennit_request& request, sennit_timeout timeout) {
+  const auto over = [&] {
+    if (!is_busy(&request)) return true;
+    const State state = task_of(request).state.load(std::memory_order_acquire);
+    return state == State::parked ? look(core, request) : state != State::open;
+  };
+  return over() || core.wait(timeout, over);
+}
+
+/// The program may now post any of their buffers again.
+sennit_status timed_out_among(sennit_request& late, std::span<sennit_request* const> requests) {
+  for (sennit_request* request : requests) {
+    if (!is_busy(request)) continue;
+    Core& core = core_of(request);
+    const runtime::Worker::Entry entry(core.worker());
+    if (task_of(*request).state.load(std::memory_order_relaxed) != State::handed_over)
+      core.receives.watch(*request);
+  }
+  return timed_out(core_of(&late), std::array{&late});
+}
+
 /// Runs `action` under the lock, unless the request is idle or its endpoint is the parent's.
 template <typename Action>
 sennit_status change(sennit_request* request, Action&& action) {
@@ -266,13 +288,21 @@ sennit_status sennit_wait_any(sennit_request* const* requests, size_t count, sen
 
 sennit_status sennit_wait_all(sennit_request* const* requests, size_t count, sennit_timeout timeout) try {
   const os::Time start = os::now();
+  const std::span all(requests, requests == nullptr ? 0 : count);
+  const auto left = [&] { return timeout <= 0 ? 0 : timeout - (os::now() - start).count(); };
   sennit_request* first_failure = nullptr;
-  for (sennit_request* request : std::span(requests, requests == nullptr ? 0 : count)) {
+  // First, so that a timeout leaves every message free to be given back.
+  for (sennit_request* request : all.first(timeout == SENNIT_FOREVER ? 0 : all.size())) {
+    if (!is_busy(request)) continue;
+    if (!wait_without_looking(core_of(request), *request, left())) return timed_out_among(*request, all);
+    // Its callback may have released it.
+    if (first_failure == nullptr && !is_busy(request) && request->status != SENNIT_OK)
+      first_failure = request;
+  }
+  for (sennit_request* request : all) {
     if (!is_busy(request)) continue;
     Core& core = core_of(request);
-    if (!look(core, *request) &&
-        !wait_for(core, *request, timeout <= 0 ? 0 : timeout - (os::now() - start).count()))
-      return timed_out(core, {&request, 1});
+    if (!look(core, *request) && !wait_for(core, *request, left())) return timed_out(core, {&request, 1});
     if (first_failure == nullptr && request->status != SENNIT_OK) first_failure = request;
   }
   return first_failure == nullptr ? SENNIT_OK : status_of(*first_failure);
@@ -285,6 +315,13 @@ sennit_status sennit_enqueue(sennit_request* request) {
     request->flags |= SENNIT_QUEUED;
     if (task.state.load(std::memory_order_relaxed) == State::parked) hand_over(core, *request);
     if (task.ended()) core.completions.line_up(*request);
+  });
+}
+
+sennit_status sennit_dequeue(sennit_request* request) {
+  return change(request, [&](Core& /*core*/, Task& task) {
+    request->flags &= ~std::uint32_t{SENNIT_QUEUED};
+    if (task.ended() && request->callback == nullptr) task.unlink();
   });
 }
 

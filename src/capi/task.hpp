@@ -49,6 +49,7 @@ struct Task : ListHook<> {
   std::uint64_t tag = 0;
   std::uint64_t ignore = 0;
   std::uint64_t sequence = 0;  ///< Of its message; 0 if it has none.
+  std::int64_t end_time;       ///< Set only with SENNIT_TIMED.
   std::unique_ptr<char[]> reason;
   std::unique_ptr<runtime::Dial> dial;
 };

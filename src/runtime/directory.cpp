@@ -27,7 +27,22 @@ bool listens_at(const Record& record, const wire::Address& keyed) {
   });
 }
 
+void add_counts(engine::Statistics& sum, const engine::Statistics& counts) {
+  sum.messages_sent += counts.messages_sent;
+  sum.messages_received += counts.messages_received;
+  sum.bytes_sent += counts.bytes_sent;
+  sum.bytes_received += counts.bytes_received;
+  sum.direct_bytes += counts.direct_bytes;
+  std::ranges::transform(sum.device_bytes, counts.device_bytes, sum.device_bytes.begin(), std::plus());
+}
+
 }  // namespace
+
+engine::Statistics Directory::totals() const {
+  engine::Statistics sum = forgotten_;
+  for (const auto& [serial, record] : records_) add_counts(sum, record.peer.statistics());
+  return sum;
+}
 
 Record& Directory::add() {
   const std::uint64_t serial = ++serials_;
@@ -167,6 +182,7 @@ void Directory::forget(Record& record) {
     if (found != index->end() && found->second == &record) index->erase(found);
   }
   if (&record.peer.actual() != &record.peer) release(Record::of(record.peer.actual()));
+  add_counts(forgotten_, record.peer.statistics());
   record.unlink();
   records_.erase(record.serial);
 }

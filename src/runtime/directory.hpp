@@ -69,6 +69,8 @@ class Directory {
   [[nodiscard]] Record* find(std::uint64_t serial);
   [[nodiscard]] Record* find(const wire::Identity& identity) const;
   std::map<std::uint64_t, Record>& all() { return records_; }
+  /// Over every peer that there has been.
+  [[nodiscard]] engine::Statistics totals() const;
 
   /// Whether nothing can refer to it again.
   [[nodiscard]] static bool forgettable(const Record& record);
@@ -92,6 +94,7 @@ class Directory {
   std::map<std::uint64_t, Record> records_;
   std::map<wire::Identity, Record*> living_;
   std::map<wire::Identity, Record*> departed_;  ///< The last of each identity that has ended.
+  engine::Statistics forgotten_;
   std::uint64_t serials_ = 0;
   bool keyed_targets_ = false;
 };

@@ -296,7 +296,7 @@ void Worker::linger() {
       if (goodbye) abandoned = dropped;
       if (os::now() >= deadline) {
         if (std::min(abandoned, dropped) == 0) return;
-        return print_line(
+        return warn(
             fmt::format("closing dropped {} bytes that were sent, since a peer took none for {}. Have it "
                         "receive them, or raise FI_SENNIT_CLOSE_TIMEOUT.",
                         std::min(abandoned, dropped), format_duration(settings_.close_timeout)));

@@ -110,6 +110,7 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   }
   std::string name_of(const engine::Peer& peer) override;
   std::map<std::uint64_t, Record>& records() { return directory_.all(); }
+  [[nodiscard]] engine::Statistics totals() const { return directory_.totals(); }
   /// Only until the worker is closed.
   [[nodiscard]] const wire::Identity& identity() const { return connector_.value().identity(); }
 

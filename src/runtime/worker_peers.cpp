@@ -96,7 +96,7 @@ bool Worker::read_events() {
 void Worker::on_event(wireup::DialFailed& event) {
   const Record* record = peering_->on_event(event);
   if (record == nullptr) return;
-  if (settings_.verbose) print_line(record->peer.failure()->what());
+  inform(record->peer.failure()->what(), settings_.verbose);
   if (on_lost_) on_lost_(record->peer.failure().value());
 }
 
@@ -159,8 +159,10 @@ void Worker::on_channel(std::uint64_t serial, transport::Channel& channel) {
   if (record == nullptr || record->peer.state() == State::ended) return channel.close();
   record->link = channel.traits().link;
   record->reason = channel.traits().reason;
-  if (settings_.verbose)
-    print_line(fmt::format("{} uses {}: {}", name_of(record->peer), record->link, record->reason));
+  if (settings_.verbose || has_log()) {
+    inform(fmt::format("{} uses {}: {}", name_of(record->peer), record->link, record->reason).c_str(),
+           settings_.verbose);
+  }
   peering_->on_joined(*record, channel);
   if (dials_->unsettled()) request_chore(Chore::read_inbox);
 }
@@ -183,7 +185,7 @@ void Worker::on_ended(engine::Peer& peer) {
   if (!peering_) return;
   peering_->on_ended(record, os::now());
   if (dials_->unsettled()) request_chore(Chore::read_inbox);
-  if (settings_.verbose && !closed_) print_line(peer.failure()->what());
+  if (!closed_) inform(peer.failure()->what(), settings_.verbose);
   if (on_lost_ && !closed_ && !peer.said_goodbye()) on_lost_(peer.failure().value());
 }
 
