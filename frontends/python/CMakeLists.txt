@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS src/arguments.cpp src/module.cpp src/requests.cpp)
-target_sources(_native PRIVATE src/storage_hold.cpp)
+target_sources(_native PRIVATE src/logging.cpp src/regions.cpp src/reports.cpp src/storage_hold.cpp src/transfers.cpp)
 set_target_properties(_native PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD ${SENNIT_UNITY})
 target_link_libraries(_native PRIVATE sennit_internal)
 # The wheel brings the library along.

@@ -18,19 +18,21 @@ from ._errors import (
     TruncatedError,
     UnreachableError,
 )
-from ._native import Endpoint, Peer, Region, Remote, Request, Status, Transfer
+from ._native import Endpoint, Peer, Region, Remote, Request, Status, Transfer, wait_all, wait_any
 from ._native import version as __version__
-from ._records import Path, Statistics
+from ._records import Layout, Path, Pending, Statistics, Totals, Unreceived
 
 __all__ = [
     "ArgumentError",
     "CancelledError",
     "Endpoint",
     "Error",
+    "Layout",
     "OutOfRangeError",
     "Path",
     "Peer",
     "PeerLostError",
+    "Pending",
     "Region",
     "RegionError",
     "Remote",
@@ -38,10 +40,14 @@ __all__ = [
     "Statistics",
     "Status",
     "TimedOutError",
+    "Totals",
     "Transfer",
     "TruncatedError",
     "UnreachableError",
+    "Unreceived",
     "__version__",
+    "wait_all",
+    "wait_any",
 ]
 
 # Tracebacks and help() then show the names that programs use.

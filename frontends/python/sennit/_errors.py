@@ -81,8 +81,16 @@ _KINDS: list[tuple[str, type[Error]]] = [
 ]
 
 
+def _kind_of(number: int) -> tuple[str, type[Error]]:
+    return _KINDS[number] if number < len(_KINDS) else (Error.code, Error)
+
+
+def code_of(number: int) -> str:
+    return _kind_of(number)[0]
+
+
 def make(number: int, text: str) -> Error:
-    code, kind = _KINDS[number] if number < len(_KINDS) else (Error.code, Error)
+    code, kind = _kind_of(number)
     error = kind(text)
     error.code = code
     return error

@@ -1,89 +1,204 @@
-"""Awaiting requests: the event loop sleeps on the endpoint's descriptor, with no thread and no timer."""
+"""Requests in asyncio: the event loop sleeps on the endpoint's descriptor, with no thread and no timer.
+
+The public functions here are methods of Request, which make it a future.
+"""
 
 import asyncio
-from collections.abc import Generator
+import contextvars
+import functools
+import operator
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
 
-from ._native import Endpoint, Request, Status
+from ._errors import CancelledError, Error
+from ._native import Endpoint, Request
+
+_PENDING, _OK, _CANCELED = -1, 0, 4  # Of sennit_status.
+_NO_MESSAGE = object()
+
+
+class _CancelledFuture(CancelledError, asyncio.CancelledError):
+    """Whoever calls cancel() on a request that is also a future may expect either exception."""
+
+
+class _Callback(NamedTuple):
+    request: Request[Any]
+    function: Callable[[Any], object]
+    context: contextvars.Context
+
+
+_Waiter = asyncio.Future[None] | _Callback
 
 
 class _Watcher:
-    """Drives one endpoint for as long as a task awaits one of its requests."""
+    """Drives one endpoint for as long as anything waits. It looks only at the requests that have ended."""
 
     def __init__(self, endpoint: Endpoint, loop: asyncio.AbstractEventLoop) -> None:
         self.endpoint = endpoint
         self.loop = loop
-        self.waiting: dict[int, set[asyncio.Future[None]]] = {}
+        self.waiting: dict[int, list[_Waiter]] = {}
         self.scheduled = False
         self.descriptor = endpoint._descriptor()
         loop.add_reader(self.descriptor, self.schedule)
 
-    def watch(self, request: Request) -> asyncio.Future[None]:
-        future = self.loop.create_future()
-        key = request._enqueue()
-        self.waiting.setdefault(key, set()).add(future)
-        future.add_done_callback(lambda _: self.forget(key, future))
+    def add(self, request: Request[Any], waiter: _Waiter) -> None:
+        request._enqueue()
+        self.waiting.setdefault(request._key, []).append(waiter)
         self.schedule()
-        return future
+
+    def remove(self, request: Request[Any], unwanted: Callable[[_Waiter], bool]) -> int:
+        waiters = self.waiting.get(request._key)
+        if waiters is None:
+            return 0
+        kept = self.waiting[request._key] = [waiter for waiter in waiters if not unwanted(waiter)]
+        if not kept:
+            del self.waiting[request._key]
+            request._dequeue()
+        if not self.waiting:
+            self.schedule()
+        return len(waiters) - len(kept)
 
     def schedule(self) -> None:
-        if not self.scheduled:
+        if self.loop.is_closed():
+            self.retire()
+        elif not self.scheduled:
             self.scheduled = True
             self.loop.call_soon(self.step)
 
     def step(self) -> None:
         self.scheduled = False
         if not self.waiting:
+            self.retire()
             return
         # Arming comes first, so that whatever ends after the look below wakes the loop.
         may_sleep = self.endpoint._arm()
         for key in self.endpoint._poll():
-            for future in self.waiting.get(key, ()):
-                if not future.done():
-                    future.set_result(None)
-        if not may_sleep:
+            for waiter in self.waiting.pop(key, ()):
+                if isinstance(waiter, _Callback):
+                    _announce(self.loop, waiter)
+                elif not waiter.done():
+                    waiter.set_result(None)
+        # The tasks that were woken run before the next step, and mostly await again.
+        if not may_sleep or not self.waiting:
             self.schedule()
 
-    def forget(self, key: int, future: asyncio.Future[None]) -> None:
-        self.waiting[key].remove(future)
-        if not self.waiting[key]:
-            del self.waiting[key]
-        if not self.waiting and _watchers.get(self.endpoint) is self:
+    def retire(self) -> None:
+        if _watchers.get(self.endpoint) is self:
             del _watchers[self.endpoint]
-            self.loop.remove_reader(self.descriptor)
+        self.loop.remove_reader(self.descriptor)
 
 
 _watchers: dict[Endpoint, _Watcher] = {}
 
 
-def step(endpoint: Endpoint, request: Request) -> asyncio.Future[None]:
-    """Request.send, as of a coroutine: a future for the task to wait on, or the result in a StopIteration."""
-    if request.done():
-        raise StopIteration(request.wait())
-    loop = asyncio.get_running_loop()
+def _watcher_of(request: Request[Any]) -> _Watcher:
+    endpoint, loop = request._endpoint, asyncio.get_running_loop()
     watcher = _watchers.get(endpoint)
-    if watcher is None or watcher.loop.is_closed():
-        watcher = _watchers[endpoint] = _Watcher(endpoint, loop)
-    elif watcher.loop is not loop:
+    if watcher is not None and watcher.loop is loop:
+        return watcher
+    if watcher is not None and watcher.waiting and not watcher.loop.is_closed():
         raise RuntimeError("another event loop is awaiting this endpoint. Open an endpoint for each loop.")
-    future = watcher.watch(request)
-    future._asyncio_future_blocking = True
-    return future
+    watcher = _watchers[endpoint] = _Watcher(endpoint, loop)
+    return watcher
 
 
-def throw(request: Request, error: BaseException | type[BaseException]) -> None:
-    """Request.throw. A task that is cancelled before its first step tells the request only in this way."""
-    if isinstance(error, asyncio.CancelledError) or error is asyncio.CancelledError:
-        request._abandon()
-    raise error
+def _announce(loop: asyncio.AbstractEventLoop, callback: _Callback) -> None:
+    callback.request._announced = True
+    loop.call_soon(callback.function, callback.request, context=callback.context)
 
 
-def wait(request: Request) -> Generator[asyncio.Future[None], None, Status]:
-    while True:
+def wait(request: Request[Any]) -> Generator[Any, None, Any]:
+    while not request.done():
+        watcher = _watcher_of(request)
+        future = watcher.loop.create_future()
+        watcher.add(request, future)
         try:
-            yield request.send(None)
-        except StopIteration as end:
-            status: Status = end.value
-            return status
-        except asyncio.CancelledError:
-            request._abandon()
+            yield from future
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError):
+                request._abandon()
+            watcher.remove(request, functools.partial(operator.is_, future))
             raise
+    return result(request)
+
+
+def offer(request: Request[Any]) -> bool | None:
+    """Answers asyncio.isfuture(), which is the only sign that wait_for() or the like is taking the request.
+
+    Outside a loop it says no, and asyncio wraps the request in a task of whichever loop it is given.
+    """
+    if asyncio._get_running_loop() is None:
+        return None
+    request._is_future = True
+    return False
+
+
+def get_loop(_request: Request[Any]) -> asyncio.AbstractEventLoop:
+    return asyncio.get_running_loop()
+
+
+def add_done_callback(
+    request: Request[Any], function: Callable[[Any], object], *, context: contextvars.Context | None = None
+) -> None:
+    request._is_future = True
+    callback = _Callback(request, function, contextvars.copy_context() if context is None else context)
+    if request._test() == _PENDING:
+        _watcher_of(request).add(request, callback)
+    else:
+        _announce(asyncio.get_running_loop(), callback)
+
+
+def remove_done_callback(request: Request[Any], function: Callable[[Any], object]) -> int:
+    watcher = _watchers.get(request._endpoint)
+    if watcher is None:
+        return 0
+    return watcher.remove(
+        request, lambda waiter: isinstance(waiter, _Callback) and waiter.function == function
+    )
+
+
+def cancel(request: Request[Any], msg: object = _NO_MESSAGE) -> bool:
+    """Only the cancel of a whole task passes `msg`. Nobody will then take the result, even if it is there."""
+    by_task = msg is not _NO_MESSAGE
+    if cancelled(request) or (request._announced and not by_task):
+        return False
+    request._abandon()
+    if request._test() != _CANCELED:
+        return False
+    # A handler of Sennit's errors must not swallow the cancel of a task.
+    request._cancelled_as = asyncio.CancelledError if by_task else _CancelledFuture
+    request._cancel_message = msg if by_task else None
+    return True
+
+
+def cancelled(request: Request[Any]) -> bool:
+    return request._cancelled_as is not None
+
+
+def _make_cancelled_error(request: Request[Any]) -> BaseException:
+    kind = request._cancelled_as or asyncio.CancelledError
+    return kind() if request._cancel_message is None else kind(request._cancel_message)
+
+
+def _outcome(request: Request[Any]) -> int:
+    if cancelled(request):
+        raise _make_cancelled_error(request)
+    status = request._test()
+    if status == _PENDING:
+        raise asyncio.InvalidStateError("this request is still open. Await it first.")
+    return status
+
+
+def result(request: Request[Any]) -> Any:
+    _outcome(request)
+    return request.wait()
+
+
+def exception(request: Request[Any]) -> BaseException | None:
+    """A message is not used up by this, but a failure is."""
+    if _outcome(request) != _OK:
+        try:
+            request.wait()
+        except Error as error:
+            return error.with_traceback(None)
+    return None

@@ -11,15 +11,22 @@
 namespace sennit::python {
 namespace {
 
-[[noreturn]] void reject(const std::string& text) { raise({Errc::invalid_argument, text}); }
-
 [[noreturn]] void reject_layout() {
   reject(
       "this buffer is not contiguous in C order. Pass a contiguous copy (numpy.ascontiguousarray, "
       "Tensor.contiguous), or pass the whole array and name its parts by offsets.");
 }
 
-const char* type_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+/// None if there are no numbers.
+template <typename Number>
+nb::object tuple_of(const Number* numbers, std::size_t count, std::int64_t factor = 1) {
+  if (numbers == nullptr && count > 0) return nb::none();
+  nb::list all;
+  for (const Number number : std::span(numbers, count)) all.append(number * factor);
+  return nb::tuple(all);
+}
 
 template <typename Array>
 bool is_contiguous(const Array& array) {
@@ -41,7 +48,7 @@ bool holds_objects(const char* format) {
   return false;
 }
 
-bool take_exported(nb::handle object, View& view) {
+bool take_exported(nb::handle object, View& view, Layout* layout) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
   // NumPy cannot give the format of some types, such as dates and bfloat16.
   for (const int request : {PyBUF_RECORDS_RO, PyBUF_STRIDED_RO}) {
@@ -55,7 +62,13 @@ bool take_exported(nb::handle object, View& view) {
     if (by_type || holds_objects(view.exported.format))
       reject(
           "this array holds references to Python objects, which mean nothing to a peer. Serialise it first.");
-    if (PyBuffer_IsContiguous(&view.exported, 'C') == 0) reject_layout();
+    if (const Py_buffer& buffer = view.exported; layout != nullptr) {
+      *layout = {tuple_of(buffer.shape, buffer.ndim), tuple_of(buffer.strides, buffer.ndim),
+                 static_cast<std::size_t>(buffer.itemsize),
+                 text_of(buffer.format == nullptr ? "B" : buffer.format)};
+    } else if (PyBuffer_IsContiguous(&buffer, 'C') == 0) {
+      reject_layout();
+    }
     view.bytes = {view.exported.buf, static_cast<std::size_t>(view.exported.len)};
     view.read_only = view.exported.readonly != 0;
     return true;
@@ -63,7 +76,7 @@ bool take_exported(nb::handle object, View& view) {
   return false;
 }
 
-void take_capsule(nb::handle capsule, View& view) {
+void take_capsule(nb::handle capsule, View& view, Layout* layout) {
   nb::ndarray<> writable;
   view.read_only = !nb::try_cast(capsule, writable, false);
   if (view.read_only) {
@@ -71,8 +84,15 @@ void take_capsule(nb::handle capsule, View& view) {
   } else {
     view.tensor = nb::ndarray<nb::ro>(writable);
   }
-  if (!is_contiguous(view.tensor)) reject_layout();
   const std::size_t bits = std::size_t{view.tensor.dtype().bits} * view.tensor.dtype().lanes;
+  if (const auto& tensor = view.tensor; layout != nullptr) {
+    const std::size_t item_size = (bits + 7) / 8;
+    *layout = {tuple_of(tensor.shape_ptr(), tensor.ndim()),
+               tuple_of(tensor.stride_ptr(), tensor.ndim(), static_cast<std::int64_t>(item_size)), item_size,
+               nb::int_(int{tensor.dtype().code})};
+  } else if (!is_contiguous(tensor)) {
+    reject_layout();
+  }
   view.bytes = {const_cast<void*>(view.tensor.data()), (view.tensor.size() * bits + 7) / 8};
 }
 
@@ -98,18 +118,18 @@ void with_devices(Call&& call) {
 }
 
 /// Returns the vendor if the array says that it is a GPU's, with Kind::host for one that it does not name.
-std::optional<memory::Kind> take_array(nb::handle object, View& view) {
+std::optional<memory::Kind> take_array(nb::handle object, View& view, Layout* layout) {
   view.storage.take(object);
   const nb::object found = call("sennit._arrays", "describe", object);
   if (nb::isinstance<nb::tuple>(found)) {
-    if (!nb::cast<bool>(found[3])) reject_layout();
+    if (layout == nullptr && !nb::cast<bool>(found[3])) reject_layout();
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     view.bytes = {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found[0])),
                   nb::cast<std::size_t>(found[1])};
     view.read_only = nb::cast<bool>(found[2]);
     return memory::Kind::host;
   }
-  take_capsule(found, view);
+  take_capsule(found, view, layout);
   const int type = view.tensor.device_type();
   if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value) return memory::Kind::cuda;
   if (type == nb::device::rocm::value) return memory::Kind::rocm;
@@ -135,26 +155,41 @@ void widen(const nb::ndarray<nb::ro, nb::device::cpu>& array, bool is_signed,
 
 }  // namespace
 
+nb::object text_of(std::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal(decoded);
+}
+
+nb::object exception_of(const Error& error) {
+  return call("sennit._errors", "make", static_cast<int>(error.code()), text_of(error.what()));
+}
+
 void raise(const Error& error) {
   // A wait that Ctrl-C ended has its exception already.
   if (PyErr_Occurred() == nullptr) {
-    const nb::object text =
-        nb::steal(PyUnicode_DecodeUTF8(error.what(), std::ssize(std::string_view(error.what())), "replace"));
-    const nb::object exception = call("sennit._errors", "make", static_cast<int>(error.code()), text);
+    const nb::object exception = exception_of(error);
     PyErr_SetObject(exception.type().ptr(), exception.ptr());
   }
   throw nb::python_error();
 }
 
-std::shared_ptr<View> view_of(nb::handle object) {
+std::shared_ptr<View> view_of(nb::handle object, Layout* layout) {
   auto view = std::make_shared<View>();
-  const auto vendor = take_exported(object, *view) ? std::nullopt : take_array(object, *view);
+  const auto vendor = take_exported(object, *view, layout) ? std::nullopt : take_array(object, *view, layout);
   reject_null(view->bytes.data(), view->bytes.size());
   if (vendor && !view->bytes.empty()) {
     with_devices([&] { memory::require_known(view->bytes.data(), *vendor); });
     view->on_device = nb::borrow(object);
   }
   return view;
+}
+
+std::shared_ptr<View> small_bytes_of(nb::handle object, const char* name) {
+  // A region has the buffer protocol, but may be a GPU's.
+  if (PyObject_CheckBuffer(object.ptr()) == 0 || nb::inst_check(object))
+    throw nb::type_error(fmt::format("{} takes bytes, not {}", name, type_of(object)).c_str());
+  return view_of(object);
 }
 
 bool devices_are_known() { return memory::devices_present(); }

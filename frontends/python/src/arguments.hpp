@@ -11,7 +11,17 @@ namespace sennit::python {
 
 namespace nb = nanobind;
 
+/// Bytes that are not UTF-8, as in a peer's name, are replaced.
+nb::object text_of(std::string_view text);
+nb::object exception_of(const Error& error);
+
 [[noreturn]] void raise(const Error& error);
+[[noreturn]] inline void reject(const std::string& text) { raise({Errc::invalid_argument, text}); }
+
+/// For a call of sennit.h.
+inline void check(sennit_status status) {
+  if (status != SENNIT_OK) raise(detail::error_of(status));
+}
 
 template <typename Value>
 Value unwrap(Result<Value>&& result) {
@@ -39,10 +49,23 @@ struct View {
   Py_buffer exported{};
   nb::ndarray<nb::ro> tensor;
   std::shared_ptr<Region> allocation;
+  std::vector<std::shared_ptr<View>>
+      parts;  ///< For the tensors of a dict or list, and then it has nothing else.
 };
 
-/// From the buffer protocol, DLPack or __cuda_array_interface__. It must be one run of bytes.
-std::shared_ptr<View> view_of(nb::handle object);
+/// How an array lies in its memory. One that has only __cuda_array_interface__ leaves it empty.
+struct Layout {
+  nb::object shape = nb::none();
+  nb::object strides = nb::none();  ///< In bytes. None in C order.
+  std::size_t item_size = 0;
+  nb::object type = nb::none();  ///< A format of the struct module, or DLPack's code.
+};
+
+/// From the buffer protocol, DLPack or __cuda_array_interface__. It must be one run of bytes in C order,
+/// unless the caller asks for its layout and checks that.
+std::shared_ptr<View> view_of(nb::handle object, Layout* layout = nullptr);
+/// Bytes that sennit.h copies during the call.
+std::shared_ptr<View> small_bytes_of(nb::handle object, const char* name);
 
 /// Whether an endpoint that has just opened takes device memory.
 bool devices_are_known();
@@ -54,6 +77,7 @@ class Integers {
  public:
   Integers(nb::handle object, const char* name);
   [[nodiscard]] Numbers numbers() const { return is_list_ ? Numbers(list_) : Numbers(one_); }
+  [[nodiscard]] std::span<const std::uint64_t> all() const { return is_list_ ? list_ : std::span(&one_, 1); }
 
  private:
   bool take_array(nb::handle object);

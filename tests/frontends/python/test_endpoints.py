@@ -237,6 +237,7 @@ def test_the_stubs_name_what_the_module_has():
     assert len(classes) == 7
     for node in classes:
         declared = {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
+        declared |= {item.target.id for item in node.body if isinstance(item, ast.AnnAssign)}
         actual = set(vars(getattr(sennit, node.name)))
         assert {name for name in declared ^ actual if not name.startswith("__")} == set(), node.name
 
