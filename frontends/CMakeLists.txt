@@ -1,9 +1,8 @@
 if(libfabric_FOUND)
   add_subdirectory(libfabric)
 endif()
-if(NOT SKBUILD) # A wheel has no command, so building one needs none of its libraries.
-  add_subdirectory(cli)
-endif()
+add_subdirectory(nixl)
+add_subdirectory(cli)
 if(SENNIT_PYTHON)
   add_subdirectory(python)
 endif()

@@ -38,5 +38,6 @@ void define_run(Command& command);
 void define_doctor(Command& command);
 void define_info(Command& command);
 void define_bench(Command& command);
+void define_nixl(Command& command);
 
 }  // namespace sennit::cli

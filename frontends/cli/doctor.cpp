@@ -8,12 +8,13 @@
 #include "base/text.hpp"
 #include "cli/command.hpp"
 #include "cli/doctor_trials.hpp"
+#include "cli/nixl.hpp"
 #include "cli/setup.hpp"
 #include "memory/placement.hpp"
 #include "wireup/key_file.hpp"
 #include "wireup/listeners.hpp"
 #if __has_include("libfabric/limits.hpp")
-#include <rdma/fabric.h>
+#include "transport/ofi/library.hpp"
 #endif
 
 namespace sennit::cli {
@@ -95,6 +96,22 @@ Finding judge_device_memory(const Trial& trial) {
   return measured(found, trial);
 }
 
+Finding judge_nixl() {
+  std::vector<std::string> served;
+  for (const NixlFolder& folder : find_nixl()) {
+    if (const std::string objection = folder.objection(); !objection.empty()) {
+      Finding found = failure({Errc::unsupported, objection}, "");
+      found["status"] = "warning";
+      return found;
+    }
+    if (!folder.has_sennit())
+      return finding("absent", folder.text() + " does not see this Sennit", "Run sennit nixl install.");
+    served.push_back(folder.text());
+  }
+  if (served.empty()) return finding("absent", "this Python has no NIXL");
+  return finding("ok", "the back end SENNIT is in " + join(served, " and "));
+}
+
 class Doctor {
  public:
   explicit Doctor(bool json) : json_(json) {}
@@ -103,6 +120,7 @@ class Doctor {
     check("settings", "", [&] { return read_settings(); });
     check("provider", "Build Sennit with libfabric's headers, and install it whole.",
           [&] { return provider(); });
+    check("nixl", "", judge_nixl);
     check("descriptors", "", descriptors);
     check("addresses", "", [&] { return addresses(); });
     check("key", "Remove the file to have a new one made.", [&] { return key(); });
@@ -213,14 +231,20 @@ class Doctor {
     return apart([&] {
       setenv("FI_PROVIDER_PATH", path.substr(0, path.rfind('/')).c_str(), 1);
       setenv("FI_PROVIDER", "sennit", 1);
-      const std::string libfabric =
-          fmt::format("libfabric {}.{}", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
+      const transport::ofi::Library* libfabric = nullptr;
+      try {
+        libfabric = &transport::ofi::library();
+      } catch (const Error& error) {
+        Finding found = failure(error, "");
+        found["status"] = "absent";
+        return found;
+      }
       fi_info* info = nullptr;
-      if (fi_getinfo(fi_version(), nullptr, nullptr, 0, nullptr, &info) != 0)
-        fail(Errc::system, "{} does not load {}. FI_LOG_LEVEL=debug sennit run fi_info shows why.", libfabric,
+      if (libfabric->getinfo(libfabric->version, nullptr, nullptr, 0, nullptr, &info) != 0)
+        fail(Errc::system, "libfabric does not load {}. FI_LOG_LEVEL=debug sennit run fi_info shows why.",
              path);
-      fi_freeinfo(info);
-      return finding("ok", fmt::format("{} loads {}", libfabric, path));
+      libfabric->freeinfo(info);
+      return finding("ok", "libfabric loads " + path);
     });
 #else
     return finding("absent", "this build has no libfabric provider",

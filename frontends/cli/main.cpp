@@ -22,6 +22,7 @@ constexpr std::array subcommands{
     Subcommand{"info", "Show the links, limits and settings on this host", define_info},
     Subcommand{"bench", "Measure latency, rate, bandwidth and scatter, on one host or between two",
                define_bench},
+    Subcommand{"nixl", "Give NIXL the back end SENNIT, or take it away", define_nixl},
 };
 
 /// Names the words that the parser passes through in a subcommand's usage line.

@@ -9,10 +9,11 @@
 
 namespace sennit::cli {
 
-std::string provider_path() {
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() /
-         "lib/libfabric/libsennit-fi.so";
+std::string installed_path(const std::string& part) {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / part;
 }
+
+std::string provider_path() { return installed_path("lib/libfabric/libsennit-fi.so"); }
 
 Settings checked_settings() {
   const std::vector<std::string> misspelt = misspelt_variables();

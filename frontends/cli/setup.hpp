@@ -8,7 +8,8 @@
 
 namespace sennit::cli {
 
-/// Where the provider is, or would be: lib/libfabric beside this program's folder, wherever that was moved.
+/// Where a part of this installation is, or would be: beside this program's folder, wherever that was moved.
+std::string installed_path(const std::string& part);
 std::string provider_path();
 
 /// The settings in the environment. Throws if a value is bad or a FI_SENNIT_* variable is no setting.
