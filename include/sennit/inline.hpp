@@ -412,6 +412,11 @@ inline Result<Region> Endpoint::allocate(std::size_t size, Device device, bool r
                    made);
 }
 
+inline Result<std::monostate> Endpoint::follow_stream(ConstBuffer memory, void* stream) const noexcept {
+  const sennit_status status = sennit_follow_stream(get(), memory.data(), memory.size(), stream);
+  return status == SENNIT_OK ? Result<std::monostate>(std::in_place) : detail::error_of(status);
+}
+
 inline Result<int> Endpoint::descriptor() const noexcept {
   int descriptor = -1;
   const sennit_status status = sennit_descriptor(get(), &descriptor);

@@ -369,6 +369,15 @@ sennit_status sennit_drain_notifications(
     sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
     void (*take)(void* context, sennit_peer* from, const sennit_notice* notice), void* context);
 
+/* GPU streams */
+
+#define SENNIT_EVERY_STREAM ((void*)UINTPTR_MAX)
+/* Requests on this GPU memory that are posted from here on touch it only after the work that is now queued on
+ * `stream`: a cudaStream_t or hipStream_t, or null for the default stream of the memory's GPU. The call
+ * returns at once, but waits for another GPU's stream, for SENNIT_EVERY_STREAM, and if the memory is pinned
+ * host memory. Peers' reads and writes of a region are not held back. */
+sennit_status sennit_follow_stream(sennit_endpoint* endpoint, const void* buffer, size_t size, void* stream);
+
 /* Regions */
 
 typedef struct sennit_region sennit_region;

@@ -273,6 +273,10 @@ class Endpoint {
     return Request::receive(get(), nullptr, Request::Kind::takes_notification, any_tag);
   }
 
+  /// Requests on this GPU memory that are posted from here on wait for the work that is now queued on a CUDA
+  /// or HIP stream. This does not wait itself; see sennit_follow_stream().
+  inline Result<std::monostate> follow_stream(ConstBuffer memory, void* stream) const noexcept;
+
   /// The memory must outlive the region. Peers can write to it unless it is read-only.
   inline Result<Region> register_memory(Buffer memory) const noexcept;
   inline Result<Region> register_read_only(ConstBuffer memory) const noexcept;

@@ -223,7 +223,7 @@ constexpr std::array table{
         "The most pinned host memory that an endpoint uses to stage GPU data."),
     count<&Settings::ipc_mappings, 1, 65536>(
         "ipc_mappings", "a number from 1 to 65536",
-        "How many of its peers' GPU allocations an endpoint keeps mapped."),
+        "How many unregistered GPU allocations an endpoint lets its peers keep mapped."),
     SettingInfo{"force", "a list of choices, such as ring or no-gathering",
                 "For measuring: fixes choices that are otherwise made at run time.", read_forced,
                 show_forced},

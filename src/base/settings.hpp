@@ -54,7 +54,7 @@ struct Settings {
   std::string rail;
   bool strict = false;
   std::uint64_t staging_size = std::uint64_t{64} << 20;
-  std::uint64_t ipc_mappings = 64;
+  std::uint64_t ipc_mappings = 4096;
   std::uint32_t forced = 0;  ///< A bit for each Force.
 
   /// The defaults, changed by the FI_SENNIT_* variables. Throws on a bad value.

@@ -1,6 +1,7 @@
 #include "capi/regions.hpp"
 
 #include "capi/core.hpp"
+#include "engine/movers/device_mover.hpp"
 
 namespace sennit::capi {
 
@@ -17,8 +18,10 @@ void Regions::open(sennit_region& region, runtime::Worker& worker) {
       Handle::expected_magic, Handle::current_version, Handle::owner_of(worker.identity()), flags, key,
       region.region.size};
   try {
+    worker.engine().devices().open(region.region);
     table_.add(region.region);
   } catch (...) {
+    worker.engine().devices().close(region.region);
     open_.erase(key);
     throw;
   }
@@ -165,7 +168,8 @@ void sennit_region_close(sennit_region* region) {
 void sennit_region_free(sennit_region* region) {
   const std::unique_ptr<sennit_region> owned(region);
   sennit_region_close(region);
-  if (region != nullptr) region->endpoint->release([] {});
+  if (region == nullptr) return;
+  region->endpoint->release([&] { region->endpoint->engine().devices().dispose(std::move(region->device)); });
 }
 
 sennit_status sennit_attach(sennit_endpoint* endpoint, sennit_peer* peer, const void* handle,

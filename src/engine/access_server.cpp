@@ -23,6 +23,7 @@ const memory::Region* AccessServer::find_region(std::uint64_t key) {
 
 void AccessServer::forget(const memory::Region& region) {
   last_region_ = nullptr;
+  movers_.device().close(region);
   lent_.erase(region.shared);
   // Another region may have taken the key since this one left the table.
   const auto known = known_regions_.find(region.key);
@@ -127,12 +128,9 @@ bool AccessServer::locate(Operation& service) {
   for (std::size_t next = 0; const Block& block : details.blocks) {
     const memory::Region* region = find_region(block.key);
     if (region == nullptr) continue;
-    const iovec& segment = details.segments[next++];
-    movers_.device().adopt(
-        service, {.segments = {&segment, 1}, .size = segment.iov_len, .placement = &region->placement});
-    if (service.buffer.placement != nullptr) return movers_.prepare(service);
+    movers_.device().adopt(service, *region, details.segments[next++]);
   }
-  return true;
+  return movers_.prepare(service);
 }
 
 void AccessServer::on_write(Peer& peer, wire::Header header, wire::Reader body) {

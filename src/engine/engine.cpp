@@ -36,7 +36,8 @@ bool Engine::tick() {
   operations_.tick();
   const bool awaits_receipts = receipts_.tick();
   if (operations_.requests() != before) ++changes_;
-  return sender_.tick() || awaits_receipts;
+  const bool watches_memory = movers_.device().tick();
+  return sender_.tick() || awaits_receipts || watches_memory;
 }
 
 [[gnu::noinline]] void Engine::on_other_frame(Peer& peer, wire::Header header, const std::byte* bytes) {

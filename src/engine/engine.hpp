@@ -25,6 +25,7 @@ class Engine {
   MessageReceiver& receiver() { return receiver_; }
   RemoteAccess& access() { return access_; }
   AccessServer& server() { return server_; }
+  DeviceMover& devices() { return movers_.device(); }
   /// Whether a buffer may be device memory.
   [[nodiscard]] bool locates() const { return movers_.locates(); }
   /// For transfers that start from here on.

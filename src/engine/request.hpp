@@ -184,7 +184,7 @@ struct DeviceSettings {
   bool locate = false;  ///< Whether a buffer may be device memory. If not, no driver is ever asked.
   memory::PeerToPeer mode = memory::PeerToPeer::allowed;
   std::size_t staging_size = MiB;
-  std::size_t mappings = 1;
+  std::size_t mappings = 16;
   bool verbose = false;
 };
 

@@ -46,6 +46,7 @@ bool Scheduler::pump(SendQueue& queue) {
 Step Scheduler::send_frame(Operation& operation) {
   if (operation.stage == Stage::streaming) return StreamMover::of(operation).send(operation);
   if (operation.peer->queue.fenced(operation.options)) return Step::held;
+  if (operation.buffer.placement != nullptr && awaits_stream(operation)) return Step::pending;
   return operations_.protocol_of(operation).start(operation);
 }
 

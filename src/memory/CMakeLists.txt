@@ -1,14 +1,16 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Devices.cmake)
 
-set(sources buffer.cpp copy_job.cpp shared_region.cpp gpu/copies.cpp gpu/device_memory.cpp gpu/library.cpp gpu/path.cpp placement.cpp gpu/pull.cpp gpu/staging.cpp
-            gpu/staging_pool.cpp gpu/ticket.cpp gpu/window.cpp)
-list(APPEND sources gpu/arrays.cpp gpu/backends.cpp gpu/host_check.cpp)
+set(sources buffer.cpp copy_job.cpp placement.cpp shared_region.cpp)
+foreach(name arrays atlas backends batches copies device_memory exporter gates host_check importer library path pull staging
+             staging_pool window)
+  list(APPEND sources gpu/${name}.cpp)
+endforeach()
 if(TARGET sennit_cuda_headers)
-  list(APPEND sources gpu/cuda/api.cpp gpu/cuda/driver.cpp)
+  list(APPEND sources gpu/cuda/api.cpp gpu/cuda/driver.cpp gpu/cuda/mappings.cpp gpu/cuda/stream.cpp)
   list(APPEND vendors sennit_cuda_headers)
 endif()
 if(TARGET sennit_hsa_headers)
-  list(APPEND sources gpu/rocm/api.cpp gpu/rocm/driver.cpp)
+  list(APPEND sources gpu/rocm/api.cpp gpu/rocm/driver.cpp gpu/rocm/hip.cpp gpu/rocm/signals.cpp)
   list(APPEND vendors sennit_hsa_headers)
 endif()
 

@@ -37,10 +37,11 @@ Placement place_region(void* address, std::size_t size, Kind claimed) {
     return {
         .kind = claimed, .origin = Origin::mistaken, .base = static_cast<std::byte*>(address), .size = size};
   }
-  if (on_device) {
-    const iovec range{address, size};
-    Pieces({{&range, 1}, size, &placement}).peek(size);
-  }
+  if (!on_device) return placement;
+  if (placement.origin == Origin::mistaken) throw mistake(placement);
+  extents_under(placement, static_cast<std::byte*>(address), size);
+  // On the caller's thread, since doing this from the data path can deadlock with the program's CUDA calls.
+  if (placement.origin == Origin::virtual_memory) prepare_for_nic(placement);
   return placement;
 }
 
@@ -111,7 +112,13 @@ void in_context(const Placement& placement, const std::function<void()>& call) {
   placement.driver->in_context(placement, call);
 }
 
-void require_unfreed(const Placement& placement) { placement.driver->extent_at(placement, placement.base); }
+void require_unfreed(const Placement& placement) {
+  if (placement.origin == Origin::plain &&
+      !placement.driver->unchanged(placement, {placement.base, placement.size, placement.allocation},
+                                   false)) {
+    fail_as_freed();
+  }
+}
 
 bool flush_nic_writes(const Placement& placement) noexcept try {
   placement.driver->flush_nic_writes(placement);

@@ -25,13 +25,14 @@ std::string_view name(Kind kind);
 /// How an allocation was made, which decides who else can reach it.
 enum class Origin : std::uint8_t {
   plain,           ///< cuMemAlloc or an HSA pool. Other processes map it by a handle.
-  virtual_memory,  ///< cuMemCreate. Other processes map it by descriptors, if it was made for that.
+  virtual_memory,  ///< cuMemCreate. Other processes map it if it was made for that.
   managed,
   pool,     ///< cuMemAllocAsync.
   foreign,  ///< Mapped from another process or another API.
   /// Whatever uses it fails, for the reason that mistake() gives: it was registered as the wrong kind, or its
   /// vendor's driver failed or is missing.
   mistaken,
+  pinned,  ///< Host memory that the vendor has pinned, as one end of a copy. locate() never gives it.
 };
 
 /// One allocation. It is a plain value that owns nothing.
@@ -83,7 +84,7 @@ bool locate(const void* address, Placement& placement) noexcept;
 bool locate(Segments segments, Placement& placement) noexcept;
 
 /// What a region keeps. `claimed` is the kind that the program named, if any. Throws if that kind is not
-/// available, or if the range leaves its allocation.
+/// available, or if the range leaves its allocation or has a hole.
 Placement place_region(void* address, std::size_t size, Kind claimed = Kind::host);
 /// The error for using memory whose origin is `mistaken`.
 Error mistake(const Placement& placement);

@@ -101,9 +101,13 @@ enum class DeviceFrame : std::uint8_t {
   no_window,     ///< The sink cannot map it.
   filled,        ///< A Filled.
   emptied,       ///< A byte with a bit for each chunk of the window that the source may fill.
+  describe,      ///< A Describe.
+  layout,        ///< The answer; memory/gpu/ticket.hpp has its form.
+  unmap,         ///< The 64-bit number of a share that has ended.
+  unmapped,      ///< The answer, with that number.
 };
 
-/// Starts a device ticket: the source's count of recalls. memory/ticket.hpp has the rest.
+/// Starts a device ticket: the source's count of recalls. memory/gpu/ticket.hpp has the rest.
 struct Recalls {
   std::uint64_t count;
 };
@@ -113,7 +117,13 @@ struct Ask {
   Id source;
   Id sink;
   std::uint64_t position;
-  std::uint64_t descriptors;  ///< Not 0 if the descriptors of virtual memory are to be lent.
+  std::uint64_t process;  ///< The sink's token.
+};
+
+/// The sink wants a share's layout from its extent `first` on.
+struct Describe {
+  std::uint64_t share;
+  std::uint64_t first;
 };
 
 /// The next bytes for a sink are at the start of a chunk of the window.

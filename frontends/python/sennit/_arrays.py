@@ -1,4 +1,4 @@
-"""Arrays that are not plain buffers: finding their memory, waiting for their stream, and making views.
+"""Arrays that are not plain buffers: finding their memory, naming their streams, and making views.
 
 It imports NumPy and PyTorch only for a caller who asks for their types.
 """
@@ -16,7 +16,8 @@ from ._tensors import is_tensor
 _HOST = (1, 3, 11)
 _CUDA, _ROCM, _MANAGED = 2, 10, 13
 _NO_STREAM = -1
-_EVERY_STREAM = 0
+_EVERY_STREAM = -1
+_ROCM_DEFAULT_STREAM = 0
 _CUDA_LEGACY_STREAM = 1
 
 
@@ -77,35 +78,32 @@ def _describe_interface(interface: dict[str, Any]) -> tuple[int, int, bool, bool
     return address or 0, size, bool(read_only), contiguous
 
 
-def _wait_for_views(device: Device) -> None:
+def _streams_of_views(device: Device) -> set[int]:
     """Memory from allocate() is used through the arrays that other libraries have made of it."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    streams = set()
     if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.current_stream(device.ordinal).synchronize()
+        streams.add(torch.cuda.current_stream(device.ordinal).cuda_stream)
     if cupy is not None:
         with cupy.cuda.Device(device.ordinal):
-            cupy.cuda.get_current_stream().synchronize()
+            streams.add(cupy.cuda.get_current_stream().ptr)
+    return streams
 
 
-def stream_to_wait_for(array: Any) -> int | None:
-    """Waits for the work on a device array if its library can. Otherwise returns the stream that has it."""
+def streams_of(array: Any) -> set[int]:
+    """Those that may have work queued on a device array, as sennit_follow_stream() takes them."""
     if isinstance(array, Device):
-        _wait_for_views(array)
-        return None
+        return _streams_of_views(array)
     if is_tensor(array):
-        sys.modules["torch"].cuda.current_stream(array.device).synchronize()
-        return None
+        return {sys.modules["torch"].cuda.current_stream(array.device).cuda_stream}
     if hasattr(array, "__cuda_array_interface__"):
         interface = array.__cuda_array_interface__
-        # Before version 3 the interface had no way to name a stream.
-        stream: int | None = interface.get(
-            "stream", None if interface.get("version", 0) >= 3 else _EVERY_STREAM
-        )
-        return stream
-    if array.__dlpack_device__()[0] == _ROCM:
-        return _EVERY_STREAM
-    array.__dlpack__(stream=_CUDA_LEGACY_STREAM)  # The producer makes that stream wait for its own.
-    return _CUDA_LEGACY_STREAM
+        # Before version 3 the interface had no way to name a stream. It forbids 0 as ambiguous.
+        stream = interface.get("stream", None if interface.get("version", 0) >= 3 else 0)
+        return set() if stream is None else {stream or _EVERY_STREAM}
+    stream = _ROCM_DEFAULT_STREAM if array.__dlpack_device__()[0] == _ROCM else _CUDA_LEGACY_STREAM
+    array.__dlpack__(stream=stream)  # The producer makes that stream wait for its own.
+    return {stream}
 
 
 def as_numpy(region: Any, dtype: Any, shape: Any) -> object:

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -194,17 +195,22 @@ std::shared_ptr<View> small_bytes_of(nb::handle object, const char* name) {
 
 bool devices_are_known() { return memory::devices_present(); }
 
-void settle_on_device(const View& view, bool devices_known, bool synchronize) {
+void settle_on_device(const View& view, const Endpoint& endpoint, bool devices_known, Waiter waiter) {
   if (!devices_known) {
     raise({Errc::unsupported,
            "this endpoint was opened before a GPU's driver could be found, so it takes only host memory. "
            "Open it after the array's library has loaded the driver."});
   }
-  if (!synchronize) return;
-  const nb::object stream = call("sennit._arrays", "stream_to_wait_for", view.on_device);
-  if (stream.is_none()) return;
-  const std::uint64_t handle = unsigned_of(stream, "an array's stream");
-  with_devices([&] { memory::wait_for_stream(view.bytes.data(), handle); });
+  if (waiter == Waiter::nobody || view.bytes.empty()) return;
+  for (const nb::handle stream : call("sennit._arrays", "streams_of", view.on_device)) {
+    const std::uint64_t handle = word_of(stream, "an array's stream");
+    with_devices([&] {
+      if (waiter == Waiter::caller) return memory::wait_for_stream(view.bytes.data(), handle);
+      // A closed endpoint is for the post to report.
+      const auto followed = endpoint.follow_stream(view.bytes, std::bit_cast<void*>(handle));
+      if (!followed && followed.code() != Errc::canceled) throw Error(followed.error());
+    });
+  }
 }
 
 std::uint64_t word_of(nb::handle object, const char* name) {

@@ -69,8 +69,10 @@ std::shared_ptr<View> small_bytes_of(nb::handle object, const char* name);
 
 /// Whether an endpoint that has just opened takes device memory.
 bool devices_are_known();
+/// Who waits for the work that is queued on a GPU's array.
+enum class Waiter : std::uint8_t { nobody, request, caller };
 /// Readies a GPU's array for a post on an endpoint that opened with `devices_known`.
-void settle_on_device(const View& view, bool devices_known, bool synchronize);
+void settle_on_device(const View& view, const Endpoint& endpoint, bool devices_known, Waiter waiter);
 
 /// An integer, or a list or array of integers.
 class Integers {

@@ -43,7 +43,7 @@ PyRegion register_tensors(const Owner& owner, const nb::object& tensors, bool re
                 .several = true,
                 .read_only = read_only};
   const nb::object spans = tensors.attr("spans")(read_only);
-  owner->settle(*made.view);
+  owner->settle(*made.view, Waiter::caller);
   nb::list handles;
   for (const nb::handle span : spans) {
     const Buffer bytes(PyLong_AsVoidPtr(nb::object(span[0]).ptr()), nb::cast<std::size_t>(span[1]));
@@ -150,7 +150,7 @@ PyRegion register_region(const Owner& owner, nb::handle buffer, bool read_only) 
     return register_tensors(owner, tensors, read_only);
   const std::shared_ptr<View> view =
       read_only ? source_of(buffer) : sink_of(buffer, "Pass read_only=True to let peers only read it.");
-  owner->settle(*view);
+  owner->settle(*view, Waiter::caller);
   const std::shared_ptr<Region> region = open_region(owner, view->bytes, read_only);
   return {.owner = owner,
           .view = view,

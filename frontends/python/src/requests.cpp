@@ -100,9 +100,10 @@ nb::list PyEndpoint::poll() const {
   return keys;
 }
 
-void PyEndpoint::settle(const View& view) const {
-  if (view.on_device.is_valid()) settle_on_device(view, devices_known_, synchronize_);
-  for (const std::shared_ptr<View>& part : view.parts) settle(*part);
+void PyEndpoint::settle(const View& view, Waiter waiter) const {
+  if (view.on_device.is_valid())
+    settle_on_device(view, endpoint, devices_known_, synchronize_ ? waiter : Waiter::nobody);
+  for (const std::shared_ptr<View>& part : view.parts) settle(*part, waiter);
 }
 
 void PyEndpoint::adopt(std::unique_ptr<Flight> flight) {

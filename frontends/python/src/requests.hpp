@@ -46,8 +46,9 @@ class PyEndpoint {
 
   /// The keys of the enqueued requests that have ended.
   [[nodiscard]] nb::list poll() const;
-  /// Waits for the GPU work that the caller has queued on the buffer.
-  void settle(const View& view) const;
+  /// Has the next request on the buffer wait for the GPU work that the caller has queued on it, or waits
+  /// here.
+  void settle(const View& view, Waiter waiter = Waiter::request) const;
   /// Keeps an operation going whose Request object is gone.
   void adopt(std::unique_ptr<Flight> flight);
   /// Lets go of the buffers of those that have ended.

@@ -12,6 +12,11 @@ using memory::Path;
 
 void DeviceStateReturn::operator()(DeviceState* state) const noexcept { state->mover->give_back(*state); }
 
+bool awaits_stream(const Operation& operation) {
+  DeviceState& state = *operation.transit().device;
+  return !state.gates.open(state.failure);
+}
+
 DeviceMover::DeviceMover(Environment& environment, OperationTable& operations, Scheduler& scheduler,
                          Movers& movers, const DeviceSettings& settings)
     : PullMover(operations, scheduler),
@@ -19,8 +24,12 @@ DeviceMover::DeviceMover(Environment& environment, OperationTable& operations, S
       environment_(environment),
       movers_(movers),
       verbose_(settings.verbose),
-      stage_(settings.staging_size),
-      importer_(settings.mappings) {}
+      exporter_([this](memory::Reader reader, memory::ShareId share) {
+        say(*static_cast<Peer*>(reader), wire::DeviceFrame::unmap, bytes_of(share));
+      }),
+      atlas_(settings.mappings),
+      stage_(atlas_, settings.staging_size),
+      puller_(stage_.queues, settings.mappings) {}
 
 const memory::Placement* DeviceMover::locate(const Request& request, memory::Placement& found) {
   const memory::Placement* known = request.placement;
@@ -31,17 +40,71 @@ const memory::Placement* DeviceMover::locate(const Request& request, memory::Pla
   return memory::locate(request.segments, found) ? &found : &memory::host_memory;
 }
 
-void DeviceMover::adopt(Operation& operation, const Request& request) {
-  memory::Placement found;
-  const memory::Placement& placement = *locate(request, found);
-  if (placement.kind == memory::Kind::host) return;
+DeviceState& DeviceMover::attach(Operation& operation, const memory::Placement& placement) {
   DeviceState& state = states_.take();
   state.mover = this;
   state.operation = &operation;
   state.placement = placement;
+  state.places.emplace(atlas_);
   operation.transit().device.reset(&state);
   operation.buffer.placement = &state.placement;
   if (placement.origin == memory::Origin::mistaken) state.failure = memory::mistake(placement);
+  return state;
+}
+
+void DeviceMover::adopt(Operation& operation, const Request& request) {
+  const memory::Placement* known = request.placement;
+  if (request.size == 0 || known == &memory::host_memory) return;
+  memory::Atlas::Held held;
+  if (known == nullptr || !known->holds(request.segments)) {
+    for (auto segment = request.segments.begin(); !held && segment != request.segments.end(); ++segment) {
+      if (segment->iov_len > 0) held = atlas_.find(static_cast<const std::byte*>(segment->iov_base));
+    }
+    known = held ? &held->placement : &memory::host_memory;
+  }
+  if (known->kind == memory::Kind::host) return;
+  DeviceState& state = attach(operation, *known);
+  if (!operation.is_service()) gates_.join(request.segments, state.gates);
+  // The next part of a list then finds it with no question to the driver. A receive may never be matched.
+  if (held && !state.failure && operation.role != Role::receive) state.places->hold(std::move(held));
+}
+
+void DeviceMover::adopt(Operation& service, const memory::Region& region, const iovec& segment) {
+  if (service.buffer.placement == nullptr)
+    adopt(service, {.segments = {&segment, 1}, .size = segment.iov_len, .placement = &region.placement});
+  if (service.buffer.placement == nullptr || region.placement.driver == nullptr) return;
+  DeviceState& state = state_of(service);
+  if (std::exchange(state.last_region, &region) == &region) return;
+  memory::Atlas::Held whole = atlas_.find(region);
+  if (whole && whole->placement.origin != memory::Origin::mistaken) state.places->hold(std::move(whole));
+}
+
+bool DeviceMover::adopt_pinned(Operation& operation) {
+  if (!movers_.locates() || mode == memory::PeerToPeer::disabled || operation.buffer.size == 0 ||
+      operation.peer->channel()->recalls(transport::Channel::End::ours) == nullptr) {
+    return false;
+  }
+  iovec first{};
+  (void)memory::Cursor(operation.buffer.segments, 1).peek({&first, 1}, 1);
+  memory::Atlas::Held pinned = memory::find_pinned(static_cast<const std::byte*>(first.iov_base));
+  if (!pinned) return false;
+  DeviceState& state = attach(operation, pinned->placement);
+  state.places->include_pinned();
+  state.places->hold(std::move(pinned));
+  return true;
+}
+
+void DeviceMover::open(const memory::Region& region) {
+  if (region.placement.driver != nullptr) atlas_.open(region);
+}
+
+void DeviceMover::close(const memory::Region& region) {
+  if (region.placement.driver != nullptr) atlas_.close(region);
+}
+
+void DeviceMover::hold_back(Bytes memory, std::unique_ptr<memory::StreamMark> mark) {
+  gates_.add(memory, std::move(mark));
+  movers_.set_busy();
 }
 
 void DeviceMover::revoke(Operation& operation, Errc error) {
@@ -55,7 +118,8 @@ void DeviceMover::revoke(Operation& operation, Errc error) {
   } else if (state.ticketed) {
     path = neighbours_[peer].same_process ? Path::copy : Path::ipc;
   }
-  if (path && error == Errc::ok) count(*peer, *path, state.detour, operation.buffer.size);
+  if (path && error == Errc::ok && state.placement.origin != memory::Origin::pinned)
+    count(*peer, *path, state.detour, operation.buffer.size);
   const bool adopted_chunks = state.in.has_value();
   operation.transit().device.reset();
   operation.buffer.placement = nullptr;
@@ -71,10 +135,12 @@ void DeviceMover::give_back(DeviceState& state) noexcept {
 }
 
 bool DeviceMover::progress() {
+  bool any = gates_.progress();
+  any |= poll_pulls();
   // Ending one operation can end others, and those that are still copying go to the back.
   std::size_t turns = 0;
   copying_.for_each([&](const DeviceState&) { ++turns; });
-  const bool any = turns > 0;
+  any |= turns > 0;
   for (; turns > 0 && !copying_.empty(); --turns) {
     DeviceState& state = *copying_.pop_front();
     // A source is looked after by send(), and is listed only so that nobody goes to sleep meanwhile.
@@ -110,15 +176,23 @@ void DeviceMover::on_frame(Peer& peer, wire::Header header, wire::Reader body) {
       return on_chunk(peer, body);
     case DeviceFrame::emptied:
       return on_window_answer(peer, body.take<memory::ChunkSet>());
+    case DeviceFrame::describe:
+      return on_describe(peer, body);
+    case DeviceFrame::layout:
+      return on_layout(peer, body);
+    case DeviceFrame::unmap:
+      return on_unmap(peer, body);
+    case DeviceFrame::unmapped:
+      return exporter_.on_unmapped(&peer, body.take<memory::ShareId>());
   }
   fail(Errc::protocol, "it sent a frame about GPU memory of the unknown kind {}", header.flags);
 }
 
-void DeviceMover::forget(const Peer& peer) {
+void DeviceMover::forget(Peer& peer) {
   const auto found = neighbours_.find(&peer);
   if (found == neighbours_.end()) return;
+  exporter_.forget(&peer);
   if (found->second.outbound) stage_.pool.release_window();
-  if (found->second.process) importer_.forget(*found->second.process);
   neighbours_.erase(found);
 }
 

@@ -5,6 +5,8 @@
 
 #include "base/pool.hpp"
 #include "engine/movers/stream_mover.hpp"
+#include "memory/gpu/exporter.hpp"
+#include "memory/gpu/gates.hpp"
 #include "memory/gpu/pull.hpp"
 #include "memory/gpu/staging.hpp"
 
@@ -18,6 +20,9 @@ struct DeviceState : ListHook<> {
   DeviceMover* mover = nullptr;
   Operation* operation = nullptr;
   memory::Placement placement;
+  std::optional<memory::Places> places;
+  const memory::Region* last_region = nullptr;  ///< Of a service, while its blocks are looked at.
+  memory::GateSet gates;
   memory::Failure failure;  ///< Found where the operation could not end yet.
   std::optional<memory::Path> path;
   memory::Detour detour = memory::Detour::none;
@@ -29,7 +34,11 @@ struct DeviceState : ListHook<> {
   std::optional<memory::Outflow> out;
 
   // Of a sink.
-  bool asking = false;        ///< For a ticket.
+  bool asking = false;  ///< For a ticket.
+  bool more = false;    ///< Further parts of its list follow.
+  /// While its gates are shut: the bytes that have come, or in Stage::pulling the ticket.
+  std::vector<std::byte> parked;
+  bool parked_device_ticket = false;
   std::uint64_t recalls = 0;  ///< The source's count when the pull began.
   std::optional<memory::Pull> pull;
   std::optional<memory::Inflow> in;
@@ -47,6 +56,10 @@ class DeviceMover final : public PullMover {
   static const memory::Placement* locate(const Request& request, memory::Placement& found);
   /// Gives an operation a DeviceState if the request's buffer is not all in host memory.
   void adopt(Operation& operation, const Request& request);
+  /// For each of a service's blocks, with its region.
+  void adopt(Operation& service, const memory::Region& region, const iovec& segment);
+  /// Gives an operation in host memory a DeviceState if a GPU can copy straight to and from that.
+  bool adopt_pinned(Operation& operation);
   void give_back(DeviceState& state) noexcept;
   /// Replaces a source's buffer by a copy in host memory.
   void take_copy(Operation& source);
@@ -58,7 +71,21 @@ class DeviceMover final : public PullMover {
   bool apply(Operation& service, Operator operation, Datatype datatype, const std::byte* inputs,
              std::byte* old);
   void on_frame(Peer& peer, wire::Header header, wire::Reader body);
-  void forget(const Peer& peer);
+  void forget(Peer& peer);
+  /// Before the operations are destroyed: their peers may be gone already.
+  void forget_all() { exporter_.forget(nullptr); }
+
+  /// For a region whose memory is sure to outlive it. Buffers inside it then cost no question to the driver.
+  void open(const memory::Region& region);
+  /// For every region. Peers unmap it once the operations on it have ended.
+  void close(const memory::Region& region);
+  /// Frees the memory of a closed region once they have.
+  void dispose(memory::DeviceMemory memory) { exporter_.dispose(std::move(memory)); }
+
+  /// Requests on that memory that are opened from here on touch it only once the stream has passed the mark.
+  void hold_back(Bytes memory, std::unique_ptr<memory::StreamMark> mark);
+  /// About every 100 ms. True while it wants to be called again.
+  bool tick() { return atlas_.tick(); }
 
   bool progress() override;
   void revoke(Operation& operation, Errc error) override;
@@ -85,31 +112,45 @@ class DeviceMover final : public PullMover {
     Offer offer = Offer::none;
     std::unique_ptr<memory::Window> outbound;
     std::unique_ptr<memory::Window> inbound;
-    std::optional<memory::ProcessToken> process;  ///< Known once we have pulled from it.
-    bool same_process = false;                    ///< Known once it has pulled from us.
-    std::uint64_t told = 0;                       ///< A bit for each path and reason that has been printed.
+    std::optional<memory::Importer> importer;
+    bool same_process = false;  ///< Known once it has pulled from us.
+    bool told_same_process = false;
+    std::uint64_t told = 0;  ///< A bit for each path and reason that has been printed.
   };
 
   static DeviceState& state_of(const Operation& operation) { return *operation.transit().device; }
   static memory::Path staged_path(std::size_t size) {
     return size <= memory::small_transfer ? memory::Path::small : memory::Path::staged;
   }
+  DeviceState& attach(Operation& operation, const memory::Placement& placement);
   void count(Peer& peer, memory::Path path, memory::Detour detour, std::size_t size);
   void finish(Operation& operation, const memory::Failure& failure);
   void watch(DeviceState& state);
   void say(Peer& peer, wire::DeviceFrame frame, Bytes head = {}, Bytes tail = {});
 
-  Bytes write_ticket(Operation& source, std::size_t position, bool descriptors, MutableBytes room);
+  Bytes write_ticket(Operation& source, std::size_t position, MutableBytes room);
   void on_ask(Peer& peer, wire::Reader body);
+  void on_describe(Peer& peer, wire::Reader body);
   void offer_window(Peer& peer);
   void on_window_answer(Peer& peer, std::optional<memory::ChunkSet> chunks);
   bool open_outflow(Operation& source);
   static void keep_promise(DeviceState& state);
 
+  memory::Importer& importer_of(const Peer& peer);
+  void begin_pull(Operation& sink);
   void follow(Operation& sink, Bytes ticket);
-  void ask(Operation& sink, bool descriptors);
+  /// Whether a later part of the same list is about to take the same path.
+  [[nodiscard]] bool has_later_part(const Operation& part) const;
+  void ask(Operation& sink);
   void restart(Operation& sink);
   void on_ticket(Peer& peer, wire::Reader body);
+  void ask_for_layout(Peer& peer);
+  void on_layout(Peer& peer, wire::Reader body);
+  void on_unmap(Peer& peer, wire::Reader body);
+  bool poll_pulls();
+
+  /// False while the sink's gates are shut. Then it passes on the bytes that have come meanwhile.
+  bool unpark(Operation& sink);
   void stage(Operation& sink, memory::Detour detour, const std::string& detail = {});
   memory::Inflow* inflow(Operation& sink, std::string_view detail = {});
   void on_window(Peer& peer, wire::Reader body);
@@ -121,11 +162,18 @@ class DeviceMover final : public PullMover {
   Movers& movers_;
   bool verbose_;
   // In this order, since each refers to those before it.
-  memory::Stage stage_;
   memory::Exporter exporter_;
-  memory::Importer importer_;
+  memory::Atlas atlas_;
+  memory::Stage stage_;
+  memory::Puller puller_;
+  memory::Gates gates_;
   std::unordered_map<const Peer*, Neighbour> neighbours_;
-  List<DeviceState> copying_;
+  // A state is in one of these at most.
+  List<DeviceState> copying_;   ///< Through host memory, or waiting at a gate.
+  List<DeviceState> asking_;    ///< For a ticket.
+  List<DeviceState> unmapped_;  ///< Waiting for a layout.
+  List<DeviceState> pulled_;    ///< Waiting for its batches.
+  bool parts_coming_ = false;   ///< The pull that began last has further parts behind it.
   Pool<DeviceState> states_;
 };
 

@@ -6,32 +6,29 @@ namespace sennit::engine {
 
 using memory::Detour;
 using memory::Path;
-using Need = memory::Pull::Need;
-
-namespace {
-
-std::uint64_t recalls_of(const Peer& peer) {
-  return peer.channel()->recalls(transport::Channel::End::theirs)->load();
-}
-
-memory::Collect collector(const Peer& peer) {
-  return [&peer](std::uint32_t loan) { return peer.channel()->collect_descriptor(loan); };
-}
-
-}  // namespace
 
 void DeviceMover::start(Operation& sink, Ticket ticket) {
   DeviceState& state = state_of(sink);
   transport::Channel& channel = *sink.peer->channel();
   const bool shares = channel.recalls(transport::Channel::End::theirs) != nullptr;
+  if (awaits_stream(sink)) {
+    sink.stage = Stage::pulling;
+    state.parked.assign(ticket.bytes.begin(), ticket.bytes.end());
+    state.parked_device_ticket = ticket.device;
+    return watch(state);
+  }
   if (state.failure) return finish(sink, state.failure);
   if (mode == memory::PeerToPeer::disabled) return stage(sink, Detour::disabled);
   if (shares && ticket.device) {
-    sink.stage = Stage::pulling;
-    state.pull.emplace(stage_.queues, importer_, sink.buffer);
+    begin_pull(sink);
     return follow(sink, ticket.bytes);
   }
-  if (shares) return stage(sink, Detour::host_memory);
+  if (shares) {
+    // The source is host memory. In this process it may be pinned, and a GPU then reads it in place.
+    const auto process = importer_of(*sink.peer).process.value_or(memory::this_process());
+    const bool may_be_pinned = sink.buffer.size > memory::small_transfer && process == memory::this_process();
+    return may_be_pinned ? restart(sink) : stage(sink, Detour::host_memory);
+  }
   if (ticket.device) {
     wire::Reader reader(ticket.bytes);
     reader.take<wire::Recalls>();
@@ -44,61 +41,16 @@ void DeviceMover::start(Operation& sink, Ticket ticket) {
   stage(sink, Detour::link);
 }
 
-void DeviceMover::follow(Operation& sink, Bytes ticket) {
-  DeviceState& state = state_of(sink);
-  memory::Pull& pull = *state.pull;
-  Peer& peer = *sink.peer;
-  wire::Reader reader(ticket);
-  const std::uint64_t recalls = reader.take<wire::Recalls>().count;
-  if (pull.position() == 0) state.recalls = recalls;
-  // A source in this process that is taken back after this look waits for the copies that we start.
-  auto lock = memory::lock_pulls();
-  if (state.recalls != recalls_of(peer)) {
-    memory::Importer::discard(reader.rest(), collector(peer));
-    return restart(sink);
-  }
-  const Need need = pull.follow(reader.rest(), collector(peer));
-  lock.unlock();
-  const bool local = pull.source() == memory::this_process();
-  if (!std::exchange(neighbours_[&peer].process, pull.source()) && local)
-    say(peer, wire::DeviceFrame::same_process);
-  state.path = local ? Path::copy : Path::ipc;
-  if (need == Need::nothing) return watch(state);
-  if (need != Need::staging) return ask(sink, need == Need::descriptors);
-  const Detour detour = pull.detour();
-  const std::string detail = pull.detail();
-  state.pull.reset();
-  stage(sink, detour, detail);
-}
-
-void DeviceMover::ask(Operation& sink, bool descriptors) {
-  DeviceState& state = state_of(sink);
-  state.asking = true;
-  say(*sink.peer, wire::DeviceFrame::ask,
-      bytes_of(wire::Ask{sink.details->remote, sink.id(), state.pull->position(), descriptors ? 1U : 0U}));
-}
-
-/// The source has taken some buffer back. If it was this one, the answer is `done` with an error.
-void DeviceMover::restart(Operation& sink) {
-  state_of(sink).pull.emplace(stage_.queues, importer_, sink.buffer);
-  ask(sink, false);
-}
-
-void DeviceMover::on_ticket(Peer& peer, wire::Reader body) {
-  Operation* sink = operations_.find(body.take<wire::Id>(), peer);
-  // A receive that was given back has gone on in host memory.
-  if (sink == nullptr || !sink->transit().device) {
-    body.take<wire::Recalls>();
-    return memory::Importer::discard(body.rest(), collector(peer));
-  }
-  if (!std::exchange(state_of(*sink).asking, false)) {
-    fail(Errc::protocol, "it sent a ticket that was not asked for");
-  }
-  follow(*sink, body.rest());
-}
-
 void DeviceMover::stage(Operation& sink, Detour detour, const std::string& detail) {
   DeviceState& state = state_of(sink);
+  parts_coming_ = false;
+  if (state.placement.origin == memory::Origin::pinned) {
+    // The bytes can land in it as in any host memory.
+    revoke(sink, Errc::canceled);
+    sink.transit().mover = nullptr;
+    movers_.choose(sink, Ticket());
+    return fetch(sink, bytes_of(detour));
+  }
   state.detour = detour;
   if (inflow(sink, detail) == nullptr) return finish(sink, state.failure);
   fetch(sink, bytes_of(detour));
@@ -122,11 +74,24 @@ memory::Inflow* DeviceMover::inflow(Operation& sink, std::string_view detail) {
 void DeviceMover::store(Operation& sink, Bytes bytes) {
   if (bytes.empty()) return;
   sink.transit().cursor.skip(bytes.size());
-  if (memory::Inflow* in = inflow(sink)) in->write(bytes);
+  std::vector<std::byte>& parked = state_of(sink).parked;
+  if (!unpark(sink)) {
+    parked.insert(parked.end(), bytes.begin(), bytes.end());
+  } else if (memory::Inflow* in = inflow(sink)) {
+    in->write(bytes);
+  }
+}
+
+bool DeviceMover::unpark(Operation& sink) {
+  if (awaits_stream(sink)) return false;
+  const std::vector<std::byte> parked = std::exchange(state_of(sink).parked, {});
+  if (memory::Inflow* in = parked.empty() ? nullptr : inflow(sink)) in->write(parked);
+  return true;
 }
 
 memory::Segments DeviceMover::landing(Operation& sink, std::span<iovec> room, std::size_t limit) {
-  memory::Inflow* in = sink.transit().cursor.left() == 0 || room.empty() ? nullptr : inflow(sink);
+  memory::Inflow* in =
+      sink.transit().cursor.left() == 0 || room.empty() || !unpark(sink) ? nullptr : inflow(sink);
   const MutableBytes pinned = in == nullptr ? MutableBytes() : in->room();
   if (pinned.empty()) return {};
   room[0] = {pinned.data(), std::min(pinned.size(), limit)};
@@ -143,8 +108,11 @@ std::size_t DeviceMover::evacuate(Operation& sink, std::byte* to) {
   const std::size_t size = moved(sink);
   if (state.in) state.in->wait();
   memory::Failure failure = state.in ? state.in->failure() : state.failure;
-  if (!failure && size > 0)
+  if (!state.in && size > 0 && state.parked.size() == size) {
+    copy_bytes(to, state.parked.data(), size);
+  } else if (!failure && size > 0) {
     failure = memory::download(stage_, {sink.buffer.segments, size, &state.placement}, to);
+  }
   if (failure) throw Error(*failure);
   revoke(sink, Errc::canceled);
   return size;
@@ -152,6 +120,7 @@ std::size_t DeviceMover::evacuate(Operation& sink, std::byte* to) {
 
 void DeviceMover::on_filled(Operation& sink) {
   DeviceState& state = state_of(sink);
+  if (!unpark(sink)) return watch(state);
   if (!state.in) return finish(sink, state.failure);
   // What came unasked must have landed before the peer's next frame is handled, which may read or overwrite
   // it.
@@ -199,15 +168,15 @@ void DeviceMover::return_chunks(Peer& peer) {
     say(peer, wire::DeviceFrame::emptied, bytes_of(window->hand_over_idle()));
 }
 
+/// One with no Inflow is waiting at a gate.
 void DeviceMover::poll_sink(Operation& sink) {
   DeviceState& state = state_of(sink);
-  if (state.pull) {
-    if (!state.pull->idle()) return watch(state);
-    // Read last: a source that took its buffer back may have changed the bytes that were copied before this.
-    if (state.recalls != recalls_of(*sink.peer)) return restart(sink);
-    sink.stage = Stage::waiting;
-    sink.peer->counts.direct_bytes += state.pull->failure() ? 0 : sink.buffer.size;
-    return finish(sink, state.pull->failure());
+  if (!state.in && sink.stage != Stage::pulling) return on_filled(sink);
+  if (!state.in) {
+    if (awaits_stream(sink)) return watch(state);
+    const std::vector<std::byte> ticket = std::exchange(state.parked, {});
+    sink.stage = Stage::arriving;
+    return start(sink, {ticket, state.parked_device_ticket});
   }
   const bool idle = state.in->idle();
   return_chunks(*sink.peer);

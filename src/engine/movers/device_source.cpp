@@ -1,7 +1,7 @@
 // A source in device memory. A few bytes are brought to host memory and leave like any others. More are
 // always offered, so that the sink can choose:
 //
-//   offered   -- ticket -->           the sink copies; it sends `ask` for further tickets or for descriptors
+//   offered   -- ticket -->           the sink copies; see device_pull.cpp
 //   streaming <-- fetch --            it cannot, and says why
 //             -- data, payload -->    from the pinned pool, or on one host
 //             -- filled -->           a chunk of the window, which comes back with `emptied`
@@ -18,10 +18,25 @@ namespace {
 /// Below this, two copies by the processor cost less than the pinned memory of a window is worth.
 constexpr std::size_t least_for_window = 64 * KiB;
 
+/// `write` fills in the rest, and returns its size.
+template <typename Write>
+Bytes with_recalls(const Peer& peer, MutableBytes room, Write&& write) {
+  const std::atomic<std::uint64_t>* recalls = peer.channel()->recalls(transport::Channel::End::ours);
+  store(room.data(), wire::Recalls{recalls == nullptr ? 0 : recalls->load()});
+  return room.first(sizeof(wire::Recalls) + write(room.subspan(sizeof(wire::Recalls))));
+}
+
+Bytes refusal(const Peer& peer, Detour detour, MutableBytes room) {
+  return with_recalls(peer, room,
+                      [&](MutableBytes ticket) { return memory::Exporter::refuse(detour, ticket); });
+}
+
 }  // namespace
 
 void DeviceMover::take_copy(Operation& source) {
   DeviceState& state = state_of(source);
+  // Only an injected buffer gets here with a gate shut, and that is the program's again after the post.
+  while (awaits_stream(source)) gates_.progress();
   if (!state.failure) state.failure = memory::permit_staging(mode, Path::small, Detour::in_frame);
   if (state.failure) return;
   const iovec copy{operations_.keep_copy(source, source.buffer.size), source.buffer.size};
@@ -58,28 +73,27 @@ Ticket DeviceMover::expose(Operation& source, Ticket::Room& room) {
       return ticket;
     }
   }
-  return {write_ticket(source, 0, false, room), true};
+  return {write_ticket(source, 0, room), true};
 }
 
-Bytes DeviceMover::write_ticket(Operation& source, std::size_t position, bool descriptors,
-                                MutableBytes room) {
+Bytes DeviceMover::write_ticket(Operation& source, std::size_t position, MutableBytes room) {
   DeviceState& state = state_of(source);
-  transport::Channel& channel = *source.peer->channel();
-  const std::atomic<std::uint64_t>* recalls = channel.recalls(transport::Channel::End::ours);
-  sennit::store(room.data(), wire::Recalls{recalls == nullptr ? 0 : recalls->load()});
-  const MutableBytes ticket = room.subspan(sizeof(wire::Recalls));
-  const auto whole = [&](std::size_t size) { return room.first(sizeof(wire::Recalls) + size); };
-  if (recalls == nullptr || state.detour == Detour::disabled)
-    return whole(memory::Exporter::refuse(state.detour, ticket));
-  memory::Lend lend;
-  if (descriptors) lend = [&](int descriptor) { return channel.lend_descriptor(descriptor); };
+  const Peer& peer = *source.peer;
+  if (peer.channel()->recalls(transport::Channel::End::ours) == nullptr || state.detour == Detour::disabled)
+    return refusal(peer, state.detour, room);
+  const bool local = neighbours_[source.peer].same_process;
+  if (local) state.places->include_pinned();
   try {
     state.ticketed = true;
-    return whole(exporter_.write(source.buffer, position, lend, ticket));
+    memory::Pieces pieces(source.buffer, *state.places);
+    pieces.seek(position);
+    return with_recalls(peer, room, [&](MutableBytes ticket) {
+      return exporter_.write(local ? nullptr : source.peer, pieces, has_later_part(source), ticket);
+    });
   } catch (const Error&) {
     // The sink will fetch, and that is when both ends learn of this.
     memory::note(state.failure);
-    return whole(memory::Exporter::refuse(Detour::not_exportable, ticket));
+    return refusal(peer, Detour::not_exportable, room);
   }
 }
 
@@ -87,13 +101,30 @@ void DeviceMover::on_ask(Peer& peer, wire::Reader body) {
   const auto ask = body.take<wire::Ask>();
   Operation* source = operations_.find(ask.source, peer);
   if (source == nullptr) return operations_.reply_gone(peer, ask.sink);
-  if (source->stage != Stage::offered || source->buffer.placement == nullptr ||
-      ask.position >= source->buffer.size) {
+  if (source->stage != Stage::offered || ask.position >= source->buffer.size) {
     fail(Errc::protocol, "it asked for a ticket for bytes that were not offered");
   }
-  Ticket::Room room;
+  const bool local = memory::ProcessToken{ask.process} == memory::this_process();
+  neighbours_[&peer].same_process = local;
+  if (source->buffer.placement == nullptr && local && adopt_pinned(*source)) {
+    StreamMover::of(*source).withdraw(*source);
+    source->transit().mover = this;
+    state_of(*source).detour = Detour::host_memory;
+  }
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init)
+  std::array<std::byte, wire::guaranteed_body - sizeof ask.sink> room;
   say(peer, wire::DeviceFrame::ticket, bytes_of(ask.sink),
-      write_ticket(*source, ask.position, ask.descriptors != 0, room));
+      source->buffer.placement != nullptr ? write_ticket(*source, ask.position, room)
+                                          : refusal(peer, Detour::host_memory, room));
+}
+
+void DeviceMover::on_describe(Peer& peer, wire::Reader body) {
+  const auto wanted = body.take<wire::Describe>();
+  const auto lend = [&](int descriptor) { return peer.channel()->lend_descriptor(descriptor); };
+  memory::Exporter::Layout room;
+  say(peer, wire::DeviceFrame::layout,
+      exporter_.describe(&peer, memory::ShareId{wanted.share}, static_cast<std::uint32_t>(wanted.first), lend,
+                         room));
 }
 
 void DeviceMover::stream(Operation& source, const wire::Fetch& fetch, Bytes reason) {

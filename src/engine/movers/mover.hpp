@@ -4,6 +4,10 @@
 
 namespace sennit::engine {
 
+/// Whether an operation on device memory must not touch it yet, since a stream of the program's is at work
+/// there.
+bool awaits_stream(const Operation& operation);
+
 /// One way to move the bytes of a message, read or write. Movers::choose picks one for each end of a
 /// transfer, once. How it starts depends on the end; every way ends alike.
 class Mover {

@@ -15,6 +15,7 @@ Movers::Movers(Environment& environment, OperationTable& operations, Scheduler& 
       device_(std::make_unique<DeviceMover>(environment, operations, scheduler, *this, devices)) {}
 
 Movers::~Movers() {
+  device_->forget_all();
   // The device mover's pool goes before the operations do.
   operations_.for_each([](const Operation& operation) {
     if (!operation.plain) operation.transit().device.reset();
@@ -56,6 +57,7 @@ StreamMover& Movers::choose(Operation& operation, std::optional<Ticket> offered)
 void Movers::fill(Operation& sink, wire::Id source, Ticket ticket) {
   sink.details->remote = source;
   if (sink.buffer.size == 0) return operations_.finish(sink, Errc::ok);
+  if (ticket.device && sink.buffer.placement == nullptr) device_->adopt_pinned(sink);
   choose(sink, ticket).start(sink, ticket);
 }
 

@@ -5,7 +5,7 @@
 namespace sennit::memory {
 namespace {
 
-/// For pinned host memory, only the driver is filled in. That is null if no back end knows the address.
+/// Its driver is null if no back end knows the address.
 Placement place_array(const void* address) {
   Placement placement;
   if (locate(address, placement)) {
@@ -13,7 +13,8 @@ Placement place_array(const void* address) {
     return placement;
   }
   for (const Kind kind : {Kind::cuda, Kind::rocm}) {
-    if (available(kind) && driver_for(kind).pinned(address)) return {.driver = &driver_for(kind)};
+    if (const auto pinned = available(kind) ? driver_for(kind).pinned(address) : std::nullopt)
+      return pinned->placement;
   }
   return {};
 }
@@ -41,9 +42,18 @@ Placement place_known(const void* address, Kind claimed) {
 
 void require_known(const void* address, Kind claimed) { place_known(address, claimed); }
 
-void wait_for_stream(const void* address, std::uintptr_t stream) {
+std::unique_ptr<StreamMark> mark_stream(const void* address, std::uintptr_t stream) {
   const Placement placement = place_known(address, Kind::host);
-  placement.driver->wait_for_stream(placement.context, stream);
+  std::unique_ptr<StreamMark> mark = placement.driver->mark_stream(placement, stream);
+  if (!mark || placement.origin != Origin::pinned) return mark;
+  // Host memory may be read within the post.
+  spin_until([&] { return mark->passed(); });
+  return nullptr;
+}
+
+void wait_for_stream(const void* address, std::uintptr_t stream) {
+  if (const std::unique_ptr<StreamMark> mark = mark_stream(address, stream))
+    spin_until([&] { return mark->passed(); });
 }
 
 }  // namespace sennit::memory

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "memory/placement.hpp"
 
@@ -11,11 +12,22 @@ namespace sennit::memory {
 /// `claimed` is the vendor that the array names, or Kind::host if it names none.
 void require_known(const void* address, Kind claimed);
 
-/// Stands for all the streams of the memory's own context.
-constexpr std::uintptr_t every_stream = 0;
+/// Stands for all the streams of the memory's own context. Beside it, 0 is the default stream of that
+/// context, and 1 and 2 are those of the calling thread.
+constexpr std::uintptr_t every_stream = UINTPTR_MAX;
 
-/// Returns once the work that `stream` may have queued on that memory has ended, or throws. The default
-/// streams, 1 and 2, are those of the calling thread.
+/// A point in one of the program's streams.
+class StreamMark {
+ public:
+  virtual ~StreamMark() = default;
+  /// Whether the work before it has ended. Throws if that failed.
+  virtual bool passed() = 0;
+};
+
+/// Marks the end of the work that `stream` may have queued on that memory. Null if there is none left: where
+/// one mark cannot cover it, this waits. Throws, saying why, if it can do neither.
+std::unique_ptr<StreamMark> mark_stream(const void* address, std::uintptr_t stream);
+/// Returns once that work has ended.
 void wait_for_stream(const void* address, std::uintptr_t stream);
 
 }  // namespace sennit::memory

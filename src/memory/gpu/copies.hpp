@@ -3,85 +3,78 @@
 
 #include <map>
 #include <memory>
-#include <optional>
+#include <thread>
 #include <vector>
 
-#include "base/error.hpp"
-#include "memory/placement.hpp"
+#include "memory/gpu/path.hpp"
 
 namespace sennit::memory {
 
-/// One end of a copy. Without a placement it is an address that Driver::pin returned.
-struct Side {
-  std::byte* address = nullptr;
-  const Placement* placement = nullptr;
+/// One copy. CUDA's kernel reads a list of these as it is.
+struct Move {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t size;
+};
+
+/// The two ends that the copies of one list have in common.
+struct Route {
+  /// A null end is an address that Driver::pin returned. At least one end is device memory.
+  Route(const Placement* destination, const Placement* source);
+  auto operator<=>(const Route&) const = default;
+
+  /// Whose queue runs the copies.
+  [[nodiscard]] void* context() const { return to != nullptr ? to : from; }
+
+  Driver* driver;
+  void* to;  ///< This and the next are contexts, and null for host memory.
+  void* from;
+  bool staged;  ///< The end in host memory is Sennit's own.
 };
 
 enum class CopyId : std::uint64_t {};
 
-/// Asynchronous copies in one context, used by one thread at a time. They may end in any order.
+/// Asynchronous copies on one route, used by one thread at a time. They may end in any order.
 class CopyQueue {
  public:
   virtual ~CopyQueue() = default;
-  virtual CopyId start(Side to, Side from, std::size_t size) = 0;
-  /// Once this has returned true or thrown, the copy touches no memory and its id is no longer valid.
-  virtual bool finished(CopyId copy) = 0;
+  /// Takes a few calls of the driver, however long the list. If it throws, none of them is running.
+  virtual CopyId start(std::span<const Move> moves) = 0;
+  /// Once this has returned true or thrown, the copies touch no memory and their id is no longer valid.
+  virtual bool finished(CopyId copies) = 0;
 };
 
-/// An endpoint's queues: one for each context and direction, so that the directions overlap.
+/// An endpoint's queues: one for each route, so that the directions overlap.
 class Queues {
  public:
-  CopyQueue& between(Side to, Side from);
+  CopyQueue& on(const Route& route);
 
  private:
-  std::map<std::pair<void*, int>, std::unique_ptr<CopyQueue>> queues_;
+  std::map<Route, std::unique_ptr<CopyQueue>> queues_;
 };
 
-/// The first failure of a transfer.
-using Failure = std::optional<Error>;
-
-/// Inside a catch block: keeps the exception in flight, unless an earlier one is kept.
-inline void note(Failure& failure) noexcept {
-  if (!failure) failure = current_error();
-}
-
-/// Copies that have been started. Their memory must stay until finished() or wait() says that they have
-/// ended.
+/// Copies that are gathered, and then started together. Their memory must stay until finished() or wait()
+/// says that they have ended.
 class Copies {
  public:
-  void start(Queues& queues, Side to, Side from, std::size_t size);
+  /// Where to add those of a route. It is valid until the next call.
+  std::vector<Move>& on(const Route& route);
+  void start(Queues& queues, Failure& failure) noexcept;
+  /// These two drop what has not been started.
   bool finished(Failure& failure) noexcept;
   void wait(Failure& failure) noexcept;
-  [[nodiscard]] std::size_t count() const { return running_.size() - ended_; }
 
  private:
+  std::vector<std::pair<Route, std::vector<Move>>> gathered_;
   std::vector<std::pair<CopyQueue*, CopyId>> running_;
-  std::size_t ended_ = 0;
 };
 
-/// A run of bytes that lies in one allocation, or in host memory.
-struct Piece : Side {
-  std::size_t size = 0;
-};
-
-/// A position in a buffer whose segments may each be in any memory.
-class Pieces {
- public:
-  explicit Pieces(const Buffer& buffer);
-
-  [[nodiscard]] std::size_t left() const { return cursor_.left(); }
-  [[nodiscard]] std::size_t position() const { return buffer_.size - left(); }
-
-  /// Up to `limit` of the next bytes, without moving. The placement is valid until the next call.
-  /// Throws if a segment runs past the end of its allocation.
-  Piece peek(std::size_t limit);
-  void skip(std::size_t size) { cursor_.skip(size); }
-  void seek(std::size_t position);
-
- private:
-  Buffer buffer_;
-  Cursor cursor_;
-  Placement known_;
-};
+/// Yields now and then, until `done()`.
+template <typename Done>
+void spin_until(Done&& done) {
+  for (unsigned tries = 1; !done(); ++tries) {
+    if (tries % 64 == 0) std::this_thread::yield();
+  }
+}
 
 }  // namespace sennit::memory

@@ -39,6 +39,10 @@ struct PciAddress {
   std::uint8_t function = 0;
 };
 
+inline std::uint32_t packed(PciAddress address) {
+  return std::uint32_t{address.domain} << 16 | address.bus << 8 | address.device << 3 | address.function;
+}
+
 /// Of the GPU that holds the allocation, for choosing the nearest NIC.
 std::optional<PciAddress> pci_address(const Placement& placement) noexcept;
 

@@ -19,6 +19,19 @@ Library::Library(const char* name) : name_(name), handle_(dlopen(name, RTLD_NOW 
 
 bool Library::loaded(const char* name) { return dlopen(name, RTLD_NOW | RTLD_NOLOAD) != nullptr; }
 
+std::string Library::path_of_loaded(std::string_view prefix) {
+  std::pair<std::string_view, const char*> search{prefix, ""};
+  const auto consider = [](dl_phdr_info* library, std::size_t, void* data) {
+    auto& [start, found] = *static_cast<std::pair<std::string_view, const char*>*>(data);
+    const std::string_view path = library->dlpi_name;
+    if (!path.substr(path.rfind('/') + 1).starts_with(start)) return 0;
+    found = library->dlpi_name;
+    return 1;
+  };
+  dl_iterate_phdr(consider, &search);
+  return search.second;
+}
+
 std::uint64_t Library::loads() {
   std::uint64_t count = 0;
   const auto read_first = [](dl_phdr_info* library, std::size_t, void* result) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <string>
 
 namespace sennit::memory {
 
@@ -12,6 +13,8 @@ class Library {
   explicit Library(const char* name);
 
   static bool loaded(const char* name);
+  /// The path of a loaded library whose file's name starts so; empty if there is none.
+  static std::string path_of_loaded(std::string_view prefix);
   /// Grows whenever this process loads a library. It makes no system call.
   static std::uint64_t loads();
 
@@ -20,7 +23,7 @@ class Library {
   [[nodiscard]] void* require(const char* symbol) const;
 
  private:
-  const char* name_;
+  std::string name_;
   void* handle_;
 };
 

@@ -33,7 +33,7 @@ std::string_view describe(Detour detour) {
              "cudaMalloc.";
     case Detour::not_exportable:
       return "the source's allocation cannot be shared with another process. Use cudaMalloc or hipMalloc, or "
-             "ask cuMemCreate for a file descriptor handle.";
+             "ask cuMemCreate for a file descriptor or fabric handle.";
     case Detour::not_reachable:
       return "the destination's GPU cannot reach the source's memory. Check that both processes see both "
              "GPUs, and that these have peer access.";

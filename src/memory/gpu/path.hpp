@@ -3,11 +3,20 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
-#include "memory/gpu/copies.hpp"
+#include "memory/placement.hpp"
 
 namespace sennit::memory {
+
+/// The first failure of a transfer.
+using Failure = std::optional<Error>;
+
+/// Inside a catch block: keeps the exception in flight, unless an earlier one is kept.
+inline void note(Failure& failure) noexcept {
+  if (!failure) failure = current_error();
+}
 
 /// Up to this size the bytes travel inside frames, which is the fastest way, so there is no warning.
 constexpr std::size_t small_transfer = 8 * KiB;

@@ -2,101 +2,78 @@
 // host.
 #pragma once
 
-#include <list>
-#include <map>
-#include <mutex>
 #include <string>
-#include <tuple>
 
-#include "base/list.hpp"
-#include "memory/gpu/ticket.hpp"
+#include "memory/gpu/importer.hpp"
 
 namespace sennit::memory {
 
-class Pull;
-
-/// Takes the descriptor that the source lent under a number. Negative if there is none.
-using Collect = std::function<int(std::uint32_t loan)>;
-
-/// Guards the pulls of the whole process, so that one endpoint can wait for those of another.
-[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_pulls();
-/// Returns once no copy reads a source in this process. No mapping keeps such memory alive.
-void settle_local_pulls() noexcept;
-
-/// An endpoint's mappings of other processes' device memory. The least recently used is evicted first.
-class Importer {
- public:
-  explicit Importer(std::size_t limit) : limit_(limit) {}
-  Importer(const Importer&) = delete;
-  Importer& operator=(const Importer&) = delete;
-  ~Importer();
-
-  /// Unmaps a process's memory, which its GPU cannot reuse until then.
-  void forget(ProcessToken process) noexcept;
-  /// Closes the descriptors that came with a ticket that nobody is going to use.
-  static void discard(Bytes ticket, const Collect& collect);
-
- private:
-  friend class Pull;
-  using Key = std::tuple<ProcessToken, std::uint64_t, void*>;  ///< Owner, address there, reading context.
-
-  struct Mapping {
-    Key key;
-    Extent extent;
-    Placement placement;
-    Failure refusal;  ///< Kept for a while, since asking the driver is slow and mostly gets the same answer.
-    unsigned refusals = 0;
-    unsigned uses_to_retry = 0;
-  };
-  using Position = std::list<Mapping>::iterator;
-
-  /// Null if the grant needs a descriptor and none was lent. Throws if the driver refuses.
-  const Placement* map(ProcessToken process, const Grant& grant, int descriptor, const Placement& reader);
-  void drop_stale(ProcessToken process, const Extent& extent) noexcept;
-  void drop(Position mapping) noexcept;
-
-  std::size_t limit_;
-  std::list<Mapping> by_age_;
-  std::map<Key, Position> by_key_;
+/// What an endpoint's pulls share.
+struct Puller {
+  Puller(Queues& queues, std::size_t limit) : batches(queues), sources(limit) {}
+  Batches batches;
+  /// Of the sources in this process, whose owners may take them back and free them while a pull holds them.
+  Atlas sources;
 };
 
 /// Fills a buffer from the places that tickets name. Once it is destroyed, nothing touches either buffer.
-class Pull : public ListHook<> {
+class Pull {
  public:
   enum class Need : std::uint8_t {
-    nothing,      ///< Every copy has been started, or there is a failure.
-    ticket,       ///< One that starts at position().
-    descriptors,  ///< The same, with descriptors lent.
-    staging,      ///< The bytes cannot come this way, for the reason in detour().
+    nothing,  ///< Every copy is in a batch, or there is a failure.
+    ticket,   ///< One that starts at position().
+    mapping,  ///< The same, once the importer has the layout that it now wants.
+    restart,  ///< The ticket is no longer valid.
+    staging,  ///< The bytes cannot come this way, for the reason in detour().
   };
 
-  Pull(Queues& queues, Importer& importer, const Buffer& into);
+  /// `places` are those of `into`.
+  Pull(Puller& puller, Importer& importer, const Buffer& into, Places& places)
+      : batches_(puller.batches),
+        importer_(importer),
+        pieces_(into, places),
+        sources_(puller.sources, true) {}
+  Pull(const Pull&) = delete;
+  Pull& operator=(const Pull&) = delete;
   ~Pull();
 
-  /// Starts the copies that a ticket allows. The ticket comes from the peer, so it is checked.
-  Need follow(Bytes ticket, const Collect& collect) noexcept;
+  /// Gathers the copies that a ticket allows. The ticket comes from the peer, so it is checked. A source in
+  /// this process that is taken back after `valid()` has said true waits for those copies.
+  Need follow(Bytes ticket, const std::function<bool()>& valid) noexcept;
+  /// Whether the batches that have its copies have ended.
   bool idle() noexcept;
-  void wait() noexcept;
 
   [[nodiscard]] std::size_t position() const { return pieces_.position(); }
-  [[nodiscard]] ProcessToken source() const { return source_; }
+  [[nodiscard]] bool local() const { return importer_.process == this_process(); }
+  /// After Need::mapping.
+  [[nodiscard]] Importer::Key wanted() const { return wanted_; }
+  /// What the last ticket said of further parts.
+  [[nodiscard]] bool more() const { return more_; }
   [[nodiscard]] Detour detour() const { return detour_; }
   [[nodiscard]] const std::string& detail() const { return detail_; }
   [[nodiscard]] const Failure& failure() const { return failure_; }
 
  private:
-  friend class Importer;
-  Need copy(const Grant& grant, int descriptor, Span span);
-  Need stage(Detour detour) {
-    detour_ = detour;
-    return Need::staging;
-  }
+  /// What stays the same from one block to the next.
+  struct Run {
+    const Allocation* to = nullptr;
+    Allocation* from = nullptr;
+    Span granted;  ///< All of `from`, by its owner's addresses.
+    Batch* batch = nullptr;
+    std::vector<Move>* moves = nullptr;
+  };
 
-  Queues& queues_;
+  Need copy(const Grant& grant, Bytes spans);
+  Need begin(Run& run, const Grant& grant, Allocation* to, std::uint64_t address);
+  Need stage(Detour detour, const std::string& detail = {});
+
+  Batches& batches_;
   Importer& importer_;
   Pieces pieces_;
-  Copies copies_;
-  ProcessToken source_{};
+  Places sources_;
+  std::vector<std::shared_ptr<Batch>> joined_;
+  Importer::Key wanted_{};
+  bool more_ = false;
   Detour detour_ = Detour::none;
   std::string detail_;
   Failure failure_;

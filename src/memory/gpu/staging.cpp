@@ -13,7 +13,7 @@ std::size_t step_for(std::size_t size) {
 }  // namespace
 
 Outflow::Outflow(Stage& stage, const Buffer& from, Window* window)
-    : stage_(stage), window_(window), pieces_(from), size_(from.size) {}
+    : stage_(stage), window_(window), places_(stage.atlas), pieces_(from, places_), size_(from.size) {}
 
 void Outflow::prefetch() noexcept try {
   while (!failure_ && !all_started() && held_ < StagingPool::depth) {
@@ -78,19 +78,23 @@ void Outflow::fill(Chunk& chunk) {
   const std::size_t size = std::min({step_for(size_), chunk.memory().size(), pieces_.left()});
   while (chunk.size < size) {
     const Piece piece = pieces_.peek(size - chunk.size);
-    if (piece.placement == nullptr) {
+    if (piece.allocation == nullptr) {
       copy_bytes(chunk.memory().data() + chunk.size, piece.address, piece.size);
     } else {
-      chunk.copies.start(stage_.queues, {chunk.pinned_for(*piece.placement) + chunk.size}, piece, piece.size);
+      const Placement& device = piece.allocation->placement;
+      std::byte* to = chunk.pinned_for(device) + chunk.size;
+      chunk.copies.on({nullptr, &device}).push_back({to, piece.address, piece.size});
     }
     pieces_.skip(piece.size);
     chunk.size += piece.size;
   }
+  chunk.copies.start(stage_.queues, failure_);
 }
 
 Inflow::Inflow(Stage& stage, const Buffer& into)
     : stage_(stage),
-      pieces_(into),
+      places_(stage.atlas),
+      pieces_(into, places_),
       step_(std::min(step_for(into.size), stage.pool.chunk_size())),
       left_(into.size) {}
 
@@ -163,14 +167,17 @@ void Inflow::empty(Chunk& chunk) noexcept try {
   ++held_;
   for (std::size_t done = 0; done < chunk.size && !failure_;) {
     const Piece piece = pieces_.peek(chunk.size - done);
-    if (piece.placement == nullptr) {
+    if (piece.allocation == nullptr) {
       copy_bytes(piece.address, chunk.memory().data() + done, piece.size);
     } else {
-      chunk.copies.start(stage_.queues, piece, {chunk.pinned_for(*piece.placement) + done}, piece.size);
+      const Placement& device = piece.allocation->placement;
+      const std::byte* from = chunk.pinned_for(device) + done;
+      chunk.copies.on({&device, nullptr}).push_back({piece.address, from, piece.size});
     }
     pieces_.skip(piece.size);
     done += piece.size;
   }
+  chunk.copies.start(stage_.queues, failure_);
 } catch (const std::exception&) {
   note(failure_);
 }

@@ -6,6 +6,7 @@
 
 #include <functional>
 
+#include "memory/gpu/atlas.hpp"
 #include "memory/gpu/staging_pool.hpp"
 #include "memory/gpu/window.hpp"
 
@@ -13,7 +14,8 @@ namespace sennit::memory {
 
 /// What an endpoint's pipelines share.
 struct Stage {
-  explicit Stage(std::size_t limit) : pool(limit) {}
+  Stage(Atlas& known, std::size_t limit) : atlas(known), pool(limit) {}
+  Atlas& atlas;
   Queues queues;
   StagingPool pool;
 };
@@ -50,6 +52,7 @@ class Outflow final : ChunkHolder {
 
   Stage& stage_;
   Window* window_;
+  Places places_;
   Pieces pieces_;
   std::size_t size_;
   std::size_t sent_ = 0;
@@ -87,6 +90,7 @@ class Inflow final : ChunkHolder {
   void empty(Chunk& chunk) noexcept;
 
   Stage& stage_;
+  Places places_;
   Pieces pieces_;
   std::size_t step_;
   std::size_t left_;

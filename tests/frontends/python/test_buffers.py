@@ -411,7 +411,7 @@ OTHER_GPU_PROGRAM = """
         with_no_context = threading.Thread(target=check, args=[busy(stream=1)])
         with_no_context.start()
         with_no_context.join()
-        cuda.gpu_double_set(b"fail_cuStreamSynchronize", ctypes.c_long(1))
+        cuda.gpu_double_set(b"fail_cuEventRecord", ctypes.c_long(1))
         try:
             check(busy(stream=stream))
         except sennit.Error as error:
@@ -423,6 +423,26 @@ def test_an_array_on_another_gpu_than_the_current_one_is_waited_for(on_double):
     *arrived, refusal = on_double(CUDA + OTHER_GPU_PROGRAM)
     assert arrived == ["True"] * 6
     assert "cannot wait for the array's stream" in refusal
+
+
+HELD_STREAM_PROGRAM = """
+    stream, flag = make("cuStreamCreate", 1), ctypes.c_uint32()
+    call("cuMemHostRegister_v2", ctypes.addressof(flag), 4, 1)
+    source, busy = Array(), Array(stream=stream)
+    call("cuMemcpy", source.address, ctypes.c_char_p(data), SIZE)
+    # The double ends the process if the host waits for this stream before the flag is set.
+    call("cuStreamWaitValue32_v2", stream, ctypes.addressof(flag), 1, 0)
+    call("cuMemcpyAsync", busy.address, source.address, SIZE, stream)
+    with sennit.Endpoint() as near, sennit.Endpoint() as far:
+        sending, receiving = near.connect(far.address).send(busy), far.recv()
+        print(any(sending.done() or receiving.done() for _ in range(1000)))
+        flag.value = 1
+        print(receiving.wait(60).data == data)
+"""
+
+
+def test_a_post_does_not_wait_for_its_stream_but_its_request_does(on_double):
+    assert on_double(CUDA + HELD_STREAM_PROGRAM) == ["False", "True"]
 
 
 LATE_DRIVER_PROGRAM = """

@@ -9,15 +9,17 @@ target_link_libraries(sennit_gpu_support PUBLIC sennit_memory PRIVATE ${CMAKE_DL
 
 add_library(sennit_gpu_board OBJECT doubles/board.cpp)
 set(cuda_library cuda)
+set(cuda_sources doubles/cuda.cpp doubles/cuda_streams.cpp doubles/cuda_virtual.cpp doubles/ptx.cpp)
+set(hsa_sources doubles/hsa.cpp)
 set(hsa_library hsa-runtime64)
 foreach(vendor cuda hsa)
   if(TARGET sennit_${vendor}_headers)
-    add_library(sennit_${vendor}_double SHARED doubles/${vendor}.cpp)
+    add_library(sennit_${vendor}_double SHARED ${${vendor}_sources})
     target_link_libraries(sennit_${vendor}_double PRIVATE sennit_gpu_board sennit_${vendor}_headers)
     # LeakSanitizer can crash on the dynamic thread storage of a library that was loaded at run time.
     target_compile_options(sennit_${vendor}_double PRIVATE -ftls-model=initial-exec)
     set_target_properties(sennit_${vendor}_double PROPERTIES OUTPUT_NAME ${${vendor}_library} SOVERSION 1
-                                                             LIBRARY_OUTPUT_DIRECTORY ${doubles})
+                                                             UNITY_BUILD ${SENNIT_UNITY} LIBRARY_OUTPUT_DIRECTORY ${doubles})
     target_link_libraries(sennit_gpu_support PRIVATE sennit_${vendor}_headers)
     add_dependencies(sennit_gpu_support sennit_${vendor}_double)
   endif()
@@ -27,11 +29,14 @@ add_library(sennit_outdated_cuda SHARED doubles/outdated_cuda.cpp)
 set_target_properties(sennit_outdated_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                                                       LIBRARY_OUTPUT_DIRECTORY ${doubles}/outdated)
 
-sennit_test(gpu_test SOURCES backend_test.cpp memory_test.cpp transfer_test.cpp trouble_test.cpp
+add_library(sennit_hip_double SHARED doubles/hip.cpp)
+target_compile_options(sennit_hip_double PRIVATE -ftls-model=initial-exec)
+set_target_properties(sennit_hip_double PROPERTIES OUTPUT_NAME amdhip64 LIBRARY_OUTPUT_DIRECTORY ${doubles})
+
+sennit_test(gpu_test SOURCES backend_test.cpp cache_test.cpp memory_test.cpp stream_test.cpp transfer_test.cpp trouble_test.cpp
             USES sennit_gpu_support sennit_runtime sennit_os LABELS gpu)
 set_target_properties(gpu_test PROPERTIES UNITY_BUILD ON) # GoogleTest's headers are most of the work.
-target_compile_definitions(gpu_test PRIVATE OUTDATED_CUDA="$<TARGET_FILE:sennit_outdated_cuda>")
-add_dependencies(gpu_test sennit_outdated_cuda)
+add_dependencies(gpu_test sennit_hip_double sennit_outdated_cuda)
 set(programs gpu_test)
 
 if(TARGET sennit-fi)

@@ -75,7 +75,7 @@ void expect_refusals(Endpoint& endpoint, std::byte* device, const char* cause) {
 TEST(Backend, ThatIsMissingMakesDeviceMemoryAnErrorThatSaysWhy) {
   before_the_driver_is_loaded([](Endpoint& endpoint) {
     expect_refusals(endpoint, unreadable(), "cannot load libcuda.so.1");
-    void* driver = dlopen(OUTDATED_CUDA, RTLD_NOW);
+    void* driver = load_double("outdated/libcuda.so.1");
     ASSERT_NE(driver, nullptr);
     auto* device = reinterpret_cast<std::byte* (*)(std::size_t)>(dlsym(driver, "gpu_double_allocate"))(MiB);
     expect_refusals(endpoint, device, "Install a newer GPU driver");

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "engine/movers/device_mover.hpp"
 #include "memory/gpu/processes.hpp"
 #include "runtime/worker.hpp"
 
@@ -49,6 +50,12 @@ class Endpoint final : engine::Listener {
         memory::Region{regions_.size() + 1, data, size, 0, memory::right::read | memory::right::write,
                        memory::place_region(data, size, claimed)});
     table_.add(region);
+    return region;
+  }
+  /// The same as sennit_register does it, with the promise that the memory outlives the region.
+  const memory::Region& enrol(std::byte* data, std::size_t size) {
+    const memory::Region& region = expose(data, size);
+    with_engine([&](engine::Engine& engine) { engine.devices().open(region); });
     return region;
   }
   void withdraw(const memory::Region& region) {
@@ -114,6 +121,13 @@ class Endpoint final : engine::Listener {
       worked = worker_->progress();
     }
     if (!worked) std::this_thread::yield();
+  }
+
+  /// After some progress.
+  bool still_open(Ticket ticket) {
+    for (int polls = 0; polls < 200; ++polls) progress();
+    const std::lock_guard lock(mutex_);
+    return !outcomes_.contains(ticket);
   }
 
   Outcome wait(Ticket ticket) {

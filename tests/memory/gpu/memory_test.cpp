@@ -6,6 +6,7 @@
 
 #include "memory/gpu/device_memory.hpp"
 #include "memory/gpu/dmabuf.hpp"
+#include "memory/gpu/exporter.hpp"
 #include "memory/gpu/fixture.hpp"
 #include "memory/gpu/pull.hpp"
 #include "memory/gpu/staging.hpp"
@@ -37,14 +38,25 @@ struct View {
 
 std::string text_of(const Failure& failure) { return failure ? failure->what() : "no failure"; }
 
-std::string ticket_for(Exporter& exporter, const Buffer& buffer, std::size_t position = 0) {
-  std::string ticket(768, '\0');
-  ticket.resize(exporter.write(buffer, position, {}, std::as_writable_bytes(std::span(ticket))));
-  return ticket;
-}
+/// The two ends of tickets, with no link between them.
+struct Ends {
+  std::string ticket_for(const Buffer& buffer, std::size_t position = 0) {
+    std::string ticket(768, '\0');
+    Pieces pieces(buffer, places);
+    pieces.seek(position);
+    ticket.resize(exporter.write(this, pieces, false, std::as_writable_bytes(std::span(ticket))));
+    return ticket;
+  }
+
+  Exporter exporter{[](Reader, ShareId) {}};
+  Atlas atlas{16};
+  Places places{atlas};
+  Queues queues;
+  Puller puller{queues, 16};
+};
 
 Pull::Need follow(Pull& pull, const std::string& ticket) {
-  return pull.follow(std::as_bytes(std::span(ticket)), [](std::uint32_t) { return -1; });
+  return pull.follow(std::as_bytes(std::span(ticket)), [] { return true; });
 }
 
 class Layer : public EachVendor {};
@@ -60,7 +72,8 @@ TEST_P(Layer, TheDoublesMemoryFaultsOnTheProcessorAndItsCopiesLandLate) {
     EXPECT_EQ(write(ends[1], device.data(), 1), -1);
     EXPECT_EQ(errno, EFAULT);
 
-    Stage stage(MiB);
+    Atlas atlas(64);
+    Stage stage(atlas, MiB);
     const View view(device);
     Inflow flow(stage, view.buffer);
     flow.write(pattern(1, 64));
@@ -139,7 +152,8 @@ TEST_P(Layer, PipelinesShareASmallPoolAndKeepEveryByte) {
   alone(vendor, [&] {
     constexpr std::size_t part = 300 * KiB;
     std::mt19937 random(7);
-    Stage stage(MiB);
+    Atlas atlas(64);
+    Stage stage(atlas, MiB);
     struct Transfer {
       std::deque<Memory> memory;
       std::optional<View> from, into;
@@ -186,7 +200,8 @@ TEST_P(Layer, PipelinesKeepSeveralCopiesRunningAndLeaveNoneBehind) {
     const Memory device(vendor, 8 * MiB);
     const View view(device);
     {
-      Stage stage(32 * MiB);
+      Atlas atlas(64);
+      Stage stage(atlas, 32 * MiB);
       std::optional<Outflow> out(std::in_place, stage, view.buffer);
       EXPECT_TRUE(out->ready().empty());
       EXPECT_EQ(get(vendor, "running_copies"), StagingPool::depth);
@@ -226,7 +241,8 @@ TEST_P(Layer, ABufferThatOverrunsItsAllocationFails) {
   alone(vendor, [&] {
     const Memory device(vendor, 4096);
     const View view({{device.data() + 4000, 100}});
-    Stage stage(MiB);
+    Atlas atlas(64);
+    Stage stage(atlas, MiB);
     std::array<std::byte, 100> host{};
     EXPECT_TRUE(mentions(text_of(download(stage, view.buffer, host.data())), "4 bytes past the end"));
     EXPECT_TRUE(mentions(text_of(upload(stage, view.buffer, host.data())), "4 bytes past the end"));
@@ -242,15 +258,85 @@ TEST_P(Layer, ManySegmentsTakeSeveralTickets) {
     for (std::size_t i = 0; i < 100; ++i) segments[i] = {source.data() + 128 * i, 64};
     const View from(segments);
     const View into(sink);
-    Exporter exporter;
-    Queues queues;
-    Importer importer(1);
-    Pull pull(queues, importer, into.buffer);
+    Ends ends;
+    Importer importer(ends.puller.batches);
+    Pull pull(ends.puller, importer, into.buffer, ends.places);
     int tickets = 1;
-    while (follow(pull, ticket_for(exporter, from.buffer, pull.position())) == Pull::Need::ticket) ++tickets;
-    pull.wait();
+    while (follow(pull, ends.ticket_for(from.buffer, pull.position())) == Pull::Need::ticket) ++tickets;
+    ends.puller.batches.wait();
     EXPECT_EQ(tickets, 3);
     for (unsigned i = 0; i < 100; ++i) EXPECT_TRUE(sink.holds(5 + 128 * i, 64, 64 * i));
+  });
+}
+
+TEST(Cuda, AsksAgainForDescriptorsThatAreLostOrCannotBeLent) {
+  in_children(1, {Kind::cuda}, [&](const Partner&) {
+    constexpr std::size_t size = 80 * MiB;
+    const Memory source(Kind::cuda, size, 0, Flavour::shareable_virtual);
+    const Memory sink(Kind::cuda, 4 * MiB);
+    source.fill(1, sink.size(), size - sink.size() - 5);
+    const Region region{.memory = source.data(), .size = size, .placement = View(source).placement};
+    const View from({{source.data() + size - sink.size() - 5, sink.size()}});
+    const View into(sink);
+    for (const bool any_arrive : {false, true}) {
+      Ends ends;
+      ends.atlas.open(region);
+      Importer importer(ends.puller.batches);
+      importer.process = ProcessToken{1};
+      Pull pull(ends.puller, importer, into.buffer, ends.places);
+      ASSERT_EQ(follow(pull, ends.ticket_for(from.buffer)), Pull::Need::mapping);
+      unsigned loans = 0;
+      const auto lend = [&](int descriptor) {
+        return ++loans % 7 == 0 ? std::nullopt : std::optional<std::uint32_t>(dup(descriptor));
+      };
+      const auto collect = [&](std::uint32_t loan) {
+        if (loan == UINT32_MAX || (any_arrive && ++loans % 5 != 0)) return static_cast<int>(loan);
+        return close(static_cast<int>(loan)) - 1;
+      };
+      while (const auto wanted = importer.next()) {
+        Exporter::Layout room;
+        importer.take(ends.exporter.describe(&ends, wanted->share, wanted->first, lend, room), collect);
+      }
+      EXPECT_EQ(follow(pull, ends.ticket_for(from.buffer)),
+                any_arrive ? Pull::Need::nothing : Pull::Need::staging);
+      EXPECT_TRUE(any_arrive || mentions(pull.detail(), "ulimit -n"));
+      ends.puller.batches.wait();
+      EXPECT_EQ(sink.holds(1, sink.size()), any_arrive);
+      EXPECT_TRUE(real() || get(Kind::cuda, "mappings") == (any_arrive ? 40 : 0));
+    }
+  });
+}
+
+// Every width of word, every loop and every tail of the kernel.
+TEST(Cuda, TheKernelCopiesAnySizeAtAnyAlignment) {
+  alone(Kind::cuda, [&] {
+    set(Kind::cuda, "interpret", 1);
+    const Memory source(Kind::cuda, MiB);
+    const Memory sink(Kind::cuda, MiB);
+    source.fill(1, MiB);
+    sink.fill(2, MiB);
+    std::vector<std::byte> expected = sink.read(MiB);
+    const Placement placement = placement_of(sink);
+    Copies copies;
+    std::size_t at = 0;
+    const auto add = [&](std::size_t to, std::size_t from, std::size_t size) {
+      copies.on({&placement, &placement}).push_back({sink.data() + at + to, source.data() + at + from, size});
+      std::ranges::copy(pattern(1 + at + from, size),
+                        expected.begin() + static_cast<std::ptrdiff_t>(at + to));
+      at += round_up(size + 32, 256);
+    };
+    for (const std::size_t size : {1, 15, 16, 17, 4095, 4112, 12288, 12304, 16384, 20001, 32768, 70000})
+      add(0, 0, size);
+    for (const std::size_t size : {3, 4, 1023, 1029, 5002}) {
+      for (const auto& [to, from] : {std::pair(4, 0), {0, 8}, {1, 0}, {0, 2}, {3, 3}}) add(to, from, size);
+    }
+    Queues queues;
+    Failure failure;
+    copies.start(queues, failure);
+    copies.wait(failure);
+    EXPECT_FALSE(failure) << text_of(failure);
+    EXPECT_TRUE(sink.read(MiB) == expected);
+    EXPECT_TRUE(real() || get(Kind::cuda, "cuLaunchKernel") == 1);
   });
 }
 
@@ -260,29 +346,28 @@ TEST_P(Layer, ADamagedTicketNeverWritesOutsideTheBuffer) {
     const Memory device(vendor, 12288);
     device.fill(partner.rank(), device.size());
     const View view({{device.data() + 4096, 4096}});
+    Ends ends;
     if (partner.rank() == 0) {
-      Exporter exporter;
-      partner.say(ticket_for(exporter, view.buffer));
+      partner.say(ends.ticket_for(view.buffer));
       partner.hear();
       return;
     }
     const std::string good = partner.hear();
-    Queues queues;
-    Importer importer(4);
     std::mt19937 random(11);
     int refused = 0;
     for (int round = 0; round < 1000; ++round) {
       std::string ticket = good;
       ticket[random() % ticket.size()] = static_cast<char>(random());
       if (round % 4 == 0) ticket.resize(random() % ticket.size());
-      Pull pull(queues, importer, view.buffer);
+      Importer importer(ends.puller.batches);
+      Pull pull(ends.puller, importer, view.buffer, ends.places);
       follow(pull, ticket);
       refused += pull.failure() && pull.failure()->code() == Errc::protocol ? 1 : 0;
     }
     EXPECT_GT(refused, 250);
     EXPECT_TRUE(device.holds(1, 4096));
     EXPECT_TRUE(device.holds(1 + 8192, 4096, 8192));
-    EXPECT_LE(get(vendor, "most_mappings"), 4);
+    EXPECT_EQ(get(vendor, "mappings"), 0);
     expect_no_leaks();
     partner.say();
   });

@@ -23,9 +23,7 @@ namespace {
 
 // The loader knows a library by its SONAME, so once a double is loaded by its path Sennit finds it by name.
 void* library(Kind vendor) {
-  const auto open = [](const char* name) {
-    return dlopen(((real() ? "" : SENNIT_DOUBLES "/") + std::string(name)).c_str(), RTLD_NOW);
-  };
+  const auto open = [](const char* name) { return real() ? dlopen(name, RTLD_NOW) : load_double(name); };
   if (vendor == Kind::cuda) {
     static void* const cuda = open("libcuda.so.1");
     return cuda;
@@ -51,23 +49,22 @@ struct InContext {
   ~InContext() { FIND(Kind::cuda, cuCtxPopCurrent)(nullptr); }
 };
 
-CUdeviceptr allocate_virtual(std::size_t size, int device, bool shareable) {
+void map_piece(CUdeviceptr address, int device, Flavour flavour) {
+  constexpr unsigned fabric_handle = 8;
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.location.id = device;
-  if (shareable) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (flavour == Flavour::shareable_virtual)
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (flavour == Flavour::fabric_virtual)
+    properties.requestedHandleTypes = static_cast<CUmemAllocationHandleType>(fabric_handle);
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  CUdeviceptr address = 0;
-  CUDA(cuMemAddressReserve, &address, round_up(size, piece), 0, 0, 0);
-  for (std::size_t offset = 0; offset < size; offset += piece) {
-    CUmemGenericAllocationHandle handle = 0;
-    CUDA(cuMemCreate, &handle, piece, &properties, 0);
-    CUDA(cuMemMap, address + offset, piece, 0, handle, 0);
-    CUDA(cuMemSetAccess, address + offset, piece, &access, 1);
-    CUDA(cuMemRelease, handle);
-  }
-  return address;
+  CUmemGenericAllocationHandle handle = 0;
+  CUDA(cuMemCreate, &handle, piece, &properties, 0);
+  CUDA(cuMemMap, address, piece, 0, handle, 0);
+  CUDA(cuMemSetAccess, address, piece, &access, 1);
+  CUDA(cuMemRelease, handle);
 }
 
 std::byte* allocate_cuda(std::size_t size, int device, Flavour flavour) {
@@ -81,7 +78,8 @@ std::byte* allocate_cuda(std::size_t size, int device, Flavour flavour) {
     CUDA(cuMemAllocAsync, &address, size, nullptr);
     CUDA(cuCtxSynchronize);
   } else {
-    address = allocate_virtual(size, device, flavour == Flavour::shareable_virtual);
+    CUDA(cuMemAddressReserve, &address, round_up(size, piece), 0, 0, 0);
+    for (std::size_t offset = 0; offset < size; offset += piece) map_piece(address + offset, device, flavour);
   }
   return reinterpret_cast<std::byte*>(address);
 }
@@ -89,10 +87,11 @@ std::byte* allocate_cuda(std::size_t size, int device, Flavour flavour) {
 void free_cuda(std::byte* data, std::size_t size, int device, Flavour flavour) {
   const InContext scope(device);
   const auto address = reinterpret_cast<CUdeviceptr>(data);
-  if (flavour != Flavour::shareable_virtual && flavour != Flavour::private_virtual) {
+  if (flavour < Flavour::shareable_virtual) {
     return CUDA(cuMemFree, address);
   }
-  for (std::size_t offset = 0; offset < size; offset += piece) CUDA(cuMemUnmap, address + offset, piece);
+  // A test may have left a hole.
+  for (std::size_t at = 0; at < size; at += piece) FIND(Kind::cuda, cuMemUnmap)(address + at, piece);
   CUDA(cuMemAddressFree, address, round_up(size, piece));
 }
 #endif
@@ -128,6 +127,11 @@ std::vector<hsa_amd_memory_pool_t> rocm_pools() {
 
 bool real() { return std::getenv("SENNIT_TEST_REAL_GPU") != nullptr; }
 
+void* load_double(const char* path) {
+  const char* moved = std::getenv("SENNIT_TEST_DOUBLES");
+  return dlopen((std::string(moved != nullptr ? moved : SENNIT_DOUBLES) + "/" + path).c_str(), RTLD_NOW);
+}
+
 std::vector<Kind> vendors() {
   return {
 #ifdef SENNIT_HAVE_CUDA
@@ -142,7 +146,7 @@ std::vector<Kind> vendors() {
 int start(Kind vendor) {
   int count = 0;
   if (library(vendor) == nullptr) {
-    if (!real()) throw std::runtime_error("cannot load the double of a GPU driver from " SENNIT_DOUBLES);
+    if (!real()) throw std::runtime_error("cannot load the double of a GPU driver");
     return 0;
   }
 #ifdef SENNIT_HAVE_CUDA
@@ -238,6 +242,35 @@ bool Memory::holds(unsigned seed, std::size_t size, std::size_t offset) const {
   const auto bytes = std::make_unique_for_overwrite<std::byte[]>(size);
   copy(bytes.get(), data_ + offset, size);
   return std::memcmp(bytes.get(), pattern(seed, size).data(), size) == 0;
+}
+
+HeldStream::HeldStream(int device)
+    : device_(device), flag_(new (std::aligned_alloc(64 * KiB, 64 * KiB)) std::atomic<std::uint32_t>(0)) {
+#ifdef SENNIT_HAVE_CUDA
+  const InContext scope(device_);
+  CUstream stream = nullptr;
+  CUDA(cuMemHostRegister, flag_, 64 * KiB, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+  CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  CUDA(cuStreamWaitValue32, stream, reinterpret_cast<CUdeviceptr>(flag_), 1, CU_STREAM_WAIT_VALUE_GEQ);
+  stream_ = stream;
+#endif
+}
+
+void HeldStream::copy([[maybe_unused]] void* to, [[maybe_unused]] const void* from,
+                      [[maybe_unused]] std::size_t size) const {
+#ifdef SENNIT_HAVE_CUDA
+  const InContext scope(device_);
+  CUDA(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), size,
+       static_cast<CUstream>(stream_));
+#endif
+}
+
+void replace_piece([[maybe_unused]] std::byte* address, [[maybe_unused]] bool again) {
+#ifdef SENNIT_HAVE_CUDA
+  const InContext scope(0);
+  CUDA(cuMemUnmap, reinterpret_cast<CUdeviceptr>(address), piece);
+  if (again) map_piece(reinterpret_cast<CUdeviceptr>(address), 0, Flavour::shareable_virtual);
+#endif
 }
 
 std::span<const std::byte> pattern(unsigned seed, std::size_t size) {

@@ -22,14 +22,23 @@ std::vector<Kind> vendors();
 /// devices, which is 0 if the real library is missing. A process that has called this must not fork.
 int start(Kind vendor);
 
+/// By its path among the doubles, which SENNIT_TEST_DOUBLES may have moved. Null if it cannot be loaded.
+void* load_double(const char* path);
+
 /// Switches and counters of a vendor's double. With a real driver they read 0 and setting them does nothing.
 ///
-///   peer_access, dmabuf     switches, both 1 at first
+///   peer_access, dmabuf, batch, jit, imex     switches, all 1 at first
+///   interpret               CUDA: kernels run instruction by instruction
+///   capturing               CUDA: every stream is capturing a graph
 ///   hidden_owner            ROCm: memory has no owner, as when ROCR_VISIBLE_DEVICES hides its GPU
+///   attach_milliseconds     ROCm: how long a mapping takes
 ///   fail_FUNCTION = N       the Nth call from now fails, or with -1 every call
 ///   FUNCTION                how often it has been called; the symbol, or "landing" for a copy's end
+///   calls                   of all functions
 ///   classifications         how often a pointer's kind has been asked
-///   staged_copies, device_copies, running_copies, most_running_copies, mappings, most_mappings, pinned_bytes
+///   copying_device          ROCm: whose engine ran the last copy
+///   staged_copies, device_copies, running_copies, most_running_copies, batches, pinned_bytes
+///   mappings, most_mappings, mappings_made, freed, freed_while_mapped
 ///
 /// Each double exports them as gpu_double_get and gpu_double_set, and exports gpu_double_dma for a NIC's
 /// double.
@@ -37,7 +46,7 @@ long get(Kind vendor, const char* name);
 void set(Kind vendor, const char* name, long value);
 
 /// All but `plain` are CUDA's. Virtual memory is made of pieces of 2 MiB.
-enum class Flavour { plain, managed, pool, shareable_virtual, private_virtual };
+enum class Flavour { plain, managed, pool, shareable_virtual, private_virtual, fabric_virtual };
 
 /// An allocation of any kind, host memory included. Its calls leave the thread's CUDA context as it was.
 class Memory {
@@ -70,6 +79,24 @@ class Memory {
   std::size_t size_;
   std::byte* data_ = nullptr;
 };
+
+/// A CUDA stream of the program's. Its work waits until release(), as if behind a long kernel.
+class HeldStream {
+ public:
+  explicit HeldStream(int device = 0);
+
+  [[nodiscard]] std::uintptr_t handle() const { return reinterpret_cast<std::uintptr_t>(stream_); }
+  void copy(void* to, const void* from, std::size_t size) const;
+  void release() const { flag_->store(1); }
+
+ private:
+  int device_;
+  void* stream_ = nullptr;
+  std::atomic<std::uint32_t>* flag_;  ///< Pinned, and kept for good like the stream.
+};
+
+/// Unmaps the piece of virtual memory at that address, and with `again` maps fresh memory there.
+void replace_piece(std::byte* address, bool again);
 
 /// Bytes that differ with the seed, and do not repeat at any power of two. At most 64 MiB.
 std::span<const std::byte> pattern(unsigned seed, std::size_t size);

@@ -329,7 +329,10 @@ TEST_P(Transfer, NoticesFreeAndReallocationAndKeepsFewMappings) {
       rank->complete(tickets[seed]);
       EXPECT_TRUE(many[seed].holds(seed, MiB));
     }
-    EXPECT_LE(get(vendor, "most_mappings"), 2);
+    // Each is mapped while it is in use, and then only as many as the setting allows.
+    rank.meet();
+    while (get(vendor, "mappings") > 2) rank->progress();
+    rank.meet();
     EXPECT_EQ(rank->bytes_by(Path::ipc), 10 * MiB);
   });
 }

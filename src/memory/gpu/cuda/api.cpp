@@ -8,7 +8,9 @@ namespace {
 const char* advice(CUresult result) {
   switch (result) {
     case CUDA_ERROR_OUT_OF_MEMORY:
-      return "Free some GPU memory, or lower FI_SENNIT_STAGING_SIZE or FI_SENNIT_IPC_MAPPINGS.";
+      return "Free some GPU memory, or lower FI_SENNIT_STAGING_SIZE.";
+    case CUDA_ERROR_NOT_PERMITTED:
+      return "Memory with a fabric handle needs both processes to have the same IMEX channel.";
     case CUDA_ERROR_NO_DEVICE:
     case CUDA_ERROR_INVALID_DEVICE:
       return "Check CUDA_VISIBLE_DEVICES, and that the container is given the GPUs.";
@@ -43,6 +45,29 @@ InContext::~InContext() {
   api_.cuThreadExchangeStreamCaptureMode(&capture_);
   CUcontext ours = nullptr;
   api_.cuCtxPopCurrent(&ours);
+}
+
+// It is called at every poll, so it enters the context only if the driver insists.
+bool has_passed(const Api& api, void* context, CUevent event, std::string_view action) {
+  CUstreamCaptureMode capture = CU_STREAM_CAPTURE_MODE_RELAXED;
+  api.cuThreadExchangeStreamCaptureMode(&capture);
+  CUresult result = api.cuEventQuery(event);
+  api.cuThreadExchangeStreamCaptureMode(&capture);
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {
+    const InContext scope(api, context);
+    result = api.cuEventQuery(event);
+  }
+  if (result == CUDA_ERROR_NOT_READY) return false;
+  api.check(result, action);
+  return true;
+}
+
+void allow_access(const Api& api, int device, CUdeviceptr address, std::size_t size) {
+  CUmemAccessDesc access{};
+  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  access.location.id = device;
+  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  api.check(api.cuMemSetAccess(address, size, &access, 1), "give a GPU access to virtual CUDA memory");
 }
 
 }  // namespace sennit::memory::cuda

@@ -7,75 +7,31 @@
 #include <mutex>
 #include <optional>
 
-#include "memory/gpu/arrays.hpp"
 #include "memory/gpu/cuda/api.hpp"
 
 namespace sennit::memory {
 namespace cuda {
 namespace {
 
-CUdeviceptr number(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
-std::byte* pointer(CUdeviceptr address) { return std::bit_cast<std::byte*>(address); }
-
-/// A non-blocking stream, so that no copy waits behind a kernel that is waiting for it.
-class Stream final : public CopyQueue {
+class Event final : public StreamMark {
  public:
-  Stream(const Api& api, void* context) : api_(api), context_(context) {
-    const InContext scope(api_, context_);
-    api_.check(api_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "create a CUDA stream");
+  /// In the stream's context.
+  Event(const Api& api, void* context) : api_(api), context_(context) {
+    api_.check(api_.cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
+  }
+  ~Event() override {
+    clean_up(api_, context_, [&] { api_.cuEventDestroy(event_); });
   }
 
-  ~Stream() override {
-    clean_up(api_, context_, [&] {
-      for (CUevent event : idle_) api_.cuEventDestroy(event);
-      api_.cuStreamDestroy(stream_);
-    });
-  }
+  void record(CUstream stream) { api_.check(api_.cuEventRecord(event_, stream), waiting); }
+  bool passed() override { return has_passed(api_, context_, event_, waiting); }
 
-  CopyId start(Side to, Side from, std::size_t size) override {
-    const InContext scope(api_, context_);
-    if (idle_.empty()) add_event();
-    api_.check(enqueue(to, from, size), "start a copy of CUDA memory");
-    const CUresult recorded = api_.cuEventRecord(idle_.back(), stream_);
-    if (recorded != CUDA_SUCCESS) api_.cuStreamSynchronize(stream_);
-    api_.check(recorded, "record a CUDA event");
-    const auto copy = std::bit_cast<CopyId>(idle_.back());
-    idle_.pop_back();
-    return copy;
-  }
-
-  bool finished(CopyId copy) override {
-    const InContext scope(api_, context_);
-    const CUresult result = api_.cuEventQuery(std::bit_cast<CUevent>(copy));
-    if (result == CUDA_ERROR_NOT_READY) return false;
-    idle_.push_back(std::bit_cast<CUevent>(copy));
-    api_.check(result, "copy CUDA memory");
-    return true;
-  }
+  static constexpr std::string_view waiting = "wait for the array's stream";
 
  private:
-  CUresult enqueue(Side to, Side from, std::size_t size) {
-    if (to.placement == nullptr || from.placement == nullptr ||
-        to.placement->context == from.placement->context) {
-      return api_.cuMemcpyAsync(number(to.address), number(from.address), size, stream_);
-    }
-    return api_.cuMemcpyPeerAsync(number(to.address), static_cast<CUcontext>(to.placement->context),
-                                  number(from.address), static_cast<CUcontext>(from.placement->context), size,
-                                  stream_);
-  }
-
-  void add_event() {
-    idle_.reserve(++events_);
-    CUevent event = nullptr;
-    api_.check(api_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
-    idle_.push_back(event);
-  }
-
   const Api& api_;
   void* context_;
-  CUstream stream_ = nullptr;
-  std::vector<CUevent> idle_;
-  std::size_t events_ = 0;
+  CUevent event_ = nullptr;
 };
 
 class CudaDriver final : public Driver {
@@ -99,14 +55,25 @@ class CudaDriver final : public Driver {
       describe(address, managed != 0, placement);
     } catch (const std::exception&) {
       // It is device memory all the same. The first copy meets the driver's error again and reports it.
+      if (placement.size == 0 || placement.context == nullptr)
+        placement = unusable(address, Kind::cuda, this);
     }
     return true;
   }
 
-  bool pinned(const void* address) noexcept override {
+  std::optional<Pinned> pinned(const void* address) noexcept override {
+    Placement placement{.kind = Kind::cuda, .origin = Origin::pinned, .driver = this};
     unsigned type = 0;
-    query(address, {CU_POINTER_ATTRIBUTE_MEMORY_TYPE}, &type);
-    return type == CU_MEMORYTYPE_HOST;
+    CUdeviceptr base = 0;
+    query(
+        address,
+        {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE},
+        &type, &placement.context, &placement.device, &base, &placement.size);
+    if (type != CU_MEMORYTYPE_HOST) return std::nullopt;
+    placement.base = pointer(base);
+    placement.device = std::max(placement.device, 0);
+    return Pinned{placement};
   }
 
   int device_count() override { return start(); }
@@ -128,7 +95,8 @@ class CudaDriver final : public Driver {
 
   std::byte* pin(MutableBytes host, void* context) override {
     const InContext scope(api_, context);
-    api_.check(api_.cuMemHostRegister(host.data(), host.size(), CU_MEMHOSTREGISTER_PORTABLE),
+    api_.check(api_.cuMemHostRegister(host.data(), host.size(),
+                                      CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
                "pin host memory for CUDA");
     return host.data();
   }
@@ -137,112 +105,67 @@ class CudaDriver final : public Driver {
     clean_up(api_, context, [&] { api_.cuMemHostUnregister(host.data()); });
   }
 
-  std::unique_ptr<CopyQueue> open_queue(void* context) override {
-    return std::make_unique<Stream>(api_, context);
-  }
+  std::unique_ptr<CopyQueue> open_queue(const Route& route) override { return open_stream(api_, route); }
 
-  void reach(const Placement& to, const Placement& from) override {
-    if (to.device == from.device) return;
-    const std::lock_guard lock(mutex_);
-    bool& enabled = peers_[{to.context, from.context}];
-    if (enabled) return;
-    int possible = 0;
-    api_.check(api_.cuDeviceCanAccessPeer(&possible, to.device, from.device), "ask about CUDA peer access");
+  void reach(const Placement& to, const Placement& from, std::span<const Extent> extents) override {
+    if (to.device == from.device || to.origin == Origin::pinned || from.origin == Origin::pinned) return;
+    enable_peer_access(to, from);
+    // Peer access between contexts does not cover virtual memory, which the driver would stage by itself.
+    if (from.origin != Origin::virtual_memory) return;
     const InContext scope(api_, to.context);
-    const CUresult result = possible != 0
-                                ? api_.cuCtxEnablePeerAccess(static_cast<CUcontext>(from.context), 0)
-                                : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
-    enabled = result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
-    if (!enabled)
-      api_.raise(result, fmt::format("read CUDA device {} from device {}", from.device, to.device));
+    for (const Extent& extent : extents) allow_access(api_, to.device, number(extent.base), extent.size);
   }
 
-  Extent extent_at(const Placement& placement, const std::byte* address) override {
-    std::uint64_t buffer = 0;
-    api_.check(query(address, {CU_POINTER_ATTRIBUTE_BUFFER_ID}, &buffer), "identify CUDA memory");
-    if (placement.origin == Origin::plain) {
-      if (buffer != placement.allocation) fail_as_freed();
-      return {number(placement.base), placement.size, placement.allocation};
-    }
+  std::optional<Extent> mapping_at(const Placement& placement, const std::byte* address) noexcept override
+      try {
     const InContext scope(api_, placement.context);
     CUdeviceptr base = 0;
     std::size_t size = 0;
-    api_.check(api_.cuMemGetAddressRange(&base, &size, number(address)), "find a mapping of CUDA memory");
-    // Other memory can be mapped to a reserved address at any time. Older drivers know only the first id.
-    std::uint64_t block = 0;
-    api_.cuPointerGetAttribute(&block, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, number(address));
-    return {base, size, buffer ^ std::rotl(block, 32)};
+    if (api_.cuMemGetAddressRange(&base, &size, number(address)) != CUDA_SUCCESS ||
+        number(address) - base >= size)
+      return std::nullopt;
+    return Extent{pointer(base), size, buffer_at(pointer(base)), block_at(pointer(base))};
+  } catch (const std::exception&) {
+    return std::nullopt;
   }
 
-  IpcHandle export_handle(const Placement& placement) override {
-    const InContext scope(api_, placement.context);
-    CUipcMemHandle handle{};
-    api_.check(api_.cuIpcGetMemHandle(&handle, number(placement.base)), "export CUDA memory");
-    return std::bit_cast<IpcHandle>(handle);
+  bool unchanged(const Placement& placement, const Extent& extent, bool exactly) noexcept override {
+    return extent.buffer != 0 && buffer_at(extent.base) == extent.buffer &&
+           (!exactly || placement.origin != Origin::virtual_memory || block_at(extent.base) == extent.block);
   }
 
-  os::Descriptor export_descriptor(const Placement& placement, const Extent& extent) override {
+  ExportedExtent export_extent(const Placement& placement, const Extent& extent) override {
     const InContext scope(api_, placement.context);
+    ExportedExtent exported{{.size = extent.size}, {}};
+    if (placement.origin == Origin::plain) {
+      CUipcMemHandle handle{};
+      api_.check(api_.cuIpcGetMemHandle(&handle, number(extent.base)), "export CUDA memory");
+      exported.shared.handle = std::bit_cast<IpcHandle>(handle);
+      return exported;
+    }
+    std::uint64_t types = 0;
+    query(extent.base, {CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES}, &types);
+    // A descriptor works without an IMEX channel.
+    const bool by_descriptor = (types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
+    exported.shared.method = by_descriptor ? SharedExtent::Method::descriptor : SharedExtent::Method::fabric;
     CUmemGenericAllocationHandle memory = 0;
-    api_.check(api_.cuMemRetainAllocationHandle(&memory, pointer(extent.address)), "export CUDA memory");
+    api_.check(api_.cuMemRetainAllocationHandle(&memory, extent.base), "export CUDA memory");
     int descriptor = -1;
     const CUresult result =
-        api_.cuMemExportToShareableHandle(&descriptor, memory, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+        by_descriptor
+            ? api_.cuMemExportToShareableHandle(&descriptor, memory, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                                0)
+            : api_.cuMemExportToShareableHandle(exported.shared.handle.data(), memory,
+                                                static_cast<CUmemAllocationHandleType>(fabric_handle), 0);
     api_.cuMemRelease(memory);
-    api_.check(result, "export CUDA memory as a descriptor");
-    return os::Descriptor::try_open([&] { return descriptor; });
+    api_.check(result, "export virtual CUDA memory");
+    exported.descriptor = os::Descriptor::try_open([&] { return descriptor; });
+    return exported;
   }
 
-  Placement map_handle(const Placement& reader, const Extent& extent, const IpcHandle& handle) override {
-    const InContext scope(api_, reader.context);
-    CUdeviceptr address = 0;
-    api_.check(api_.cuIpcOpenMemHandle(&address, std::bit_cast<CUipcMemHandle>(handle),
-                                       CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
-               "map the peer's CUDA memory");
-    // The extent's size comes from the peer, and a copy past the real end would read other memory of ours.
-    CUdeviceptr base = 0;
-    std::size_t size = 0;
-    CUresult result = api_.cuMemGetAddressRange(&base, &size, address);
-    if (result == CUDA_SUCCESS && extent.size > size - (address - base)) result = CUDA_ERROR_INVALID_VALUE;
-    if (result != CUDA_SUCCESS) api_.cuIpcCloseMemHandle(address);
-    api_.check(result, "map all of the peer's CUDA memory");
-    return mapping(reader, Origin::foreign, address, extent.size);
-  }
-
-  Placement map_descriptor(const Placement& reader, const Extent& extent, int descriptor) override {
-    const InContext scope(api_, reader.context);
-    CUmemGenericAllocationHandle memory = 0;
-    api_.check(api_.cuMemImportFromShareableHandle(&memory, std::bit_cast<void*>(std::intptr_t{descriptor}),
-                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-               "import the peer's CUDA memory");
-    CUmemAccessDesc access{};
-    access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    access.location.id = reader.device;
-    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    CUdeviceptr address = 0;
-    CUresult result = api_.cuMemAddressReserve(&address, extent.size, 0, 0, 0);
-    if (result == CUDA_SUCCESS) {
-      result = api_.cuMemMap(address, extent.size, 0, memory, 0);
-      if (result == CUDA_SUCCESS) {
-        result = api_.cuMemSetAccess(address, extent.size, &access, 1);
-        if (result != CUDA_SUCCESS) api_.cuMemUnmap(address, extent.size);
-      }
-      if (result != CUDA_SUCCESS) api_.cuMemAddressFree(address, extent.size);
-    }
-    api_.cuMemRelease(memory);  // The mapping holds the memory from here on.
-    api_.check(result, "map the peer's CUDA memory");
-    return mapping(reader, Origin::virtual_memory, address, extent.size);
-  }
-
-  void unmap(const Placement& mapped) noexcept override {
-    clean_up(api_, mapped.context, [&] {
-      if (mapped.origin == Origin::virtual_memory) {
-        api_.cuMemUnmap(number(mapped.base), mapped.size);
-        api_.cuMemAddressFree(number(mapped.base), mapped.size);
-      } else {
-        api_.cuIpcCloseMemHandle(number(mapped.base));
-      }
-    });
+  std::unique_ptr<Mapping> open_mapping(const Placement& reader, const LayoutHeader& layout,
+                                        bool plain) override {
+    return cuda::open_mapping(api_, reader, layout.whole.size, plain);
   }
 
   Dmabuf export_dmabuf(const Placement& placement, const std::byte* address, std::size_t size) override {
@@ -305,26 +228,63 @@ class CudaDriver final : public Driver {
                "flush a NIC's writes to CUDA memory");
   }
 
-  // CuPy names the thread's current stream, whichever GPU holds the array. Such a stream says nothing about
-  // the work on the array's own GPU, so all of that is waited for as well.
-  void wait_for_stream(void* context, std::uintptr_t stream) override {
-    constexpr std::string_view action = "wait for the array's stream";
-    CUcontext named = nullptr;
-    if (stream != every_stream) {
+  std::unique_ptr<StreamMark> mark_stream(const Placement& placement, std::uintptr_t handle) override {
+    auto* stream = std::bit_cast<CUstream>(handle);
+    void* context = placement.context;
+    CUcontext named = handle == 0 ? static_cast<CUcontext>(context) : nullptr;
+    if (named == nullptr && handle != every_stream) {
       // A thread with no context has no default streams.
-      const CUresult found = api_.cuStreamGetCtx(std::bit_cast<CUstream>(stream), &named);
-      if (found != CUDA_ERROR_INVALID_CONTEXT) {
-        api_.check(found, action);
-        api_.check(api_.cuStreamSynchronize(std::bit_cast<CUstream>(stream)), action);
-      }
+      const CUresult found = api_.cuStreamGetCtx(stream, &named);
+      if (found != CUDA_ERROR_INVALID_CONTEXT) api_.check(found, Event::waiting);
     }
-    if (named != nullptr && (context == nullptr || context == named)) return;
+    if (named != nullptr && (named == context || placement.origin == Origin::pinned)) {
+      const InContext scope(api_, named);
+      CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+      api_.check(api_.cuStreamIsCapturing(stream, &capture), Event::waiting);
+      if (capture != CU_STREAM_CAPTURE_STATUS_NONE) fail_as_capturing();
+      if (api_.cuStreamQuery(stream) == CUDA_SUCCESS) return nullptr;
+      auto event = std::make_unique<Event>(api_, named);
+      event->record(stream);
+      return event;
+    }
+    // CuPy names the thread's current stream, whichever GPU holds the array. Such a stream says nothing about
+    // the work on the array's own GPU, so all of that is waited for as well.
+    if (named != nullptr) api_.check(api_.cuStreamSynchronize(stream), Event::waiting);
     std::optional<InContext> scope;
     if (context != nullptr) scope.emplace(api_, context);
-    api_.check(api_.cuCtxSynchronize(), action);
+    api_.check(api_.cuCtxSynchronize(), Event::waiting);
+    return nullptr;
   }
 
  private:
+  void enable_peer_access(const Placement& to, const Placement& from) {
+    const std::lock_guard lock(mutex_);
+    bool& enabled = peers_[{to.context, from.context}];
+    if (enabled) return;
+    int possible = 0;
+    api_.check(api_.cuDeviceCanAccessPeer(&possible, to.device, from.device), "ask about CUDA peer access");
+    const InContext scope(api_, to.context);
+    const CUresult result = possible != 0
+                                ? api_.cuCtxEnablePeerAccess(static_cast<CUcontext>(from.context), 0)
+                                : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    enabled = result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+    if (!enabled)
+      api_.raise(result, fmt::format("read CUDA device {} from device {}", from.device, to.device));
+  }
+
+  [[nodiscard]] std::uint64_t buffer_at(const void* address) const {
+    std::uint64_t buffer = 0;
+    query(address, {CU_POINTER_ATTRIBUTE_BUFFER_ID}, &buffer);
+    return buffer;
+  }
+
+  /// Other memory can be mapped to a reserved address at any time. Older drivers answer 0.
+  [[nodiscard]] std::uint64_t block_at(const void* address) const {
+    std::uint64_t block = 0;
+    api_.cuPointerGetAttribute(&block, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, number(address));
+    return block;
+  }
+
   /// Returns the number of devices.
   int start() const {
     int count = 0;
@@ -345,17 +305,15 @@ class CudaDriver final : public Driver {
   void describe(const void* address, bool managed, Placement& placement) {
     CUdeviceptr base = 0;
     CUmemoryPool pool = nullptr;
-    unsigned legacy_ipc = 0;
     unsigned synchronous = 0;
     std::uint64_t handle_types = 0;
     api_.check(query(address,
                      {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                       CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                       CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
-                      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
                       CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS},
                      &placement.context, &placement.device, &placement.allocation, &base, &placement.size,
-                     &pool, &legacy_ipc, &handle_types, &synchronous),
+                     &pool, &handle_types, &synchronous),
                "describe CUDA memory");
     placement.base = pointer(base);
     placement.device = std::max(placement.device, 0);
@@ -365,10 +323,11 @@ class CudaDriver final : public Driver {
       placement.origin = Origin::pool;
     } else if (placement.context == nullptr) {
       placement.origin = Origin::virtual_memory;
-      placement.exportable = (handle_types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
+      placement.exportable = (handle_types & (CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | fabric_handle)) != 0;
     } else {
-      placement.exportable = legacy_ipc != 0;
-      placement.origin = placement.exportable ? Origin::plain : Origin::foreign;
+      // Some drivers deny CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE for cudaMalloc, so the export
+      // decides.
+      placement.exportable = true;
     }
     placement.dmabuf = (placement.origin == Origin::plain || placement.origin == Origin::virtual_memory) &&
                        api_.cuMemGetHandleForAddressRange != nullptr &&
@@ -390,16 +349,6 @@ class CudaDriver final : public Driver {
     if (context == nullptr)
       api_.check(api_.cuDevicePrimaryCtxRetain(&context, device), "open a CUDA context");
     return context;
-  }
-
-  Placement mapping(const Placement& reader, Origin origin, CUdeviceptr address, std::size_t size) {
-    return {.kind = Kind::cuda,
-            .origin = origin,
-            .device = reader.device,
-            .driver = this,
-            .context = reader.context,
-            .base = pointer(address),
-            .size = size};
   }
 
   const Api api_{};

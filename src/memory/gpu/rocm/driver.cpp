@@ -15,53 +15,41 @@ namespace {
 
 hsa_agent_t agent_of(void* context) { return std::bit_cast<hsa_agent_t>(context); }
 
-/// The runtime has no streams: each copy runs by itself and lowers a signal of its own.
-class Signals final : public CopyQueue {
+/// A copy runs on its source's GPU, on an engine that is chosen by its destination's. So a mapping counts as
+/// its owner's where that is visible. As the reader's, the copies from all peers would queue for one engine.
+class Attachment final : public Mapping {
  public:
-  Signals(const Api& api, hsa_agent_t host) : api_(api), host_(host) {}
-  ~Signals() override {
-    for (const hsa_signal_t signal : idle_) api_.hsa_signal_destroy(signal);
+  Attachment(const Api& api, const Placement& reader, hsa_agent_t owner, std::size_t size)
+      : api_(api),
+        agents_{agent_of(reader.context), owner},
+        placement_{.kind = Kind::rocm,
+                   .origin = Origin::foreign,
+                   .device = reader.device,
+                   .driver = reader.driver,
+                   .context = std::bit_cast<void*>(owner),
+                   .size = size} {}
+  ~Attachment() override {
+    if (placement_.base != nullptr) api_.hsa_amd_ipc_memory_detach(placement_.base);
   }
 
-  CopyId start(Side to, Side from, std::size_t size) override {
-    if (idle_.empty()) add_signal();
-    const hsa_signal_t signal = idle_.back();
-    api_.hsa_signal_store_screlease(signal, 1);
-    api_.check(api_.hsa_amd_memory_async_copy(to.address, agent(to), from.address, agent(from), size, 0,
-                                              nullptr, signal),
-               "start a copy of ROCm memory");
-    idle_.pop_back();
-    return std::bit_cast<CopyId>(signal);
+  void add(const SharedExtent& extent, int /*descriptor*/) override {
+    constexpr std::string_view action = "map the peer's ROCm memory";
+    if (placement_.base != nullptr) api_.raise(HSA_STATUS_ERROR_INVALID_ARGUMENT, action);
+    const auto handle = load<hsa_amd_ipc_memory_t>(extent.handle.data());
+    void* address = nullptr;
+    api_.check(api_.hsa_amd_ipc_memory_attach(&handle, placement_.size,
+                                              agents_[0].handle == agents_[1].handle ? 1 : 2, agents_.data(),
+                                              &address),
+               action);
+    placement_.base = static_cast<std::byte*>(address);
   }
 
-  bool finished(CopyId copy) override {
-    const auto signal = std::bit_cast<hsa_signal_t>(copy);
-    const hsa_signal_value_t value = api_.hsa_signal_load_scacquire(signal);
-    if (value > 0) return false;
-    idle_.push_back(signal);
-    if (value < 0) {
-      fail(Errc::device,
-           "cannot copy ROCm memory: the copy engine reported an error. `dmesg` shows GPU faults.");
-    }
-    return true;
-  }
+  Placement finish() override { return placement_; }
 
  private:
-  [[nodiscard]] hsa_agent_t agent(Side side) const {
-    return side.placement == nullptr ? host_ : agent_of(side.placement->context);
-  }
-
-  void add_signal() {
-    idle_.reserve(++signals_);
-    hsa_signal_t signal{};
-    api_.check(api_.hsa_signal_create(0, 0, nullptr, &signal), "create an HSA signal");
-    idle_.push_back(signal);
-  }
-
   const Api& api_;
-  hsa_agent_t host_;
-  std::vector<hsa_signal_t> idle_;
-  std::size_t signals_ = 0;
+  std::array<hsa_agent_t, 2> agents_;
+  Placement placement_;
 };
 
 class RocmDriver final : public Driver {
@@ -107,10 +95,25 @@ class RocmDriver final : public Driver {
     return true;
   }
 
-  bool pinned(const void* address) noexcept override {
+  std::optional<Pinned> pinned(const void* address) noexcept override try {
     hsa_amd_pointer_info_t info{.size = sizeof info};
-    return api_.hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) == HSA_STATUS_SUCCESS &&
-           info.type != HSA_EXT_POINTER_TYPE_UNKNOWN;
+    const std::vector<hsa_agent_t> agents = agents_with_access(address, info);
+    if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN) return std::nullopt;
+    start();
+    const auto gpu =
+        std::ranges::find_first_of(gpus_, agents, {}, &hsa_agent_t::handle, &hsa_agent_t::handle);
+    auto* base = static_cast<std::byte*>(info.hostBaseAddress);
+    const bool reached = gpu != gpus_.end() && type_of(info.agentOwner) == HSA_DEVICE_TYPE_CPU;
+    return Pinned{{.kind = Kind::rocm,
+                   .origin = Origin::pinned,
+                   .device = reached ? static_cast<int>(gpu - gpus_.begin()) : 0,
+                   .driver = this,
+                   .context = reached ? std::bit_cast<void*>(*gpu) : nullptr,
+                   .base = base,
+                   .size = info.sizeInBytes},
+                  static_cast<std::byte*>(info.agentBaseAddress) - base};
+  } catch (const std::exception&) {
+    return std::nullopt;
   }
 
   int device_count() override {
@@ -144,58 +147,44 @@ class RocmDriver final : public Driver {
     api_.hsa_amd_memory_unlock(host.data());
   }
 
-  std::unique_ptr<CopyQueue> open_queue(void* /*context*/) override {
+  std::unique_ptr<CopyQueue> open_queue(const Route& route) override {
     start();
-    return std::make_unique<Signals>(api_, host_);
+    const auto agent = [&](void* context) { return context == nullptr ? host_ : agent_of(context); };
+    return open_signals(api_, agent(route.to), agent(route.from));
   }
 
   // Either GPU may run the copy, so each must reach both buffers.
-  void reach(const Placement& to, const Placement& from) override {
-    if (to.context == from.context) return;
-    allow(from, agent_of(to.context));
-    allow(to, agent_of(from.context));
+  void reach(const Placement& to, const Placement& from, std::span<const Extent> /*extents*/) override {
+    if (to.origin != Origin::pinned) allow(from, agent_of(to.context));
+    if (from.origin != Origin::pinned) allow(to, agent_of(from.context));
   }
 
-  Extent extent_at(const Placement& placement, const std::byte* /*address*/) override {
+  // Only plain memory has an id.
+  bool unchanged(const Placement& /*placement*/, const Extent& extent, bool /*exactly*/) noexcept override {
     const std::lock_guard lock(mutex_);
-    const auto known = allocations_.find(placement.base);
-    if (known == allocations_.end() || known->second != placement.allocation) fail_as_freed();
-    return {reinterpret_cast<std::uintptr_t>(placement.base), placement.size, placement.allocation};
+    const auto known = allocations_.find(extent.base);
+    return known != allocations_.end() && known->second == extent.buffer;
   }
 
-  IpcHandle export_handle(const Placement& placement) override {
+  ExportedExtent export_extent(const Placement& /*placement*/, const Extent& extent) override {
     hsa_amd_ipc_memory_t handle{};
-    api_.check(api_.hsa_amd_ipc_memory_create(placement.base, placement.size, &handle), "export ROCm memory");
-    IpcHandle bytes{};
-    store(bytes.data(), handle);
-    return bytes;
+    api_.check(api_.hsa_amd_ipc_memory_create(extent.base, extent.size, &handle), "export ROCm memory");
+    ExportedExtent exported{{.size = extent.size}, {}};
+    store(exported.shared.handle.data(), handle);
+    return exported;
   }
 
-  os::Descriptor export_descriptor(const Placement& /*placement*/, const Extent& /*extent*/) override {
-    fail(Errc::unsupported, "ROCm memory is not shared by descriptor");
+  std::unique_ptr<Mapping> open_mapping(const Placement& reader, const LayoutHeader& layout,
+                                        bool plain) override {
+    if (!plain) fail(Errc::unsupported, "ROCm memory is shared only by handle");
+    const auto owns = [&](hsa_agent_t gpu) {
+      return packed(pci_address({.context = std::bit_cast<void*>(gpu)})) == layout.gpu;
+    };
+    const auto owner = std::ranges::find_if(gpus_, owns);
+    const bool by_reader = owner == gpus_.end() || owns(agent_of(reader.context));
+    return std::make_unique<Attachment>(api_, reader, by_reader ? agent_of(reader.context) : *owner,
+                                        layout.whole.size);
   }
-
-  Placement map_handle(const Placement& reader, const Extent& extent, const IpcHandle& bytes) override {
-    const auto handle = load<hsa_amd_ipc_memory_t>(bytes.data());
-    const hsa_agent_t agent = agent_of(reader.context);
-    void* address = nullptr;
-    api_.check(api_.hsa_amd_ipc_memory_attach(&handle, extent.size, 1, &agent, &address),
-               "map the peer's ROCm memory");
-    return {.kind = Kind::rocm,
-            .origin = Origin::foreign,
-            .device = reader.device,
-            .driver = this,
-            .context = reader.context,
-            .base = static_cast<std::byte*>(address),
-            .size = extent.size};
-  }
-
-  Placement map_descriptor(const Placement& /*reader*/, const Extent& /*extent*/,
-                           int /*descriptor*/) override {
-    fail(Errc::unsupported, "ROCm memory is not shared by descriptor");
-  }
-
-  void unmap(const Placement& mapping) noexcept override { api_.hsa_amd_ipc_memory_detach(mapping.base); }
 
   Dmabuf export_dmabuf(const Placement& /*placement*/, const std::byte* address, std::size_t size) override {
     int descriptor = -1;
@@ -221,12 +210,8 @@ class RocmDriver final : public Driver {
   void prepare_for_nic(const Placement& /*placement*/) override {}
   void flush_nic_writes(const Placement& /*placement*/) override {}
 
-  // Streams belong to HIP, of which the HSA runtime knows nothing.
-  void wait_for_stream(void* /*context*/, std::uintptr_t /*stream*/) override {
-    fail(
-        Errc::unsupported,
-        "cannot wait for the stream of a ROCm array unless it is PyTorch's. Synchronise the stream yourself, "
-        "and open the endpoint with synchronize=False.");
+  std::unique_ptr<StreamMark> mark_stream(const Placement& placement, std::uintptr_t stream) override {
+    return mark_hip_stream(placement.device, stream);
   }
 
  private:
@@ -303,16 +288,19 @@ class RocmDriver final : public Driver {
   /// first.
   void allow(const Placement& placement, hsa_agent_t agent) const {
     hsa_amd_pointer_info_t info{.size = sizeof info};
-    std::uint32_t count = 0;
-    hsa_agent_t* list = nullptr;
-    api_.check(api_.hsa_amd_pointer_info(placement.base, &info, std::malloc, &count, &list),
-               "describe ROCm memory");
-    const std::unique_ptr<hsa_agent_t, decltype(&std::free)> owner(list, std::free);
-    std::vector<hsa_agent_t> agents(list, list + count);
+    std::vector<hsa_agent_t> agents = agents_with_access(placement.base, info);
     if (std::ranges::count(agents, agent.handle, &hsa_agent_t::handle) > 0) return;
     agents.push_back(agent);
-    api_.check(api_.hsa_amd_agents_allow_access(count + 1, agents.data(), nullptr, placement.base),
+    api_.check(api_.hsa_amd_agents_allow_access(agents.size(), agents.data(), nullptr, placement.base),
                "give one ROCm device peer access to another");
+  }
+
+  std::vector<hsa_agent_t> agents_with_access(const void* address, hsa_amd_pointer_info_t& info) const {
+    std::uint32_t count = 0;
+    hsa_agent_t* list = nullptr;
+    api_.check(api_.hsa_amd_pointer_info(address, &info, std::malloc, &count, &list), "describe ROCm memory");
+    const std::unique_ptr<hsa_agent_t, decltype(&std::free)> owner(list, std::free);
+    return {list, list + count};
   }
 
   [[nodiscard]] hsa_amd_memory_pool_t device_pool(hsa_agent_t gpu) const {

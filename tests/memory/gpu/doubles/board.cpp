@@ -1,6 +1,7 @@
 #include "board.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -59,7 +60,9 @@ std::shared_ptr<Physical> Physical::create(int device, std::size_t size) {
 }
 
 std::shared_ptr<Physical> Physical::from_descriptor(int descriptor) {
-  return adopt(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+  auto physical = adopt(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+  if (physical) physical->imported = true;
+  return physical;
 }
 
 std::shared_ptr<Physical> Physical::from_name(const Name& name) {
@@ -67,7 +70,13 @@ std::shared_ptr<Physical> Physical::from_name(const Name& name) {
   const std::string path = "/proc/" + std::to_string(name.process) + "/fd/" + std::to_string(name.descriptor);
   struct stat status {};
   if (stat(path.c_str(), &status) != 0 || status.st_ino != name.inode) return nullptr;
-  return adopt(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  auto physical = adopt(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (physical) physical->imported = flock(physical->descriptor, LOCK_SH) == 0;
+  return physical;
+}
+
+bool Physical::in_use_elsewhere() const {
+  return flock(descriptor, LOCK_EX | LOCK_NB) != 0 || flock(descriptor, LOCK_UN) != 0;
 }
 
 Physical::~Physical() {
@@ -97,8 +106,10 @@ Address Board::reserve(std::size_t size, std::size_t alignment) {
 
 Range& Board::add(Range range) {
   range.id = ++last_id_;
-  if (range.use == Use::imported)
+  if (range.physical->imported) {
     numbers["most_mappings"] = std::max(numbers["most_mappings"], ++numbers["mappings"]);
+    ++numbers["mappings_made"];
+  }
   return ranges[range.base] = std::move(range);
 }
 
@@ -109,7 +120,10 @@ Range* Board::allocate(int device, std::size_t size, Use use, void* context) {
 
 void Board::remove(Range& range) {
   require_unused(range.base, range.size, "device memory was freed or unmapped under a running copy");
-  if (range.use == Use::imported) --numbers["mappings"];
+  if (range.physical->imported) --numbers["mappings"];
+  // cuda.h leaves this undefined, but a program that frees its own memory cannot help it.
+  if (range.use == Use::plain && range.physical->in_use_elsewhere()) ++numbers["freed_while_mapped"];
+  if (range.use == Use::plain) ++numbers["freed"];
   if (range.use != Use::virtual_memory) unreserve(range.base, range.size);
   ranges.erase(Address{range.base});
 }
@@ -131,13 +145,16 @@ bool Board::reaches(int device, Address address, std::size_t size) {
   return true;
 }
 
-std::shared_ptr<Copy> Board::start(Address to, Address from, std::size_t size) {
-  if (overlap(to, size, from, size)) broken_rule("a copy's source and destination overlap");
-  const bool staged = find_in(pinned, to) != nullptr || find_in(pinned, from) != nullptr;
+std::shared_ptr<Copy> Board::start(std::vector<Piece> pieces) {
+  bool staged = false;
+  for (const auto& [to, from, size] : pieces) {
+    if (overlap(to, size, from, size)) broken_rule("a copy's source and destination overlap");
+    staged = staged || find_in(pinned, to) != nullptr || find_in(pinned, from) != nullptr;
+  }
   const long count = ++numbers[staged ? "staged_copies" : "device_copies"];
   // A later copy may need fewer polls, so where nothing orders them they land out of order.
   running_.push_back(
-      std::make_shared<Copy>(Copy{to, from, size, 4 - static_cast<int>(count % 3), fails("landing")}));
+      std::make_shared<Copy>(Copy{std::move(pieces), 4 - static_cast<int>(count % 3), fails("landing")}));
   numbers["running_copies"] = static_cast<long>(running_.size());
   numbers["most_running_copies"] = std::max(numbers["most_running_copies"], numbers["running_copies"]);
   return running_.back();
@@ -145,7 +162,11 @@ std::shared_ptr<Copy> Board::start(Address to, Address from, std::size_t size) {
 
 void Board::land(Copy& copy) {
   if (copy.landed) return;
-  if (!copy.fails) move(copy.to, copy.from, copy.size);
+  if (!copy.fails && !(copy.kernel && copy.kernel())) {
+    // A list is in no order.
+    for (auto piece = copy.pieces.rbegin(); piece != copy.pieces.rend(); ++piece)
+      move(piece->to, piece->from, piece->size);
+  }
   copy.landed = true;
   running_.erase(std::ranges::find(running_, &copy, &std::shared_ptr<Copy>::get));
   --numbers["running_copies"];
@@ -165,6 +186,7 @@ void Board::move(Address to, Address from, std::size_t size) {
 
 bool Board::fails(const std::string& call) {
   ++numbers[call];
+  if (call != "landing") ++numbers["calls"];
   const auto countdown = numbers.find("fail_" + call);
   if (countdown == numbers.end()) return false;
   return countdown->second < 0 || (countdown->second > 0 && --countdown->second == 0);
@@ -172,8 +194,10 @@ bool Board::fails(const std::string& call) {
 
 void Board::require_unused(Address base, std::size_t size, const char* rule) const {
   for (const auto& copy : running_) {
-    if (overlap(base, size, copy->to, copy->size) || overlap(base, size, copy->from, copy->size))
-      broken_rule(rule);
+    for (const Piece& piece : copy->pieces) {
+      if (overlap(base, size, piece.to, piece.size) || overlap(base, size, piece.from, piece.size))
+        broken_rule(rule);
+    }
   }
 }
 

@@ -7,12 +7,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
 #include <string>
+#include <vector>
 
 #define DOUBLE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -43,13 +45,16 @@ struct Physical {
 
   [[nodiscard]] Name name() const;
   [[nodiscard]] int duplicate() const;
+  /// Whether another process has it by its name.
+  [[nodiscard]] bool in_use_elsewhere() const;
 
   int descriptor = -1;
   int device = 0;
   std::size_t size = 0;
   std::byte* bytes = nullptr;
   std::uint64_t inode = 0;
-  bool shareable = false;
+  unsigned handle_types = 0;  ///< Of virtual memory.
+  bool imported = false;
 };
 
 enum class Use { plain, managed, pool, virtual_memory, imported };
@@ -70,16 +75,24 @@ struct Pinned {
   Address base = 0;  ///< As the devices see it.
   std::size_t size = 0;
   std::byte* bytes = nullptr;
+  void* context = nullptr;
+  bool mapped = true;  ///< Kernels reach it.
 };
 
-/// It reads its source and writes its destination only when it lands.
-struct Copy {
+struct Piece {
   Address to = 0;
   Address from = 0;
   std::size_t size = 0;
+};
+
+/// It reads its sources and writes its destinations only when it lands.
+struct Copy {
+  std::vector<Piece> pieces;
   int polls = 0;  ///< How many more times it is asked about before it lands.
   bool fails = false;
   bool landed = false;
+  std::function<bool()> kernel;  ///< Runs as it lands. True if that has moved the pieces.
+  std::function<bool()> blocked;
 };
 
 template <typename Item>
@@ -104,7 +117,7 @@ class Board {
 
   /// Whether every byte is in memory that the device reaches.
   bool reaches(int device, Address address, std::size_t size);
-  std::shared_ptr<Copy> start(Address to, Address from, std::size_t size);
+  std::shared_ptr<Copy> start(std::vector<Piece> pieces);
   void land(Copy& copy);
   /// Any address that is not a device's or pinned is taken as the processor's.
   void move(Address to, Address from, std::size_t size);
@@ -117,7 +130,8 @@ class Board {
   std::map<Address, Range> ranges;
   std::map<Address, Pinned> pinned;
   /// Switches and counters; tests/memory/gpu/support.hpp lists them.
-  std::map<std::string, long> numbers{{"peer_access", 1}, {"dmabuf", 1}};
+  std::map<std::string, long> numbers{
+      {"peer_access", 1}, {"dmabuf", 1}, {"batch", 1}, {"jit", 1}, {"imex", 1}};
 
  private:
   void require_unused(Address base, std::size_t size, const char* rule) const;
@@ -129,5 +143,7 @@ class Board {
 };
 
 Board& board();
+
+DOUBLE_EXPORT long gpu_double_get(const char* name);
 
 }  // namespace gpu_double

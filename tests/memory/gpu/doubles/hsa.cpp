@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <vector>
 
@@ -24,6 +25,21 @@ constexpr int system_info_dmabuf_supported = 0x204;
 struct Signal {
   hsa_signal_value_t value = 0;
   std::shared_ptr<Copy> copy;
+};
+
+/// hsa_amd_memory_copy_op_t, from ROCm 7.13, with the members of its unions that a linear list uses.
+struct CopyOperation {
+  std::uint16_t version;
+  std::uint16_t type;
+  std::uint16_t entries;
+  std::uint16_t traffic_class;
+  hsa_signal_t signal;
+  void** sources;
+  hsa_agent_t source_agent;
+  hsa_agent_t* destination_agents;
+  void** destinations;
+  std::size_t* sizes;
+  std::array<std::uint64_t, 9> zeros;
 };
 
 struct State {
@@ -46,6 +62,27 @@ Pinned* locked(const void* address) {
     if (number(address) - number(memory.bytes) < memory.size) return &memory;
   }
   return nullptr;
+}
+
+hsa_status_t start(std::vector<Piece> pieces, hsa_agent_t to_agent, hsa_agent_t from_agent,
+                   hsa_signal_t signal) {
+  if (signal.handle == 0) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+  if (signal_of(signal).copy || signal_of(signal).value != 1)
+    broken_rule("a copy's signal is in use or not 1");
+  if (!is_gpu(to_agent.handle) && !is_gpu(from_agent.handle)) broken_rule("a copy names no GPU");
+  for (const auto& [to, from, size] : pieces) {
+    if (size == 0 || !board().reaches(-1, to, size) || !board().reaches(-1, from, size))
+      return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+    for (const std::uint64_t agent : {to_agent.handle, from_agent.handle}) {
+      if (is_gpu(agent) &&
+          !(board().reaches(device_of(agent), to, size) && board().reaches(device_of(agent), from, size))) {
+        broken_rule("an agent of a copy does not reach both of its buffers");
+      }
+    }
+  }
+  board().numbers["copying_device"] = device_of((is_gpu(from_agent.handle) ? from_agent : to_agent).handle);
+  signal_of(signal).copy = board().start(std::move(pieces));
+  return HSA_STATUS_SUCCESS;
 }
 
 #define ENTER(failure)                                             \
@@ -112,6 +149,8 @@ hsa_status_t hsa_iterate_agents(hsa_status_t (*visit)(hsa_agent_t, void*), void*
 hsa_status_t hsa_signal_create(hsa_signal_value_t value, uint32_t /*count*/, const hsa_agent_t* /*consumers*/,
                                hsa_signal_t* signal) {
   ENTER(HSA_STATUS_ERROR_OUT_OF_RESOURCES);
+  if (++board().numbers["signals"] > 4096)
+    broken_rule("more signals than the kernel has events for a process");
   signal->handle = number(new Signal{value, nullptr});
   return HSA_STATUS_SUCCESS;
 }
@@ -119,12 +158,14 @@ hsa_status_t hsa_signal_create(hsa_signal_value_t value, uint32_t /*count*/, con
 hsa_status_t hsa_signal_destroy(hsa_signal_t signal) {
   ENTER(HSA_STATUS_ERROR);
   if (signal_of(signal).copy) broken_rule("a signal was destroyed under a running copy");
+  --board().numbers["signals"];
   delete &signal_of(signal);
   return HSA_STATUS_SUCCESS;
 }
 
 hsa_signal_value_t hsa_signal_load_scacquire(hsa_signal_t handle) {
   const std::lock_guard lock(board().mutex);
+  board().fails(__func__);
   Signal& signal = signal_of(handle);
   if (signal.copy && --signal.copy->polls == 0) {
     board().land(*signal.copy);
@@ -136,6 +177,7 @@ hsa_signal_value_t hsa_signal_load_scacquire(hsa_signal_t handle) {
 
 void hsa_signal_store_screlease(hsa_signal_t signal, hsa_signal_value_t value) {
   const std::lock_guard lock(board().mutex);
+  board().fails(__func__);
   if (signal_of(signal).copy) broken_rule("a signal was reused under a running copy");
   signal_of(signal).value = value;
 }
@@ -146,21 +188,22 @@ hsa_status_t hsa_amd_pointer_info(const void* address, hsa_amd_pointer_info_t* i
   if (info->size == 0) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   if (allocate == nullptr) ++board().numbers["classifications"];
   *info = {.size = info->size};
+  std::set<int> readers{0, 1};
   if (const Pinned* memory = locked(address)) {
     *info = {info->size, HSA_EXT_POINTER_TYPE_LOCKED, reinterpret_cast<void*>(memory->base), memory->bytes,
              memory->size};
     info->agentOwner = {host_agent};
+  } else if (const Range* range = find_in(board().ranges, number(address))) {
+    info->type = range->use == Use::imported ? HSA_EXT_POINTER_TYPE_IPC : HSA_EXT_POINTER_TYPE_HSA;
+    info->agentBaseAddress = reinterpret_cast<void*>(range->base);
+    info->sizeInBytes = range->size;
+    info->agentOwner = {board().numbers["hidden_owner"] != 0 ? 0 : first_gpu + range->physical->device};
+    readers = range->readers;
   }
-  const Range* range = find_in(board().ranges, number(address));
-  if (range == nullptr) return HSA_STATUS_SUCCESS;
-  info->type = range->use == Use::imported ? HSA_EXT_POINTER_TYPE_IPC : HSA_EXT_POINTER_TYPE_HSA;
-  info->agentBaseAddress = reinterpret_cast<void*>(range->base);
-  info->sizeInBytes = range->size;
-  info->agentOwner = {board().numbers["hidden_owner"] != 0 ? 0 : first_gpu + range->physical->device};
-  if (allocate != nullptr) {
+  if (allocate != nullptr && info->type != HSA_EXT_POINTER_TYPE_UNKNOWN) {
     *count = 0;
-    *agents = static_cast<hsa_agent_t*>(allocate(range->readers.size() * sizeof(hsa_agent_t)));
-    for (const int device : range->readers) (*agents)[(*count)++] = {first_gpu + device};
+    *agents = static_cast<hsa_agent_t*>(allocate(readers.size() * sizeof(hsa_agent_t)));
+    for (const int device : readers) (*agents)[(*count)++] = {first_gpu + device};
   }
   return HSA_STATUS_SUCCESS;
 }
@@ -249,21 +292,27 @@ hsa_status_t hsa_amd_memory_async_copy(void* to, hsa_agent_t to_agent, const voi
                                        hsa_agent_t from_agent, size_t size, uint32_t dependencies,
                                        const hsa_signal_t* /*signals*/, hsa_signal_t signal) {
   ENTER(HSA_STATUS_ERROR);
-  if (signal.handle == 0 || dependencies != 0) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
-  if (signal_of(signal).copy || signal_of(signal).value != 1)
-    broken_rule("a copy's signal is in use or not 1");
-  if (!is_gpu(to_agent.handle) && !is_gpu(from_agent.handle)) broken_rule("a copy names no GPU");
-  if (!board().reaches(-1, number(to), size) || !board().reaches(-1, number(from), size)) {
+  if (dependencies != 0) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+  return start({{number(to), number(from), size}}, to_agent, from_agent, signal);
+}
+
+DOUBLE_EXPORT hsa_status_t hsa_amd_memory_async_batch_copy(const void* operations, uint32_t count,
+                                                           uint32_t dependencies,
+                                                           const hsa_signal_t* signals) {
+  ENTER(HSA_STATUS_ERROR);
+  const CopyOperation& list = *static_cast<const CopyOperation*>(operations);
+  if (board().numbers["batch"] == 0 || count != 1 || dependencies != 0 || signals != nullptr ||
+      list.version != 1 || list.type != 0 || list.entries == 0 || list.zeros != decltype(list.zeros){}) {
     return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   }
-  for (const std::uint64_t agent : {to_agent.handle, from_agent.handle}) {
-    if (is_gpu(agent) && !(board().reaches(device_of(agent), number(to), size) &&
-                           board().reaches(device_of(agent), number(from), size))) {
-      broken_rule("an agent of a copy does not reach both of its buffers");
-    }
+  ++board().numbers["batches"];
+  std::vector<Piece> pieces(list.entries);
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    if (list.destination_agents[i].handle != list.destination_agents[0].handle)
+      return HSA_STATUS_ERROR_INVALID_AGENT;
+    pieces[i] = {number(list.destinations[i]), number(list.sources[i]), list.sizes[i]};
   }
-  signal_of(signal).copy = board().start(number(to), number(from), size);
-  return HSA_STATUS_SUCCESS;
+  return start(std::move(pieces), list.destination_agents[0], list.source_agent, list.signal);
 }
 
 hsa_status_t hsa_memory_copy(void* to, const void* from, size_t size) {
@@ -277,6 +326,7 @@ hsa_status_t hsa_amd_agents_allow_access(uint32_t count, const hsa_agent_t* agen
   ENTER(HSA_STATUS_ERROR_OUT_OF_RESOURCES);
   Range* range = find_in(board().ranges, number(address));
   if (range == nullptr || range->base != number(address)) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+  if (range->use == Use::imported) return HSA_STATUS_SUCCESS;
   std::set<int> readers{range->physical->device};
   for (uint32_t i = 0; i < count; ++i) {
     if (!board().peers(device_of(agents[i].handle), range->physical->device)) return HSA_STATUS_ERROR;
@@ -302,14 +352,21 @@ hsa_status_t hsa_amd_ipc_memory_create(void* address, size_t size, hsa_amd_ipc_m
 
 hsa_status_t hsa_amd_ipc_memory_attach(const hsa_amd_ipc_memory_t* handle, size_t size, uint32_t count,
                                        const hsa_agent_t* agents, void** address) {
+  // The runtime keeps trying to reach an owner that does not answer.
+  usleep(1000 * gpu_double_get("attach_milliseconds"));
   ENTER(HSA_STATUS_ERROR_OUT_OF_RESOURCES);
   Name name{};
   std::memcpy(&name, handle, sizeof name);
   const std::shared_ptr<Physical> physical = name.process == getpid() ? nullptr : Physical::from_name(name);
-  if (!physical || physical->size != size || count != 1) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
-  const int device = device_of(agents[0].handle);
-  if (!board().peers(device, physical->device)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
-  const Range& range = board().add({board().reserve(size), size, physical, Use::imported, nullptr, {device}});
+  if (!physical || physical->size != size || count == 0) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+  // Only the agents that are named get access, the owner's too, and that cannot be changed afterwards.
+  std::set<int> readers;
+  for (uint32_t i = 0; i < count; ++i) {
+    if (!board().peers(device_of(agents[i].handle), physical->device))
+      return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
+    if (!readers.insert(device_of(agents[i].handle)).second) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+  }
+  const Range& range = board().add({board().reserve(size), size, physical, Use::imported, nullptr, readers});
   *address = reinterpret_cast<void*>(range.base);
   return HSA_STATUS_SUCCESS;
 }
