@@ -86,6 +86,7 @@ bench-native: packages-bench configure-python ## Measure the native API beside N
 	set -e; for link in shm tcp; do for direction in read write; do \
 		PYTHONPATH=$(BUILD)/python tools/testhost $(VENV)/bin/python bench/native/scatter $$link $$direction; \
 	done; done
+	PYTHONPATH=$(BUILD)/python tools/testhost $(VENV)/bin/python bench/native/awaiters
 
 lint: packages-lint configure-python ## Check the layout and lint all code; CHECK=format runs one check
 	VENV=$(VENV) tools/lint $(BUILD) $(CHECK)

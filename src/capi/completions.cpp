@@ -18,10 +18,9 @@ void Completions::finish(sennit_request& request, Errc error, const char* reason
   publish(request);
 }
 
-[[gnu::noinline]] void Completions::publish_slowly(sennit_request& request) noexcept {
+[[gnu::noinline]] void Completions::publish_timed(sennit_request& request) noexcept {
   Task& task = task_of(request);
-  if ((request.flags & SENNIT_TIMED) != 0)
-    task.end_time = std::chrono::nanoseconds(os::now().time_since_epoch()).count();
+  task.end_time = std::chrono::nanoseconds(os::now().time_since_epoch()).count();
   const bool reports = request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0;
   task.state.store(Task::State::done, std::memory_order_release);
   if (reports) line_up(request);

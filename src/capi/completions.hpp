@@ -43,11 +43,12 @@ class Completions final : public engine::Listener {
   void on_access(const engine::Access& /*access*/) override {}
   void on_peer(engine::Peer& peer) override;
   void publish(sennit_request& request) {
-    if (request.callback != nullptr || (request.flags & (SENNIT_QUEUED | SENNIT_TIMED)) != 0)
-      return publish_slowly(request);
+    const bool more = request.callback != nullptr || (request.flags & (SENNIT_QUEUED | SENNIT_TIMED)) != 0;
+    if (more && (request.flags & SENNIT_TIMED) != 0) return publish_timed(request);
     task_of(request).state.store(Task::State::done, std::memory_order_release);
+    if (more) line_up(request);
   }
-  void publish_slowly(sennit_request& request) noexcept;
+  void publish_timed(sennit_request& request) noexcept;
 
   PeerEvents& events_;
   std::array<List<Task>, 2> lines_;

@@ -49,6 +49,8 @@ def describe(array: Any) -> object:
 def _export(array: Any) -> object:
     if not hasattr(array, "__dlpack__"):
         remedy = " Encode it first." if isinstance(array, str) else ""
+        if hasattr(array, "state_dict"):
+            remedy = " Register its state_dict(), or read into that."
         raise TypeError(
             f"{type(array).__name__} is not a buffer: it has none of the buffer protocol, DLPack and "
             f"__cuda_array_interface__.{remedy}"

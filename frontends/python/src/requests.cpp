@@ -31,10 +31,12 @@ bool interrupted() {
 }
 
 /// For one that has ended, and that the program has dropped unseen.
-void note_outcome(Request& request) {
+void note_outcome(Request& request) noexcept try {
   const Result<Status> result = request.wait();
   if (!result && result.code() != Errc::canceled)
     inform(fmt::format("a request that was dropped has failed: {}", result.error().what()).c_str(), false);
+} catch (const std::exception&) {
+  // With no memory left, the line is dropped.
 }
 
 /// The requests of one wait. Its own list keeps them, whatever other threads do to the caller's.

@@ -86,6 +86,7 @@ def test_a_read_only_buffer_is_only_read(peer, far, buffer):
         (np.array([None]), ValueError, "Python objects"),
         (np.zeros(1, [("when", "datetime64[s]"), ("what", object)]), ValueError, "Python objects"),
         ("text", TypeError, "Encode"),
+        (torch.nn.Identity(), TypeError, "state_dict"),
         ([1, 2], TypeError, "not a buffer"),
     ],
 )
