@@ -169,6 +169,8 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     send_order_ = order(FI_ORDER_SAW, FI_ORDER_SAR);
     read_order_ = order(FI_ORDER_RAW | FI_ORDER_RMA_RAW, FI_ORDER_RAR | FI_ORDER_RMA_RAR);
     write_order_ = order(FI_ORDER_WAW | FI_ORDER_RMA_WAW, FI_ORDER_WAR | FI_ORDER_RMA_WAR);
+    if ((info.tx_attr->msg_order & FI_ORDER_RAS) != 0) read_order_ |= engine::option::after_messages;
+    if ((info.tx_attr->msg_order & FI_ORDER_WAS) != 0) write_order_ |= engine::option::after_messages;
     atomic_order_ = order(FI_ORDER_RAW | FI_ORDER_WAW, FI_ORDER_WAR | FI_ORDER_RAR);
   }
   try {
@@ -196,6 +198,7 @@ Endpoint::~Endpoint() {
     // From here on nothing is reported, and no region is touched.
     const runtime::Worker::Visit visit(*worker_);
     worker_->engine().stop();
+    worker_->stop_lending();
     receive_.completions = nullptr;
   }
   {
@@ -266,6 +269,7 @@ int Endpoint::bind_counter(Counter& counter, std::uint64_t flags) {
     if ((flags & counted[i]) != 0) counters_[i].set(counter);
   }
   counts_ = true;
+  if ((flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0) worker_->stop_lending();
   return 0;
 }
 
@@ -361,7 +365,12 @@ int Endpoint::set_option(int name, const void* value, std::size_t size) {
 void Endpoint::forget(const memory::Region& region) {
   if (worker_->inherited()) return;
   const runtime::Worker::Visit visit(*worker_);
-  worker_->engine().server().forget(region);
+  worker_->forget(region);
+}
+
+void Endpoint::recall(const memory::Region& region) {
+  const runtime::Worker::Visit visit(*worker_);
+  worker_->recall(region);
 }
 
 void Endpoint::add_peer(fi_addr_t index, const wire::Address& address) {

@@ -36,11 +36,12 @@ constexpr std::uint64_t transmit_flags = FI_COMPLETION | FI_INJECT | FI_INJECT_C
 constexpr std::uint64_t receive_flags = FI_COMPLETION | FI_MULTI_RECV;
 
 /// Kept at no cost.
-constexpr std::uint64_t free_orders = FI_ORDER_SAS | FI_ORDER_RAS | FI_ORDER_WAS | FI_ORDER_ATOMIC_RAR |
-                                      FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
-/// Kept on request, by holding an operation back until large writes or reads before it have ended.
-constexpr std::uint64_t orders = free_orders | FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_WAW |
-                                 FI_ORDER_SAR | FI_ORDER_SAW | FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW |
-                                 FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW;
+constexpr std::uint64_t free_orders =
+    FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+/// Kept on request, by holding an operation back until the writes or reads before it have ended, or by
+/// leaving it to the target's engine.
+constexpr std::uint64_t orders = free_orders | FI_ORDER_RAS | FI_ORDER_WAS | FI_ORDER_RAR | FI_ORDER_RAW |
+                                 FI_ORDER_WAR | FI_ORDER_WAW | FI_ORDER_SAR | FI_ORDER_SAW |
+                                 FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW;
 
 }  // namespace sennit::provider::limit

@@ -75,15 +75,14 @@ Registration::Registration(Domain& domain, const fi_mr_attr& attributes, std::ui
                    ((attributes.access & FI_REMOTE_WRITE) != 0 ? memory::right::write : 0);
   region_.owner = this;
   key = region_.key;
-  if (region_.rights != 0 && !domain.regions.add(region_)) {
+  if (!domain.regions.add(region_)) {
     fail(Errc::key_in_use,
          "the key {:#x} belongs to another open region. Choose another, or use FI_MR_PROV_KEY.", key);
   }
 }
 
 Registration::~Registration() {
-  if (region_.rights == 0) return;
-  domain_->regions.remove(region_);
+  if (!domain_->regions.remove(region_)) return;
   const std::lock_guard lock(domain_->mutex);
   for (Endpoint* endpoint : domain_->endpoints) endpoint->forget(region_);
 }
@@ -94,7 +93,11 @@ int Registration::bind(::fid* other, std::uint64_t flags) {
   if (other->fclass != FI_CLASS_CNTR || (flags & ~FI_REMOTE_WRITE) != 0 || counter_) return -FI_EINVAL;
   counter_.set(Counter::of(other));
   const std::lock_guard lock(domain_->mutex);
-  for (Endpoint* endpoint : domain_->endpoints) endpoint->drive_from(*counter_.get());
+  domain_->regions.watch(region_);
+  for (Endpoint* endpoint : domain_->endpoints) {
+    endpoint->recall(region_);
+    endpoint->drive_from(*counter_.get());
+  }
   auto& counters = domain_->region_counters;
   if (std::ranges::count(counters, counter_.get()) == 0) counters.push_back(counter_.get());
   counted_.store(counter_.get(), std::memory_order_release);

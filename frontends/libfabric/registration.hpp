@@ -4,7 +4,7 @@
 
 namespace sennit::provider {
 
-/// A memory region. One that grants no remote right is in no table, so its key need not be unique.
+/// A memory region. The key of one that grants no remote right need not be unique.
 class Registration final : public Object<Registration, fid_mr> {
  public:
   Registration(Domain& domain, const fi_mr_attr& attributes, std::uint64_t flags);

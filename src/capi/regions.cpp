@@ -31,7 +31,7 @@ void Regions::close(sennit_region& region, runtime::Worker& worker, Closing why)
   if (open_.erase(region.region.key) == 0) return;
   worker.wake_all();
   table_.remove(region.region);
-  worker.engine().server().forget(region.region);
+  worker.forget(region.region);
   if (region.shared) region.shared->close(why);
 }
 
@@ -92,7 +92,7 @@ void await_mapping(const sennit_remote& remote, sennit_timeout timeout) {
   const engine::RemoteRegion& region = *remote.region;
   const auto answered = [&] {
     const runtime::Worker::Entry entry(core.worker());
-    return !region.querying;
+    return !engine::RemoteAccess::querying(*remote.peer, region);
   };
   const bool waits = timeout > 0 && !answered();
   if (waits) core.wait(timeout, answered);

@@ -102,15 +102,15 @@ bool AccessServer::admit(Operation& service, std::uint8_t rights) {
                     fmt::format("the region with the key {:#x} does not allow remote {}", block.key,
                                 (rights & ~region->rights) == memory::right::read ? "reads" : "writes"));
     }
-    const std::uint64_t offset = block.address - region->origin;
-    if (block.address < region->origin || offset > region->size || block.size > region->size - offset) {
+    const auto offset = memory::offset_in(*region, block.address, block.size);
+    if (!offset) {
       return refuse(Errc::out_of_range,
                     fmt::format("{} bytes at {:#x} are not inside the region, which has {} bytes at {:#x}",
                                 block.size, block.address, region->size, region->origin));
     }
     if (details.region == nullptr) details.region = region;
     // By integers, since a region may span the whole address space from the null pointer.
-    const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(region->memory) + offset;
+    const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(region->memory) + *offset;
     details.segments.push_back(
         {reinterpret_cast<void*>(start), block.size});  // NOLINT(performance-no-int-to-ptr)
   }

@@ -31,6 +31,8 @@ Engine::Engine(Environment& environment, Listener& listener, const memory::Regio
 
 void Engine::set_peer_to_peer(memory::PeerToPeer mode) { movers_.device().mode = memory::effective(mode); }
 
+bool Engine::shares_device_memory() const { return movers_.shares_device_memory(); }
+
 bool Engine::tick() {
   const std::size_t before = operations_.requests();
   operations_.tick();

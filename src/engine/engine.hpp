@@ -28,6 +28,8 @@ class Engine {
   DeviceMover& devices() { return movers_.device(); }
   /// Whether a buffer may be device memory.
   [[nodiscard]] bool locates() const { return movers_.locates(); }
+  /// Whether peers may reach device memory with no stop in host memory.
+  [[nodiscard]] bool shares_device_memory() const;
   /// For transfers that start from here on.
   void set_peer_to_peer(memory::PeerToPeer mode);
 

@@ -92,7 +92,7 @@ Step MessageSender::offer(Operation& send, wire::Envelope envelope) {
       static_cast<std::uint32_t>(envelope.size() + sizeof(std::uint64_t) + ticket.bytes.size());
   std::byte* body = peer.channel()->reserve(body_size);
   if (body == nullptr) {
-    mover.withdraw(send);
+    mover.release(send);
     return Step::no_room;
   }
   peer.queue.start(send, Outstanding::message);

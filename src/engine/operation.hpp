@@ -47,7 +47,7 @@ enum class Stage : std::uint8_t {
   arriving,   ///< A sink for the payload that follows its frame.
   pulling,    ///< A sink that the link or a device fills.
   fetching,   ///< A sink for `data` frames.
-  copying,    ///< A transfer with a mapped region.
+  copying,    ///< A transfer in which the peer takes no part.
 };
 
 /// What a started operation counts as, for fences and limits.
@@ -105,10 +105,12 @@ struct Extras {
   Operation* parent = nullptr;
   wire::Id remote = wire::Id::none;  ///< The peer's operation that waits for our `done` or `data`.
   Outstanding outstanding = Outstanding::none;
-  bool bulk = false;          ///< It belongs to a large transfer, which small ones may pass.
-  bool retracted = false;     ///< Of a send: the peer has been asked to drop the offer.
-  Errc withdrawn = Errc::ok;  ///< Of a send that only keeps the place of one that ended with this.
-  bool atomic = false;        ///< Of a service.
+  bool bulk = false;           ///< It belongs to a large transfer, which small ones may pass.
+  bool two_sided = false;      ///< Of an access: the link has failed to do it by itself.
+  bool awaits_answer = false;  ///< Of an access that the peer's engine has been asked for.
+  bool retracted = false;      ///< Of a send: the peer has been asked to drop the offer.
+  Errc withdrawn = Errc::ok;   ///< Of a send that only keeps the place of one that ended with this.
+  bool atomic = false;         ///< Of a service.
   Operator operation{};
   Datatype datatype{};
   std::uint64_t receipt = 0;  ///< The count that a receipt must reach to end this send.
@@ -122,6 +124,7 @@ struct Extras {
 struct Lists {
   std::vector<iovec> segments;
   std::vector<Block> blocks;
+  std::vector<iovec> extents;   ///< As in transport::Access.
   std::vector<wire::Id> parts;  ///< Some may have ended.
   std::string reason;           ///< For Whole::error.
 };
@@ -143,6 +146,7 @@ struct Details : Extras, Lists {
     static_cast<Extras&>(*this) = std::move(fresh);
     segments.clear();
     blocks.clear();
+    extents.clear();
     parts.clear();
     reason.clear();
   }

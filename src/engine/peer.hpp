@@ -13,7 +13,7 @@ namespace sennit::engine {
 class Engine;
 
 struct Statistics {
-  std::uint64_t messages_sent = 0;  ///< Reads, writes and atomics count as messages, at both ends.
+  std::uint64_t messages_sent = 0;  ///< Reads, writes and atomics count as messages.
   std::uint64_t messages_received = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
@@ -25,6 +25,11 @@ struct Statistics {
   void note_sent(std::size_t size) {
     ++messages_sent;
     bytes_sent += size;
+  }
+  void note_one_sided(std::size_t size, bool writes) {
+    ++messages_sent;
+    (writes ? bytes_sent : bytes_received) += size;
+    direct_bytes += size;
   }
   void note_received(std::size_t size) {
     ++messages_received;

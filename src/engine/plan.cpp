@@ -43,7 +43,8 @@ Plan::Plan(Direction direction, std::span<const BlockList> lists, bool mapped) :
     if (list.count > limit::blocks - count)
       fail(Errc::too_large, "a transfer has at most {} blocks. Split it.", limit::blocks);
     count += list.count;
-    mappable = mappable && list.region().mappable && in_host_memory(list.local.data());
+    in_host = in_host && in_host_memory(list.local.data());
+    mappable = mappable && in_host && list.region().mappable;
   }
   std::shared_ptr<memory::CopyList> copies;
   if (mapped && mappable) {
@@ -57,11 +58,29 @@ Plan::Plan(Direction direction, std::span<const BlockList> lists, bool mapped) :
     add(list, copies.get());
     if (mappable && !copies) awaited_.emplace_back(*list.remote, blocks.size());
   }
+  merge_extents();
   refuse_overlap(direction, lists);
+}
+
+void Plan::merge_extents() {
+  const auto start = [](const iovec& extent) { return reinterpret_cast<std::uintptr_t>(extent.iov_base); };
+  std::ranges::sort(extents, {}, start);
+  std::size_t kept = 0;
+  for (const iovec extent : extents) {
+    iovec* last = kept == 0 ? nullptr : &extents[kept - 1];
+    if (last != nullptr && start(extent) < start(*last) + last->iov_len) {
+      last->iov_len = std::max(last->iov_len, start(extent) + extent.iov_len - start(*last));
+    } else {
+      extents[kept++] = extent;
+    }
+  }
+  extents.resize(kept);
 }
 
 void Plan::add(const BlockList& list, memory::CopyList* copies) {
   std::uint64_t remote_end = UINT64_MAX;
+  std::uint64_t lowest = UINT64_MAX;
+  std::uint64_t highest = 0;
   for (std::size_t i = 0; i < list.count; ++i) {
     const Piece piece(list, i);
     if (piece.size == 0) continue;
@@ -74,15 +93,17 @@ void Plan::add(const BlockList& list, memory::CopyList* copies) {
       continue;
     }
     // Not across lists, whose buffers may be neighbours in different kinds of memory.
-    if (i > 0 && !segments.empty() &&
-        static_cast<std::byte*>(segments.back().iov_base) + segments.back().iov_len == local) {
+    if (highest > 0 && static_cast<std::byte*>(segments.back().iov_base) + segments.back().iov_len == local) {
       segments.back().iov_len += piece.size;
     } else {
       segments.push_back({local, piece.size});
     }
+    lowest = std::min(lowest, piece.local);
+    highest = std::max(highest, piece.local + piece.size);
     follows ? void(blocks.back().size += piece.size)
             : blocks.push_back({list.region().key, piece.remote, piece.size});
   }
+  if (highest > 0) extents.push_back({list.local.data() + lowest, highest - lowest});
 }
 
 const std::shared_ptr<const memory::CopyList>& Plan::copies() {

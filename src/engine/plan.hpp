@@ -73,14 +73,17 @@ class Plan {
 
   const Direction direction;
   bool mappable = true;  ///< The local memory is the host's, and every region is mapped or may yet be.
+  bool in_host = true;   ///< The local memory is the host's.
   std::size_t size = 0;
   std::size_t remote_blocks = 0;  ///< After neighbours were merged.
   // Unless it began with copies: the two sides, each merged by itself.
   RecycledVector<iovec> segments;
   RecycledVector<Block> blocks;
+  std::vector<iovec> extents;  ///< As in transport::Access.
 
  private:
   void add(const BlockList& list, memory::CopyList* copies);
+  void merge_extents();
 
   std::shared_ptr<const memory::CopyList> copies_;
   /// The region of each list and the end of its blocks, while all of those may yet be mapped.

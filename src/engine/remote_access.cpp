@@ -43,12 +43,16 @@ RemoteAccess::RemoteAccess(OperationTable& operations, Scheduler& scheduler, Mov
 }
 
 Errc RemoteAccess::transfer(Direction direction, const Request& request, std::span<const Block> blocks,
-                            const Notification* notification) {
+                            const Notification* notification, memory::Segments extents) {
   if (!adds_up(blocks, request.size)) return Errc::invalid_argument;
   if (!operations_.admits(request)) return Errc::again;
+  const auto keep_extents = [&](const Operation& operation) {
+    operation.details->extents.assign(extents.begin(), extents.end());
+  };
   if (blocks.size() <= wire::max_blocks && notification == nullptr) {
     Operation& access = open_access(role_of(direction), request, blocks);
     access.details->bulk = is_bulk(request);
+    operations_.set_up(access, keep_extents);
     scheduler_.submit(access);
     return Errc::ok;
   }
@@ -57,6 +61,7 @@ Errc RemoteAccess::transfer(Direction direction, const Request& request, std::sp
   // It counts as a part of itself until all are posted, since a part may end at once.
   ++whole.whole().open_parts;
   try {
+    keep_extents(whole);
     post_parts(whole, request, blocks);
   } catch (const std::bad_alloc&) {
     whole.details->note_error(Errc::exhausted, nullptr);
@@ -70,7 +75,8 @@ Errc RemoteAccess::transfer(const Request& request, Plan& plan, const Notificati
   Request all = request;
   all.segments = plan.segments;
   all.size = plan.size;
-  return transfer(plan.direction, all, plan.blocks, notification);
+  if (plan.in_host) all.placement = &memory::host_memory;
+  return transfer(plan.direction, all, plan.blocks, notification, plan.extents);
 }
 
 Errc RemoteAccess::transfer(Direction direction, const Request& request, const BlockList& one_block,
@@ -123,7 +129,7 @@ std::optional<Errc> RemoteAccess::copy_now(const Request& request, Direction dir
     completion.error = failure.emplace(MappedMover::closed(state)).code();
     completion.reason = failure->what();
   } else {
-    MappedMover::count(peer, completion.size = request.size, direction == Direction::write);
+    peer.counts.note_one_sided(completion.size = request.size, direction == Direction::write);
   }
   if (notification != nullptr && !failure) {
     on_moved(open_whole(request, direction, notification), Scheduler::Start::now);
@@ -267,15 +273,22 @@ Errc RemoteAccess::atomic(const Request& request, const RemoteRegion& remote, st
 }
 
 void RemoteAccess::query(Peer& peer, const std::shared_ptr<RemoteRegion>& remote) {
-  if (!remote->mappable || remote->querying || remote->mapping) return;
+  if (!remote->mappable) return void(querying(peer, *remote));
+  if (remote->querying || remote->mapping) return;
   Operation& query = operations_.open(Role::query, {.peer = &peer, .options = option::silent});
   query.details->queried = remote;
   remote->querying = true;
   scheduler_.submit(query);
 }
 
+bool RemoteAccess::querying(Peer& peer, const RemoteRegion& remote) {
+  return remote.mappable ? remote.querying
+                         : peer.channel() != nullptr && !peer.channel()->prepare_access(remote.key);
+}
+
 Step RemoteAccess::start_query(Operation& query) {
   query.peer->queue.start(query, Outstanding::read);
+  query.peer->queue.await_answer(query);
   query.stage = Stage::waiting;
   query.peer->queue.reply({0, wire::Type::query},
                           bytes_of(wire::Query{query.id(), query.details->queried->key}));
@@ -303,7 +316,7 @@ void RemoteAccess::on_mapping(Peer& peer, wire::Reader body) {
 Step RemoteAccess::start(Operation& access) {
   if (at_limit(access)) return Step::held;
   if (access.role == Role::query) return start_query(access);
-  if (!movers_.prepare(access)) return Step::done;
+  if (movers_.one_sided().start(access) || !movers_.prepare(access)) return Step::done;
   Peer& peer = *access.peer;
   transport::Channel& channel = *peer.channel();
   Details& details = *access.details;
@@ -321,13 +334,14 @@ Step RemoteAccess::start(Operation& access) {
   const auto body_size = static_cast<std::uint32_t>(head + (whole ? size : tail.size()));
   std::byte* body = channel.reserve(body_size);
   if (body == nullptr) {
-    if (writes && !whole) StreamMover::of(access).withdraw(access);
+    if (writes && !whole) StreamMover::of(access).release(access);
     return Step::no_room;
   }
   // The target applies an atomic as it arrives, like an eager write.
   peer.queue.start(access, offered                     ? Outstanding::offered_write
                            : access.role == Role::read ? Outstanding::read
                                                        : Outstanding::eager_write);
+  peer.queue.await_answer(access);
   access.rewind();
   const bool fetches = access.role == Role::read || (access.role == Role::atomic && size > 0);
   body = store(body, wire::Access{access.id(), access.data, static_cast<std::uint32_t>(details.blocks.size()),

@@ -12,7 +12,7 @@ class RemoteAccess final : public Protocol {
 
   /// The blocks, of which there may be any number, must add up to the request's size.
   Errc transfer(Direction direction, const Request& request, std::span<const Block> blocks,
-                const Notification* notification = nullptr);
+                const Notification* notification = nullptr, memory::Segments extents = {});
   /// These two ignore the request's segments and size, and copy where the regions are mapped.
   Errc transfer(const Request& request, Plan& plan, const Notification* notification);
   Errc transfer(Direction direction, const Request& request, const BlockList& one_block,
@@ -22,8 +22,11 @@ class RemoteAccess final : public Protocol {
   /// On the 64-bit word at `offset`. The request's segment is the operand.
   Errc atomic(const Request& request, const RemoteRegion& remote, std::uint64_t offset, const Atomic& atomic);
 
-  /// Asks the peer for the region's memory, if that can be mapped. It has no completion.
+  /// Asks the peer for the region's memory if that can be mapped, or else has the link get ready for it. It
+  /// has no completion.
   void query(Peer& peer, const std::shared_ptr<RemoteRegion>& remote);
+  /// Whether the first transfer would still wait for what query() asked for.
+  static bool querying(Peer& peer, const RemoteRegion& remote);
   void on_mapping(Peer& peer, wire::Reader body);
 
  private:

@@ -48,6 +48,8 @@ constexpr std::uint32_t unordered = 1U << 15;
 constexpr std::uint32_t silent = 1U << 16;
 /// Nobody will wait for it, so close does, as for option::inject.
 constexpr std::uint32_t detached = 1U << 17;
+/// A read or write that must not pass earlier messages, so the peer's engine takes part.
+constexpr std::uint32_t after_messages = 1U << 24;
 }  // namespace option
 
 /// The engine keeps nothing of this but the memory that the segments describe.

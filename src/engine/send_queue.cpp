@@ -37,11 +37,14 @@ Operation* SendQueue::stream_after(const Operation& source) const {
   return lines_[source.details->bulk ? bulk_streams : streams].after(source);
 }
 
+List<Operation>& SendQueue::line_of(const Operation& request) {
+  return lines_[request.details->bulk && request.has(option::unordered) ? bulk_requests : requests];
+}
+
 bool SendQueue::push_request(Operation& request) {
   const bool first = clear_ != nullptr;
   request.stage = Stage::queued;
-  lines_[request.details->bulk && request.has(option::unordered) ? bulk_requests : requests].push_back(
-      request);
+  line_of(request).push_back(request);
   wake();
   return first || (linked() && ++pushes_ % posts_per_pump == 0);
 }
@@ -49,6 +52,12 @@ bool SendQueue::push_request(Operation& request) {
 void SendQueue::insert_request(Operation& before, Operation& request) {
   request.stage = Stage::queued;
   lines_[requests].insert(&before, request);
+}
+
+void SendQueue::return_request(Operation& request) {
+  request.stage = Stage::queued;
+  detach(request);
+  line_of(request).insert(line_of(request).front(), request);
 }
 
 void SendQueue::push_stream(Operation& source) {
@@ -81,6 +90,9 @@ void SendQueue::detach(Operation& operation) {
     assert(outstanding(kind) > 0);
     --outstanding_[static_cast<std::size_t>(kind)];
   }
+  if (std::exchange(operation.details->awaits_answer, false) && --awaited_answers_ == 0 &&
+      channel_ != nullptr)
+    channel_->await_answers(false);
   if (has_requests() || operation.stage == Stage::queued) wake();
 }
 
@@ -89,6 +101,11 @@ void SendQueue::start(Operation& request, Outstanding kind) {
   request.unlink();
   request.details->outstanding = kind;
   if (kind != Outstanding::none) ++outstanding_[static_cast<std::size_t>(kind)];
+}
+
+void SendQueue::await_answer(Operation& access) {
+  access.details->awaits_answer = true;
+  if (awaited_answers_++ == 0) channel_->await_answers(true);
 }
 
 bool SendQueue::fenced(std::uint32_t options) const {

@@ -50,6 +50,8 @@ class SendQueue : public ListHook<> {
   bool push_request(Operation& request);
   /// Puts a request where another, which is about to end, stands.
   void insert_request(Operation& before, Operation& request);
+  /// Makes a request that has started the next to start, as if it never had.
+  void return_request(Operation& request);
   void push_stream(Operation& source);
   void take_requests_of(SendQueue& other);
   /// Something that a held request waits for has happened.
@@ -59,6 +61,8 @@ class SendQueue : public ListHook<> {
 
   /// The request's first frame is leaving. Until it ends, it counts as `kind`.
   void start(Operation& request, Outstanding kind);
+  /// Until the access ends, the link sees to it that the peer's engine runs.
+  void await_answer(Operation& access);
   [[nodiscard]] std::uint32_t outstanding(Outstanding kind) const {
     return outstanding_[static_cast<std::size_t>(kind)];
   }
@@ -85,6 +89,7 @@ class SendQueue : public ListHook<> {
  private:
   enum Line : std::uint8_t { requests, streams, bulk_requests, bulk_streams, line_count };
 
+  List<Operation>& line_of(const Operation& request);
   void wake();
   bool send_payload(Driver& driver);
   bool send_replies();
@@ -96,6 +101,7 @@ class SendQueue : public ListHook<> {
   std::array<List<Operation>, line_count> lines_;
   unsigned turn_ = 0;
   unsigned pushes_ = 0;
+  std::uint32_t awaited_answers_ = 0;
   std::array<std::uint32_t, 6> outstanding_{};
 
   memory::Cursor payload_;

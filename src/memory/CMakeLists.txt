@@ -1,6 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/cmake/Devices.cmake)
 
-set(sources buffer.cpp copy_job.cpp placement.cpp shared_region.cpp)
+set(sources buffer.cpp copy_job.cpp placement.cpp region.cpp shared_job.cpp shared_region.cpp)
 foreach(name arrays atlas backends batches copies device_memory exporter gates host_check importer library path pull staging
              staging_pool window)
   list(APPEND sources gpu/${name}.cpp)

@@ -21,9 +21,6 @@ struct Buffer {
   Segments segments;
   std::size_t size = 0;                  ///< The bytes to move; the segments may hold more.
   const Placement* placement = nullptr;  ///< Null for host memory.
-  /// A destination whose contents mean nothing if its operation fails, so that a link may then erase what it
-  /// put there. Never so for a region that a peer writes to.
-  bool erasable = false;
 };
 
 /// A position in a list of segments, and how many bytes may still be taken from there.

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <climits>
 #include <fstream>
 #include <memory>
@@ -98,6 +99,7 @@ long speed_of(const std::string& name) {
 struct Assignment {
   Interface interface;
   unsigned flags;
+  std::optional<Ip> mask;
 };
 
 /// For sandboxes that forbid netlink, on which getifaddrs() relies.
@@ -139,8 +141,13 @@ std::vector<Assignment> list_assignments() {
   std::vector<Assignment> assignments;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr) continue;
-    if (const auto address = from_sockaddr(entry->ifa_addr, sizeof(sockaddr_storage)))
-      assignments.push_back({{entry->ifa_name, address->ip}, entry->ifa_flags});
+    const auto address = from_sockaddr(entry->ifa_addr, sizeof(sockaddr_storage));
+    if (!address) continue;
+    Assignment& assignment =
+        assignments.emplace_back(Assignment{{entry->ifa_name, address->ip}, entry->ifa_flags});
+    if (entry->ifa_netmask == nullptr) continue;
+    if (const auto mask = from_sockaddr(entry->ifa_netmask, sizeof(sockaddr_storage)))
+      assignment.mask = mask->ip;
   }
   return assignments;
 }
@@ -168,7 +175,7 @@ std::vector<Interface> list_interfaces() {
   std::set<std::pair<unsigned, bool>> seen;
   std::vector<Rank> ranks;
   std::vector<Interface> interfaces;
-  for (const auto& [interface, flags] : list_assignments()) {
+  for (const auto& [interface, flags, mask] : list_assignments()) {
     if ((flags & IFF_UP) == 0) continue;
     const auto& [name, ip] = interface;
     const unsigned index = if_nametoindex(name.c_str());
@@ -217,6 +224,18 @@ bool names_this_host(const std::string& name, std::span<const Ip> ips) {
   const std::string label = first_label(name);
   return !label.starts_with("localhost") && !name.ends_with(".localhost") &&
          (label == first_label(own.data()) || std::ranges::count(ips, Ip::parse("127.0.1.1")) > 0);
+}
+
+std::string network_of(const Ip& ip) {
+  for (const auto& [interface, flags, mask] : list_assignments()) {
+    if (!mask || interface.ip.octets != ip.octets) continue;
+    Ip network;
+    std::ranges::transform(ip.octets, mask->octets, network.octets.begin(), std::bit_and<>());
+    int bits = 0;
+    for (const std::byte octet : mask->bytes()) bits += std::popcount(std::to_integer<unsigned>(octet));
+    return fmt::format("{}/{}", network.text(), bits);
+  }
+  return {};
 }
 
 bool is_own_address(const Ip& ip) {

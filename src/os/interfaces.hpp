@@ -24,6 +24,9 @@ std::vector<Ip> with_scopes(const std::vector<Ip>& ips);
 /// a host's name to 127.0.1.1, while other hosts know it by a real address.
 bool names_this_host(const std::string& name, std::span<const Ip> ips);
 
+/// The network of one of this host's addresses, as in "10.3.0.0/16". Empty if no interface has it.
+std::string network_of(const Ip& ip);
+
 /// Whether packets for that address stay on this host.
 bool is_own_address(const Ip& ip);
 

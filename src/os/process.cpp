@@ -52,13 +52,10 @@ bool may_be_stopped(pid_t process) noexcept {
   return std::string_view("?Tt").find(state_of_thread(process, process)) != std::string_view::npos;
 }
 
-ssize_t read_process(pid_t process, const iovec& local, const iovec* remote) noexcept {
-  const ssize_t count = process_vm_readv(process, &local, 1, remote, 1, 0);
-  return count < 0 ? -errno : count;
-}
-
-ssize_t write_process(pid_t process, const iovec& local, const iovec* remote) noexcept {
-  const ssize_t count = process_vm_writev(process, &local, 1, remote, 1, 0);
+ssize_t copy_across(Copying direction, pid_t process, std::span<const iovec> local,
+                    std::span<const iovec> remote) noexcept {
+  const ssize_t count = (direction == Copying::read ? process_vm_readv : process_vm_writev)(
+      process, local.data(), local.size(), remote.data(), remote.size(), 0);
   return count < 0 ? -errno : count;
 }
 

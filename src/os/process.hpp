@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 
 #include <cstdint>
+#include <span>
 
 namespace sennit::os {
 
@@ -19,7 +20,14 @@ bool may_be_running(pid_t process, pid_t thread) noexcept;
 bool may_be_stopped(pid_t process) noexcept;
 
 // Cross-memory attach. The kernel reads `remote` when the call starts. They return the count or -errno.
-ssize_t read_process(pid_t process, const iovec& local, const iovec* remote) noexcept;
-ssize_t write_process(pid_t process, const iovec& local, const iovec* remote) noexcept;
+enum class Copying : std::uint8_t { read, write };
+ssize_t copy_across(Copying direction, pid_t process, std::span<const iovec> local,
+                    std::span<const iovec> remote) noexcept;
+inline ssize_t read_process(pid_t process, const iovec& local, const iovec* remote) noexcept {
+  return copy_across(Copying::read, process, {&local, 1}, {remote, 1});
+}
+inline ssize_t write_process(pid_t process, const iovec& local, const iovec* remote) noexcept {
+  return copy_across(Copying::write, process, {&local, 1}, {remote, 1});
+}
 
 }  // namespace sennit::os

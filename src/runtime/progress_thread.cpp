@@ -17,6 +17,9 @@ constexpr auto shortest_patience = 1ms;
 /// With automatic progress, the looks at a program that keeps polling grow this far apart.
 constexpr auto longest_automatic_patience = 8ms;
 
+/// A program that has not polled for this long since a peer's page is taken to be busy.
+constexpr auto paged_patience = 30us;
+
 /// In a build for finding races, the thread looks often, and stands in now and then for a program that polls.
 constexpr bool restless = SENNIT_RESTLESS;
 constexpr auto restless_patience = 200us;
@@ -55,16 +58,19 @@ void ProgressThread::run(int greeter, int worker) {
   os::Time looked_at = now;
   std::uint64_t polls_seen = 0;
   std::chrono::milliseconds patience = shortest_patience;
+  bool paged = false;
   while (!stopping_.load()) {
     const bool watching = state_ == Served::watching;
-    const os::Time look_at = looked_at + (restless             ? restless_patience
+    const os::Time look_at = looked_at + (paged                ? paged_patience
+                                          : restless           ? restless_patience
                                           : joining.load() > 0 ? shortest_patience
                                           : automatic_         ? patience
                                                                : tick_period);
-    std::array<pollfd, 4> ready{{{greeter, POLLIN},
+    std::array<pollfd, 5> ready{{{greeter, POLLIN},
                                  {signal_.descriptor(), POLLIN},
                                  {timer_.descriptor(), POLLIN},
-                                 {watching ? worker : -1, POLLIN}}};
+                                 {watching ? worker : -1, POLLIN},
+                                 {paged ? -1 : pager_.descriptor(), POLLIN}}};
     os::sleep_on(ready, state_ == Served::busy ? now
                         : watching             ? std::min(greet_at, tick_at)
                                                : std::min({greet_at, tick_at, look_at}));
@@ -79,6 +85,12 @@ void ProgressThread::run(int greeter, int worker) {
         polls_seen = polls_.load();
         // The timer is ignored while we watch, and poll_soon() starts it only for the first request.
         if (poll_is_wanted()) timer_.start(longest_hold);
+      }
+      if (ready[4].revents != 0) {
+        pager_.clear();
+        paged = true;
+        looked_at = now;
+        polls_seen = polls_.load();
       }
       const bool ticks = now >= tick_at;
       if (ticks) {
@@ -96,7 +108,9 @@ void ProgressThread::run(int greeter, int worker) {
                        ? shortest_patience
                        : std::min<std::chrono::milliseconds>(2 * patience, longest_automatic_patience);
         looked_at = now;
+        paged = false;
       }
+      paged = paged && state_ == Served::done;
       if (stands_in) {
         serve(true);
       } else if (state_ == Served::done &&

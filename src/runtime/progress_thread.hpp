@@ -2,14 +2,15 @@
 
 #include <atomic>
 
+#include "os/pager.hpp"
 #include "os/poller.hpp"
 #include "os/thread.hpp"
 
 namespace sennit::runtime {
 
 /// An endpoint's one thread, which is normally asleep. It greets new peers, and stands in for a program that
-/// has stopped polling: within a millisecond if bytes are held back or a peer is joining, soon with automatic
-/// progress, and otherwise within a fifth of a second.
+/// has stopped polling: within a millisecond if bytes are held back, a peer is joining or a peer has paged
+/// it, soon with automatic progress, and otherwise within a fifth of a second.
 class ProgressThread {
  public:
   class Client {
@@ -64,6 +65,7 @@ class ProgressThread {
   }
 
   [[nodiscard]] const os::Signal& signal() const { return signal_; }
+  [[nodiscard]] const os::Pager& pager() const { return pager_; }
 
   std::atomic<unsigned> sleepers{0};
   std::atomic<unsigned> joining{0};           ///< Connections that wait for the worker.
@@ -90,6 +92,7 @@ class ProgressThread {
   Client::Served state_ = Client::Served::done;
   os::Signal signal_;
   os::Timer timer_;
+  os::Pager pager_;
   os::Thread thread_;
 };
 

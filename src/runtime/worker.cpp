@@ -47,6 +47,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
     : lock_(options.shared),
       on_lost_(std::move(options.on_lost)),
       engine_(*this, listener, regions, device_settings(options)),
+      regions_(regions),
       settings_(std::move(options.settings)),
       directory_(engine_, os::is_own_address),
       thread_(*this, options.automatic, !settings_.forces(Force::no_patience)) {
@@ -193,6 +194,20 @@ void Worker::disarm(const os::Signal& signal) {
   waiters_.clear();
 }
 
+void Worker::forget(const memory::Region& region) {
+  engine().server().forget(region);
+  recall(region);
+}
+
+void Worker::recall(const memory::Region& region) {
+  for (std::size_t i = 0; i < active_count_; ++i) active_[i]->forget(region);
+}
+
+void Worker::stop_lending() {
+  if (!std::exchange(lends_, false)) return;
+  for (std::size_t i = 0; i < active_count_; ++i) active_[i]->stop_lending();
+}
+
 os::Time Worker::greet(os::Time now) { return connector_->run(now); }
 
 void Worker::request_tick() { chores_.fetch_or(Chore::tick); }
@@ -260,6 +275,7 @@ void Worker::linger() {
   {
     const Visit visit(*this);
     engine_.stop();
+    stop_lending();
   }
   bool said_goodbye = false;
   std::size_t least = SIZE_MAX;

@@ -114,6 +114,13 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   /// Only until the worker is closed.
   [[nodiscard]] const wire::Identity& identity() const { return connector_.value().identity(); }
 
+  /// Ends every peer's use of a region that has left the table.
+  void forget(const memory::Region& region);
+  /// From here on the listener hears of every access to a region that is now watched.
+  void recall(const memory::Region& region);
+  /// The same for all regions.
+  void stop_lending();
+
   /// Has the next progress() ask the kernel too, which is how the death of a peer on this host shows.
   void check_descriptors() { chores_.fetch_or(Chore::read_poller); }
   /// What a Post does, for an Entry that has changed something after all.
@@ -190,6 +197,11 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   void fail_all(const Error& reason);
   void linger();
   os::Poller& poller() override { return poller_; }
+  [[nodiscard]] const memory::RegionTable* regions() const override { return &regions_; }
+  [[nodiscard]] bool lends(memory::Kind kind) const override {
+    return lends_ && (kind == memory::Kind::host || engine_.shares_device_memory());
+  }
+  [[nodiscard]] const os::Pager* pager() const override { return &thread_.pager(); }
   void poll_soon() override { thread_.poll_soon(); }
   void cancel_poll_soon() override { thread_.cancel_poll_soon(); }
   os::Time greet(os::Time now) override;
@@ -232,6 +244,8 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   const std::function<void(const Error&)> on_lost_;
   engine::Engine engine_;
 
+  const memory::RegionTable& regions_;
+  bool lends_ = true;
   const Settings settings_;
   const std::uint32_t generation_ = os::fork_generation();
   os::Poller poller_;

@@ -15,7 +15,10 @@ class Duo final : Tap {
         near(devices),
         far(devices),
         to_far(join(near, near_end)),
-        to_near(join(far, far_end)) {}
+        to_near(join(far, far_end)) {
+    near_end.lent = &near.regions;
+    far_end.lent = &far.regions;
+  }
   ~Duo() {
     near.engine.end(to_far, {Errc::peer_lost, "the test has ended"});
     far.engine.end(to_near, {Errc::peer_lost, "the test has ended"});

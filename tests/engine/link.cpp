@@ -133,6 +133,58 @@ bool End::pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into)
 
 void End::abandon(transport::PullId pull) {
   std::erase_if(pulls_, [&](const Pull& open) { return open.id == pull; });
+  std::erase_if(accesses_, [&](const OneSided& open) { return open.id == pull; });
+}
+
+transport::Channel::Start End::access(transport::PullId id, const transport::Access& access) {
+  if (manner_.accesses == Manner::Pulls::absent ||
+      (manner_.accesses == Manner::Pulls::fickle && random_.one_in(4)))
+    return Start::declined;
+  const InEngine outside(false);
+  check(!closed_ && access.local.size > 0 && access.local.size <= access.total,
+        "an access was started wrongly");
+  OneSided open{id, access};
+  if (access.local.size < 64 * KiB && random_.one_in(3))
+    return copy(open, access.local.size) ? Start::done : Start::declined;
+  accesses_.push_back(open);
+  return Start::started;
+}
+
+/// Moves the next bytes. False if the access fails instead.
+bool End::copy(OneSided& open, std::size_t size) {
+  if (manner_.accesses == Manner::Pulls::fail ||
+      (manner_.accesses == Manner::Pulls::fickle && random_.one_in(4)))
+    return false;
+  std::vector<iovec> ranges;
+  for (const wire::Block& block : open.access.blocks) {
+    const memory::Region* region = far_->lent->find_lendable(block.key);
+    const auto offset =
+        region == nullptr ? std::nullopt : memory::offset_in(*region, block.address, block.size);
+    if (!offset || (region->rights & (open.access.writes ? memory::right::write : memory::right::read)) == 0)
+      return false;
+    ranges.push_back({region->memory + *offset, block.size});
+  }
+  memory::Cursor from(open.access.local.segments, open.access.local.size);
+  memory::Cursor to(ranges, open.access.local.size);
+  if (!open.access.writes) std::swap(from, to);
+  const auto bytes = allocate(size);
+  from.skip(open.copied);
+  from.gather(bytes.get(), size);
+  to.skip(open.copied);
+  to.scatter(bytes.get(), size);
+  open.copied += size;
+  return true;
+}
+
+void End::advance_access() {
+  OneSided& open = random_.pick(accesses_);
+  const std::size_t left = open.access.local.size - open.copied;
+  const bool copied = copy(open, random_.one_in(2) ? left : random_.spread(left));
+  if (copied && open.copied < open.access.local.size) return;
+  const transport::PullId id = open.id;
+  abandon(id);
+  const InEngine inside(true);
+  receiver_->on_pulled(id, copied);
 }
 
 void End::close() {
@@ -144,6 +196,7 @@ void End::vanish() {
   closed_ = true;
   exposures_.clear();
   pulls_.clear();
+  accesses_.clear();
 }
 
 void End::lose_tail() {
@@ -163,7 +216,9 @@ void End::sever() {
 bool End::step() {
   if (closed_ || !attached()) return false;
   if (std::exchange(owes_wakeup_, false)) return true;
-  if (!pulls_.empty() && random_.one_in(inbox_.empty() && !far_->closed_ && !severed_ ? 1 : 2)) {
+  if (!accesses_.empty() && random_.one_in(inbox_.empty() ? 1 : 2)) {
+    advance_access();
+  } else if (!pulls_.empty() && random_.one_in(inbox_.empty() && !far_->closed_ && !severed_ ? 1 : 2)) {
     advance_pull();
   } else if (!inbox_.empty()) {
     inbox_.front().header.type == wire::Type::payload ? deliver_payload() : deliver_frame();

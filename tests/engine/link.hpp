@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "engine/support.hpp"
+#include "memory/region.hpp"
 #include "transport/contract/channel.hpp"
 
 namespace sennit::sim {
@@ -37,9 +38,10 @@ struct Manner {
   Pulls pulls = Pulls::absent;
   bool commit_is_arrival = false;
   bool lands = false;
-  bool frames_payload = false;  ///< It leaves write_payload to the default.
-  bool one_host = false;        ///< It passes descriptors, and has the counts of recalls.
-  bool stutters = false;        ///< It sometimes refuses although there is room.
+  bool frames_payload = false;     ///< It leaves write_payload to the default.
+  bool one_host = false;           ///< It passes descriptors, and has the counts of recalls.
+  bool stutters = false;           ///< It sometimes refuses although there is room.
+  Pulls accesses = Pulls::absent;  ///< One-sided ones, to the regions that the far end lends.
 };
 
 class End final : public transport::Channel {
@@ -55,6 +57,7 @@ class End final : public transport::Channel {
   std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket) override;
   void withdraw(transport::ExposureId exposure) override;
   bool pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) override;
+  Start access(transport::PullId id, const transport::Access& access) override;
   void abandon(transport::PullId pull) override;
   std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
   int collect_descriptor(std::uint32_t number) override;
@@ -73,7 +76,9 @@ class End final : public transport::Channel {
   [[nodiscard]] bool attached() const { return receiver_ != nullptr; }
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool severed() const { return severed_; }
-  [[nodiscard]] bool idle() const { return exposures_.empty() && pulls_.empty(); }
+  [[nodiscard]] bool idle() const { return exposures_.empty() && pulls_.empty() && accesses_.empty(); }
+
+  const memory::RegionTable* lent = nullptr;
 
  private:
   /// Each has an allocation of its exact size, so that AddressSanitizer sees any access beyond it.
@@ -91,11 +96,19 @@ class End final : public transport::Channel {
     std::size_t copied = 0;
   };
 
+  struct OneSided {
+    transport::PullId id;
+    transport::Access access;
+    std::size_t copied = 0;
+  };
+
   std::size_t room();
   void send(Piece piece);
   void deliver_frame();
   void deliver_payload();
   void advance_pull();
+  bool copy(OneSided& open, std::size_t size);
+  void advance_access();
   void lose_tail();
 
   Random& random_;
@@ -109,6 +122,7 @@ class End final : public transport::Channel {
   std::map<std::uint64_t, memory::Buffer> exposures_;
   std::uint64_t exposure_count_ = 0;
   std::vector<Pull> pulls_;
+  std::vector<OneSided> accesses_;
   std::vector<int> borrowed_;
   std::atomic<std::uint64_t> recalls_{0};
   bool owes_wakeup_ = false;

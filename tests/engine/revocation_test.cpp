@@ -27,6 +27,7 @@ const std::array ways{
     Way{"eager", {.eager_limit = 2 * MiB, .window = 200 * KiB}},
     Way{"stream", narrow},
     Way{"pull", {.window = 200 * KiB, .pulls = Manner::Pulls::work}},
+    Way{"one_sided", {.window = 200 * KiB, .accesses = Manner::Pulls::work}},
     Way{"staged", narrow, true},
     Way{"device_copy", {.window = 200 * KiB, .one_host = true}, true},
     Way{"mapped", {.window = 200 * KiB, .one_host = true}, false, true},
@@ -152,7 +153,7 @@ TEST_P(Movers, GiveABufferBackAtAnyStep) {
   for (int kind = 0; kind <= static_cast<int>(Revocation::read_region); ++kind) {
     const auto revocation = static_cast<Revocation>(kind);
     const bool message = revocation <= Revocation::receive || revocation == Revocation::give_back;
-    if (way.mapped && message) continue;
+    if ((way.mapped || way.manner.accesses != Manner::Pulls::absent) && message) continue;
     // A device takes its time, so the steps grow apart.
     unsigned steps = 0;
     for (bool open = true; open && !HasFailure(); steps += 1 + steps / 6) {

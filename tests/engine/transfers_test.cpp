@@ -61,6 +61,7 @@ class TransferRun {
   static Manner manner_of(std::uint64_t seed) {
     Random random(seed);
     Manner manner = Manner::choose(random);
+    manner.accesses = static_cast<Manner::Pulls>(random.below(4));
     manner.one_host = random.one_in(2);
     return manner;
   }
@@ -175,6 +176,42 @@ TEST(Transfers, NotifyOnceAndOnlyAfterTheirBytes) {
     EXPECT_EQ(failure(), "");
   }
   EXPECT_EQ(tally.size(), 6U) << "The seeds no longer reach both movers and all four outcomes.";
+}
+
+TEST(Transfers, KeepTheOrderThatTheyAskForWhicheverWayEachTakes) {
+  using namespace engine::option;
+  for (std::uint64_t seed = 1; seed <= 150 && !HasFailure(); ++seed) {
+    Random choices(seed);
+    Manner manner = Manner::choose(choices);
+    manner.accesses = Manner::Pulls::fickle;
+    Duo duo(seed, manner);
+    std::string shadow(duo.random.noise(200 * KiB));
+    std::string memory = shadow;
+    const memory::Region region{1, reinterpret_cast<std::byte*>(memory.data()), memory.size(), 0, 3};
+    duo.far.regions.add(region);
+    std::deque<std::string> buffers;
+    std::deque<std::string> expected;
+    for (int count = 0; count < 20; ++count) {
+      const bool writes = duo.random.one_in(2);
+      const wire::Block block{1, duo.random.below(100), duo.random.spread(memory.size() - 100)};
+      std::string& buffer = buffers.emplace_back(duo.random.noise(block.size));
+      if (writes) shadow.replace(block.address, block.size, buffer);
+      expected.push_back(shadow.substr(block.address, block.size));
+      const iovec segment{buffer.data(), buffer.size()};
+      const std::uint32_t options =
+          after_writes | (writes ? after_reads : 0) | (duo.random.one_in(5) ? after_messages : 0);
+      duo.near.engine.access().transfer(
+          writes ? Direction::write : Direction::read,
+          {.peer = &duo.to_far, .segments = {&segment, 1}, .size = buffer.size(), .options = options},
+          {&block, 1});
+      for (std::size_t steps = duo.random.below(4); steps > 0; --steps) duo.step();
+    }
+    duo.settle();
+    EXPECT_EQ(std::ranges::count(duo.near.completions, Errc::ok, &engine::Completion::error), 20)
+        << "seed " << seed;
+    EXPECT_TRUE(buffers == expected && memory == shadow) << "seed " << seed;
+  }
+  EXPECT_EQ(failure(), "");
 }
 
 }  // namespace

@@ -1,1 +1,1 @@
-sennit_test(os_test SOURCES path_watch_test.cpp USES sennit_os LABELS unit)
+sennit_test(os_test SOURCES pager_test.cpp path_watch_test.cpp USES sennit_os LABELS unit)

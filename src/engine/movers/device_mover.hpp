@@ -72,6 +72,7 @@ class DeviceMover final : public PullMover {
              std::byte* old);
   void on_frame(Peer& peer, wire::Header header, wire::Reader body);
   void forget(Peer& peer);
+  void count(Peer& peer, memory::Path path, memory::Detour detour, std::size_t size);
   /// Before the operations are destroyed: their peers may be gone already.
   void forget_all() { exporter_.forget(nullptr); }
 
@@ -123,7 +124,6 @@ class DeviceMover final : public PullMover {
     return size <= memory::small_transfer ? memory::Path::small : memory::Path::staged;
   }
   DeviceState& attach(Operation& operation, const memory::Placement& placement);
-  void count(Peer& peer, memory::Path path, memory::Detour detour, std::size_t size);
   void finish(Operation& operation, const memory::Failure& failure);
   void watch(DeviceState& state);
   void say(Peer& peer, wire::DeviceFrame frame, Bytes head = {}, Bytes tail = {});

@@ -5,12 +5,12 @@ namespace sennit::engine {
 using State = memory::SharedRegion::State;
 
 void MappedMover::start(Operation& transfer, std::shared_ptr<const memory::CopyList> copies) {
-  const bool small = copies->size <= memory::CopyList::chunk_size;
+  const std::size_t size = copies->size;
   transfer.transit().job = std::make_shared<memory::CopyJob>(std::move(copies));
   transfer.transit().mover = this;
   transfer.stage = Stage::copying;
   copying_.push_back(transfer);
-  small ? advance(transfer) : helper_.join(transfer.transit().job);
+  size <= memory::CopyList::chunk_size ? advance(transfer) : helper_.join(transfer.transit().job, size);
 }
 
 bool MappedMover::progress() {
@@ -30,7 +30,7 @@ void MappedMover::advance(Operation& transfer) {
   }
   transfer.unlink();
   transfer.stage = Stage::waiting;
-  count(*transfer.peer, transfer.buffer.size, transfer.whole().writes);
+  transfer.peer->counts.note_one_sided(transfer.buffer.size, transfer.whole().writes);
   operations_.protocol_of(transfer).on_sent(transfer);
 }
 
@@ -41,12 +41,6 @@ std::size_t MappedMover::moved(const Operation& transfer) const { return transfe
 Error MappedMover::closed(State state) {
   return state == State::endpoint_closed ? Error(Errc::peer_lost, "lost the peer: it closed its endpoint")
                                          : Error(Errc::bad_key, "the peer has closed this region");
-}
-
-void MappedMover::count(Peer& peer, std::size_t size, bool writes) {
-  ++peer.counts.messages_sent;
-  (writes ? peer.counts.bytes_sent : peer.counts.bytes_received) += size;
-  peer.counts.direct_bytes += size;
 }
 
 }  // namespace sennit::engine

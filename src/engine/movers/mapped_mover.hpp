@@ -23,7 +23,6 @@ class MappedMover final : public Mover {
 
   /// What a copy fails with if it finds the region in this state.
   static Error closed(memory::SharedRegion::State state);
-  static void count(Peer& peer, std::size_t size, bool writes);
 
  private:
   void advance(Operation& transfer);

@@ -12,7 +12,8 @@ Movers::Movers(Environment& environment, OperationTable& operations, Scheduler& 
       stream_(operations, scheduler),
       pull_(operations, scheduler),
       mapped_(operations),
-      device_(std::make_unique<DeviceMover>(environment, operations, scheduler, *this, devices)) {}
+      device_(std::make_unique<DeviceMover>(environment, operations, scheduler, *this, devices)),
+      one_sided_(operations, *device_) {}
 
 Movers::~Movers() {
   device_->forget_all();
@@ -20,6 +21,10 @@ Movers::~Movers() {
   operations_.for_each([](const Operation& operation) {
     if (!operation.plain) operation.transit().device.reset();
   });
+}
+
+bool Movers::shares_device_memory() const {
+  return locates_ && device_->mode != memory::PeerToPeer::disabled;
 }
 
 Request Movers::locate(Request request, memory::Placement& found) {
@@ -91,12 +96,13 @@ void Movers::on_fetch(Peer& peer, wire::Reader body) {
   if (source == nullptr) return operations_.reply_gone(peer, fetch.sink);
   if (source->stage != Stage::offered || fetch.size == 0 || fetch.size > source->buffer.size)
     fail(Errc::protocol, "it fetched bytes that were not offered");
-  StreamMover::of(*source).withdraw(*source);
+  StreamMover::of(*source).release(*source);
   StreamMover::of(*source).stream(*source, fetch, body.rest());
 }
 
 void Movers::on_pulled(Peer& peer, wire::Id id, bool succeeded) {
   Operation* sink = operations_.find(id, peer);
+  if (sink != nullptr && sink->transit().mover == &one_sided_) return one_sided_.on_moved(*sink, succeeded);
   if (sink == nullptr || sink->stage != Stage::pulling) return;
   if (!succeeded) return StreamMover::fetch(*sink);
   sink->stage = Stage::waiting;
@@ -131,16 +137,17 @@ void Movers::on_done(Peer& peer, wire::Reader body) {
   Operation* operation = operations_.find(done.id, peer);
   if (operation == nullptr) return;
   const bool is_sink = operation->stage == Stage::pulling || operation->stage == Stage::fetching;
-  if (body.rest().size() > wire::max_error_text ||
+  if (body.rest().size() > wire::max_error_text || operation->stage == Stage::copying ||
       (is_sink ? done.error == 0 && operation->buffer.size > 0
                : operation->details->outstanding == Outstanding::none)) {
     fail(Errc::protocol, "it ended an operation that was not waiting for that");
   }
   operation->details->remote = wire::Id::none;
-  if (done.error == 0) {
-    if (operation->transit().exposure) peer.counts.direct_bytes += operation->buffer.size;
-    return operations_.finish(*operation, Errc::ok);
+  if (operation->transit().exposure) {
+    if (done.error == 0) peer.counts.direct_bytes += operation->buffer.size;
+    StreamMover::of(*operation).release(*operation);
   }
+  if (done.error == 0) return operations_.finish(*operation, Errc::ok);
   const Errc error = wire::error_of(done.error);
   const std::string_view text(reinterpret_cast<const char*>(body.rest().data()), body.rest().size());
   const std::string reason =

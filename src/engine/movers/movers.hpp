@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/movers/mapped_mover.hpp"
+#include "engine/movers/one_sided_mover.hpp"
 #include "engine/movers/stream_mover.hpp"
 
 namespace sennit::engine {
@@ -19,6 +20,7 @@ class Movers {
     return locates_ && request.placement != &memory::host_memory;
   }
   [[nodiscard]] bool locates() const { return locates_; }
+  [[nodiscard]] bool shares_device_memory() const;
   /// Asks, and gives a copy of the request that has the answer. That may point to `found`.
   static Request locate(Request request, memory::Placement& found);
   /// Opens an operation on the request's buffer, or with option::inject on a copy of it.
@@ -52,6 +54,7 @@ class Movers {
 
   DeviceMover& device() { return *device_; }
   MappedMover& mapped() { return mapped_; }
+  OneSidedMover& one_sided() { return one_sided_; }
 
  private:
   bool poll();
@@ -64,6 +67,7 @@ class Movers {
   PullMover pull_;
   MappedMover mapped_;
   std::unique_ptr<DeviceMover> device_;
+  OneSidedMover one_sided_;
 };
 
 }  // namespace sennit::engine

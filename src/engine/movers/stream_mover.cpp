@@ -58,13 +58,15 @@ std::size_t StreamMover::moved(const Operation& operation) const {
 
 Ticket PullMover::expose(Operation& source, Ticket::Room& room) {
   MutableBytes ticket(room);
-  source.transit().exposure = source.peer->channel()->expose(source.buffer, ticket);
+  transport::Channel& channel = *source.peer->channel();
+  if (channel.prefers_exposure(source.buffer))
+    source.transit().exposure = channel.expose(source.buffer, ticket);
   return {source.transit().exposure ? ticket : Bytes()};
 }
 
-void PullMover::withdraw(Operation& source) {
+void PullMover::release(Operation& source) {
   if (const auto exposure = std::exchange(source.transit().exposure, std::nullopt))
-    source.peer->channel()->withdraw(*exposure);
+    source.peer->channel()->release(*exposure);
 }
 
 bool PullMover::pull(Operation& sink, Ticket ticket) {
@@ -75,7 +77,6 @@ bool PullMover::pull(Operation& sink, Ticket ticket) {
 }
 
 void PullMover::start(Operation& sink, Ticket ticket) {
-  sink.buffer.erasable = sink.role != Role::serve_write;
   sink.transit().streamed_by_choice = !sink.peer->channel()->prefers_pull(sink.buffer);
   if (sink.transit().streamed_by_choice || !pull(sink, ticket)) fetch(sink);
 }
@@ -86,7 +87,7 @@ void PullMover::revoke(Operation& operation, Errc /*outcome*/) {
   if (operation.stage == Stage::pulling) channel->abandon(static_cast<transport::PullId>(operation.id()));
   if (std::exchange(transit.streamed_by_choice, false))
     channel->end_stream(operation.buffer, transit.cursor.left() == 0);
-  withdraw(operation);
+  if (const auto exposure = std::exchange(transit.exposure, std::nullopt)) channel->withdraw(*exposure);
 }
 
 }  // namespace sennit::engine

@@ -40,8 +40,8 @@ class StreamMover : public Mover {
 
   // The source's end.
   virtual Ticket expose(Operation& /*source*/, Ticket::Room& /*room*/) { return {}; }
-  /// Undoes expose().
-  virtual void withdraw(Operation& /*source*/) {}
+  /// Undoes expose() for a sink that is known not to be pulling.
+  virtual void release(Operation& /*source*/) {}
   /// The sink has fetched, giving that reason.
   virtual void stream(Operation& source, const wire::Fetch& fetch, Bytes reason);
   virtual Step send(Operation& source);
@@ -81,7 +81,7 @@ class PullMover : public StreamMover {
   using StreamMover::StreamMover;
 
   Ticket expose(Operation& source, Ticket::Room& room) override;
-  void withdraw(Operation& source) override;
+  void release(Operation& source) override;
   void start(Operation& sink, Ticket ticket) override;
   void revoke(Operation& operation, Errc outcome) override;
 

@@ -14,13 +14,25 @@
 #include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "memory/buffer.hpp"
-#include "wire/header.hpp"
+#include "wire/frames.hpp"
 
 namespace sennit::transport {
 
-/// The engine's name for a pull, and a channel's name for a buffer that it has exposed.
+/// The engine's name for a pull or an access, and a channel's name for a buffer that it has exposed.
 enum class PullId : std::uint64_t {};
 enum class ExposureId : std::uint64_t {};
+
+/// A read or write of a peer's regions, or one part of a long list. Its lists last until it ends.
+struct Access {
+  bool writes = false;
+  memory::Buffer local;
+  std::span<const wire::Block> blocks;  ///< They add up to the size of `local`, which is not 0.
+  /// For a link that must register local memory: sorted ranges around it that stay valid for as long as any
+  /// part is open. There may be none.
+  memory::Segments extents;
+  std::uint64_t family = 0;  ///< The same for the parts of one list.
+  std::size_t total = 0;     ///< The bytes of all parts.
+};
 
 class Receiver {
  public:
@@ -34,7 +46,7 @@ class Receiver {
   virtual memory::Segments landing(std::span<iovec> room, std::size_t limit) = 0;
   virtual void on_landed(std::size_t size) = 0;
 
-  /// A pull has ended. If it did not succeed, the engine has the bytes streamed instead.
+  /// A pull or an access has ended. If it did not succeed, the engine moves the bytes with the peer's help.
   virtual void on_pulled(PullId pull, bool succeeded) = 0;
 
   /// The channel's end, after every frame that arrived. Unfinished pulls get no on_pulled. The receiver
@@ -86,11 +98,15 @@ class Channel {
   // Direct transfers are optional. The source exposes a buffer and sends the ticket in a frame; the sink
   // pulls.
 
+  /// False if the link expects streaming to be faster than exposing this buffer.
+  virtual bool prefers_exposure(const memory::Buffer& /*buffer*/) { return true; }
   /// Lets the peer pull `buffer`. Writes at most wire::max_ticket bytes and shrinks `ticket` to them.
   virtual std::optional<ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket);
-  /// Called once for each exposure. A pull that had not read all its bytes by then does not succeed, and one
-  /// that starts later reads nothing. Only a NIC may still finish the reads of a pull that is under way.
+  /// Ends an exposure. When it returns, the peer reads no more of the buffer, and a pull that had not read
+  /// all its bytes does not succeed. That may cost other transfers a new start.
   virtual void withdraw(ExposureId exposure);
+  /// Ends one that the peer is known not to be reading.
+  virtual void release(ExposureId exposure) { withdraw(exposure); }
   /// Asked once before each pull of host memory. False if the link expects streaming to be faster now.
   virtual bool prefers_pull(const memory::Buffer& /*into*/) { return true; }
   /// The stream that prefers_pull() asked for has ended, with all its bytes or not.
@@ -98,8 +114,21 @@ class Channel {
   /// Starts to fill `into` from the start of the peer's exposed buffer. False if it cannot. The ticket comes
   /// from the peer, so it is checked, and it is valid only during the call.
   virtual bool pull(PullId pull, Bytes ticket, const memory::Buffer& into);
-  /// Ends an unfinished pull with no on_pulled. When it returns, nothing writes to that buffer any more.
+  /// Ends an unfinished pull or access with no on_pulled. When it returns, nothing touches its buffer any
+  /// more.
   virtual void abandon(PullId pull);
+
+  // One-sided accesses are optional too. They reach the regions that the other Host lends, whose engine
+  // is not told. A write that has succeeded is visible there.
+
+  enum class Start : std::uint8_t { declined, started, done };
+  /// It declines whatever is wrong, and leaves the error to the peer's engine.
+  virtual Start access(PullId /*id*/, const Access& /*access*/) { return Start::declined; }
+  /// Accesses to that region are to come. True once the first of them will need nothing more from the peer.
+  /// Until then, a poll that brings that nearer reports work.
+  virtual bool prepare_access(std::uint64_t /*key*/) { return true; }
+  /// Whether requests are open that only the peer's engine can end, whatever its program does.
+  virtual void await_answers(bool /*any*/) {}
 
   /// Hands a copy of a descriptor to a peer on this host, which collects it by the number returned.
   virtual std::optional<std::uint32_t> lend_descriptor(int descriptor);

@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "base/settings.hpp"
+#include "memory/region.hpp"
 #include "os/clock.hpp"
+#include "os/pager.hpp"
 #include "os/poller.hpp"
 #include "transport/contract/channel.hpp"
 #include "wire/greeting.hpp"
@@ -42,6 +44,13 @@ class Host {
   /// Takes back one poll_soon() made since the last poll, because the held bytes have left after all.
   virtual void cancel_poll_soon() {}
 
+  /// The open regions. Link::forget precedes the end of each.
+  [[nodiscard]] virtual const memory::RegionTable* regions() const { return nullptr; }
+  /// Whether peers may reach lendable regions of that kind of memory by themselves.
+  [[nodiscard]] virtual bool lends(memory::Kind /*kind*/) const { return false; }
+  /// Whoever pages it has this endpoint polled within a millisecond.
+  [[nodiscard]] virtual const os::Pager* pager() const { return nullptr; }
+
   // Each connection given to adopt() ends in one of these three, during that call or a later poll.
 
   /// The host attaches a receiver before it returns. The link owns the channel.
@@ -71,6 +80,11 @@ class Link {
 
   /// Takes a further connection that one of its channels has invited. Any other is closed.
   virtual void adopt_stream(const wire::StreamToken& token, os::Descriptor socket);
+
+  /// The region is no longer lendable. When this returns, no peer touches it through this link.
+  virtual void forget(const memory::Region& /*region*/) {}
+  /// The same for all regions, once Host::lends has turned false.
+  virtual void stop_lending() {}
 
   /// Sends what was held back and delivers what has arrived, within a budget. True if anything happened.
   /// It is called only from the first adopt() on, so a link that serves no peer costs nothing.

@@ -13,8 +13,8 @@
 namespace sennit::transport::ofi {
 namespace {
 
-/// efa comes before efa-direct, and so hides it, because efa offers reads on every kind of instance.
-constexpr std::array rdma_providers{"efa", "cxi", "verbs"};
+/// efa-direct adds no copies and no protocol of its own. Where it has no RMA, efa does.
+constexpr std::array<std::string_view, 4> rdma_families{"efa-direct", "efa", "cxi", "verbs"};
 constexpr std::string_view own_provider = "sennit";
 
 /// libfabric's flag for providers that open others: it also lists those that FI_PROVIDER hides.
@@ -32,7 +32,8 @@ using Entries = std::vector<const fi_info*>;
 
 Info query(const std::string& provider, fi_ep_type type, std::uint64_t caps) {
   const Info hints = duplicate(nullptr);
-  hints->caps = caps;
+  // Without FI_LOCAL_COMM, efa opens no shared memory of its own, and so can give a descriptor to sleep on.
+  hints->caps = caps | FI_REMOTE_COMM;
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints->ep_attr->type = type;
   hints->tx_attr->op_flags = FI_TRANSMIT_COMPLETE;
@@ -115,12 +116,20 @@ bool host_has_nic() {
   });
 }
 
+Discovery discover_best(std::span<const std::string_view> families) {
+  Discovery first;
+  for (const std::string_view family : families) {
+    Discovery found{std::string(family), find_nics(std::string(family), {})};
+    if (found.nics.empty()) continue;
+    if ((found.nics.front()->caps & FI_RMA) != 0) return found;
+    if (first.nics.empty()) first = std::move(found);
+  }
+  return first;
+}
+
 Discovery discover(std::string_view rail) {
   if (rail.empty()) {
-    for (const char* provider : rdma_providers) {
-      Discovery found{provider, find_nics(provider, {})};
-      if (!found.nics.empty()) return found;
-    }
+    if (Discovery found = discover_best(rdma_families); !found.nics.empty()) return found;
     fail(Errc::device,
          "this host has an RDMA NIC, but libfabric's efa, cxi and verbs providers offer none. Check that its "
          "port is up, that /dev/infiniband is there, and for verbs that it has an IP address");

@@ -1,6 +1,7 @@
 // Finds NICs. This is the only file of the link that knows providers by name.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ struct Discovery {
 
 /// Whether the kernel knows an RDMA NIC. It costs two system calls on a host that has none.
 bool host_has_nic();
+
+/// The first of these families that has NICs with RMA, or else the first that has any.
+Discovery discover_best(std::span<const std::string_view> families);
 
 /// One entry for each NIC of `rail`, which is "PROVIDER" or "PROVIDER:NIC,NIC", or empty for the first RDMA
 /// provider that has any. Throws, saying why, if there is none.

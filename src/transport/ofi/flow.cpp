@@ -9,6 +9,9 @@ namespace {
 
 constexpr std::size_t sends_in_slab = 32;
 constexpr std::size_t least_window = 4;
+/// Receives are added a slab at a time, while peers would have less than this window and the NIC has room.
+constexpr std::size_t receives_in_slab = 256;
+constexpr std::size_t wanted_window = 16;
 /// Credit packets and requests for them need receives too.
 constexpr std::size_t control_allowance = 4;
 /// A provider may lose a packet while it connects, so only a later knock's failure shows that it cannot.
@@ -18,7 +21,13 @@ constexpr int forgiven_knocks = 3;
 
 PacketPool::PacketPool(Rail& rail) : rail_(rail), inbox_(rail.route_table().inbox()) {
   grow(sends_in_slab, sends_, spare_);
-  grow(rail.limits().receives, receives_, unposted_);
+  add_receives();
+}
+
+void PacketPool::add_receives() {
+  const std::size_t count = std::min(receives_in_slab, rail_.limits().receives - receive_count_);
+  grow(count, receives_, unposted_);
+  receive_count_ += count;
   replenish();
 }
 
@@ -26,7 +35,7 @@ void PacketPool::grow(std::size_t count, Operation::Owner& owner, List<Packet>& 
   const std::size_t stride = round_up(rail_.limits().packet, cache_line);
   Slab slab;
   slab.memory = std::make_unique_for_overwrite<std::byte[]>(count * stride);
-  slab.region = rail_.enrol({slab.memory.get(), count * stride}, Access::packets);
+  slab.region = rail_.enrol({slab.memory.get(), count * stride}, FI_SEND | FI_RECV);
   slab.packets = std::make_unique<Packet[]>(count);
   const Slab& kept = slabs_.emplace_back(std::move(slab));
   for (std::size_t index = 0; index < count; ++index) {
@@ -96,7 +105,15 @@ void PacketPool::replenish() {
 
 void PacketPool::count_peers(int change) {
   peers_ += change;
-  const std::size_t share = rail_.limits().receives / std::max<std::size_t>(peers_, 1);
+  if (change > 0 && peers_ * (wanted_window + control_allowance) > receive_count_ &&
+      receive_count_ < rail_.limits().receives) {
+    try {
+      add_receives();
+    } catch (const std::exception&) {
+      // The peers share what there is.
+    }
+  }
+  const std::size_t share = receive_count_ / std::max<std::size_t>(peers_, 1);
   window_ = std::clamp<std::size_t>(share - std::min(share, control_allowance), least_window, max_window);
 }
 

@@ -59,6 +59,7 @@ class PacketPool {
   };
 
   void grow(std::size_t count, Operation::Owner& owner, List<Packet>& list);
+  void add_receives();
   bool post_receive(Packet& packet);
 
   Rail& rail_;
@@ -69,6 +70,7 @@ class PacketPool {
   List<Packet> spare_;
   List<Packet> arrived_;
   List<Packet> unposted_;
+  std::size_t receive_count_ = 0;
   std::size_t sending_ = 0;
   std::size_t peers_ = 0;
   std::uint32_t window_ = 0;

@@ -11,7 +11,9 @@
 
 namespace sennit::transport::ofi {
 
+/// The most NICs that an offer names, and that one transfer uses.
 constexpr std::size_t max_rails = 8;
+constexpr std::size_t max_nics = 64;
 
 /// Chosen at random by the end that receives it back, to tell its peers and their connections apart.
 enum class Token : std::uint64_t {};
@@ -24,12 +26,13 @@ struct Address {
   bool operator<(const Address& other) const {
     return std::tie(size, bytes) < std::tie(other.size, other.bytes);
   }
+  bool operator==(const Address&) const = default;
 };
 
 /// In the greeting, cut after the last rail.
 struct Offer {
   struct Rail {
-    std::uint32_t network = 0;  ///< A hash of the fabric's name.
+    std::uint32_t network = 0;  ///< A hash of the fabric's name and of the IP network, if any.
     std::uint32_t packet_size = 0;
     Address address;
   };
@@ -41,7 +44,7 @@ struct Offer {
   std::uint32_t protocol = 0;
   std::uint32_t address_format = 0;
   std::array<char, 36> family{};
-  std::array<Rail, max_rails> rails{};  ///< The nearest first.
+  std::array<Rail, max_rails> rails{};  ///< The nearest NIC of each network, the nearest first.
 
   [[nodiscard]] std::size_t size() const { return offsetof(Offer, rails) + rail_count * sizeof(Rail); }
 };
@@ -85,31 +88,16 @@ static_assert(sizeof(PacketHeader) == 24);
 constexpr std::uint32_t max_window = 64;
 constexpr std::size_t packet_overhead = sizeof(PacketHeader) + sizeof(wire::Header);
 
-/// The link's own frames, from sink to source unless stated.
+/// The link's own frames. The initiator of a read or write is the end whose NIC posts it.
 namespace notice {
-constexpr auto introduce = wire::Type{128};  ///< The sink is about to read over a pair of rails.
-constexpr auto welcome = wire::Type{129};    ///< The source is ready for that.
-constexpr auto turn_away = wire::Type{130};  ///< The source cannot be. It may follow a welcome.
-constexpr auto finished = wire::Type{131};   ///< The sink has read all that it wants of an exposure.
+constexpr auto introduce = wire::Type{128};  ///< An Introduction: the initiator wants a lane.
+constexpr auto welcome = wire::Type{129};    ///< An Introduction: the target is ready for that.
+constexpr auto turn_away = wire::Type{130};  ///< An Introduction: it cannot be. It may follow a welcome.
+constexpr auto cut = wire::Type{131};        ///< An Introduction: it has ended the lane, and every lease.
+constexpr auto ask_lease = wire::Type{132};  ///< A region's key.
+constexpr auto lease = wire::Type{133};      ///< A Lease.
+constexpr auto recall = wire::Type{134};     ///< The key of a region that is no longer lent.
 }  // namespace notice
-
-struct Introduction {
-  Token token{};
-  std::uint16_t sink_rail = 0;
-  std::uint16_t source_rail = 0;
-  Address address;
-  std::uint32_t unused = 0;
-};
-
-/// A ticket is this head, the size of each segment as 8 bytes, and then for each rail a TicketRail and a
-/// Place for each segment.
-struct TicketHead {
-  std::uint64_t serial;  ///< What the exposure's guard word holds until it is withdrawn.
-  std::uint32_t slot;
-  std::uint8_t segments;
-  std::uint8_t rails;
-  std::uint16_t wants_finished;  ///< Not zero if the source asks for notice::finished, with this head.
-};
 
 /// Remote memory as its owner's NIC knows it: by a virtual address or by an offset.
 struct Place {
@@ -117,16 +105,49 @@ struct Place {
   std::uint64_t key;
 };
 
-struct TicketRail {
-  std::uint64_t rail;
-  Place guard;
+/// One of an endpoint's NICs.
+struct NicName {
+  std::uint32_t number;
+  std::uint32_t network;
+};
+
+struct Introduction {
+  Token token{};
+  std::uint32_t initiator_nic = 0;
+  std::uint32_t target_nic = 0;
+  Address address;  ///< The sender's.
+  Place probe{};    ///< In a welcome: a word that may be read.
+};
+
+/// A place as one NIC reaches it.
+struct Way {
+  NicName nic;
+  Place place;
+};
+
+struct Lease {
+  std::uint64_t key = 0;
+  std::uint64_t origin = 0;  ///< The address by which accesses name the first byte.
+  std::uint64_t size = 0;
+  std::uint16_t rights = 0;           ///< 0 if no region has that key.
+  std::uint16_t way_count = 0;        ///< 0 if it is not lent.
+  std::uint32_t in_host = 0;          ///< Not 0 for host memory.
+  std::array<Way, max_rails> ways{};  ///< To the first byte, the nearest NIC first.
+};
+
+/// A ticket is this head, the size of each segment as 8 bytes, and then for each NIC the Way to the guard
+/// word and a Place for each segment.
+struct TicketHead {
+  std::uint64_t serial;  ///< What the guard word holds until the exposure ends.
+  std::uint32_t segments;
+  std::uint32_t rails;
 };
 
 constexpr std::size_t max_segments = 32;
 
 constexpr std::size_t ticket_size(std::size_t segments, std::size_t rails) {
   return sizeof(TicketHead) + segments * sizeof(std::uint64_t) +
-         rails * (sizeof(TicketRail) + segments * sizeof(Place));
+         rails * (sizeof(Way) + segments * sizeof(Place));
 }
 
 }  // namespace sennit::transport::ofi

@@ -66,6 +66,12 @@ constexpr int cuda_api_permitted = 10;
 constexpr int shared_memory_permitted = 11;
 constexpr int max_message_size = 12;
 constexpr int max_rma_size = 14;
+/// Whether efa does them in software, for want of a NIC that can.
+constexpr int efa_emulated_read = -(0xefa << 16) + 1;
+constexpr int efa_emulated_write = -(0xefa << 16) + 2;
+
+/// libfabric's flag for providers that open others: this registration is to bypass the cache.
+constexpr std::uint64_t uncached_flag = std::uint64_t{1} << 60;
 
 constexpr std::uint32_t dmabuf_version = FI_VERSION(1, 20);
 constexpr std::uint64_t dmabuf_flag = std::uint64_t{1} << 40;

@@ -7,14 +7,12 @@
 
 #include "base/error.hpp"
 #include "base/log.hpp"
+#include "os/interfaces.hpp"
+#include "os/socket.hpp"
 #include "transport/ofi/discovery.hpp"
 
 namespace sennit::transport::ofi {
 namespace {
-
-/// A registration keeps freed device memory from being reused, so an idle one is not kept for long.
-constexpr std::chrono::seconds longest_idle{1};
-constexpr std::size_t most_kept = 64;
 
 std::optional<PciAddress> pci_address_of(const fi_info& info) {
   if (info.nic == nullptr || info.nic->bus_attr == nullptr || info.nic->bus_attr->bus_type != FI_BUS_PCI) {
@@ -31,69 +29,34 @@ std::uint32_t hash_of(std::string_view text) {
   return hash;
 }
 
+/// Every RoCE port has the same name for its fabric, so the IP network counts too.
+std::uint32_t network_of(const fi_info& info) {
+  const bool has_ip =
+      info.src_addr != nullptr && (info.addr_format == FI_SOCKADDR || info.addr_format == FI_SOCKADDR_IN ||
+                                   info.addr_format == FI_SOCKADDR_IN6);
+  const auto address = has_ip ? os::from_sockaddr(info.src_addr, info.src_addrlen) : std::nullopt;
+  return hash_of(info.fabric_attr->name + (address ? os::network_of(address->ip) : ""));
+}
+
 }  // namespace
-
-std::shared_ptr<Region> Registry::acquire(MutableBytes memory, Access access,
-                                          const memory::Placement* placement) {
-  // Other kinds of allocation can be given new pages under the same number.
-  if (placement == nullptr || placement->origin != memory::Origin::plain) {
-    return rail_.enrol(memory, access, placement);
-  }
-  // The placement may be that of a region that has outlived its memory.
-  memory::require_unfreed(*placement);
-  std::erase_if(kept_, [](const Kept& kept) { return kept.region && !kept.region->usable(); });
-  auto found = std::ranges::find_if(kept_, [&](const Kept& kept) {
-    return kept.placement.allocation == placement->allocation && kept.placement.base == placement->base &&
-           kept.access == access;
-  });
-  if (found == kept_.end()) {
-    // What overlaps a new allocation has been freed.
-    std::erase_if(kept_, [&](const Kept& kept) {
-      const memory::Placement& old = kept.placement;
-      return old.allocation != placement->allocation && old.base < placement->base + placement->size &&
-             placement->base < old.base + old.size;
-    });
-    if (kept_.size() == most_kept) kept_.erase(kept_.begin());
-    found = kept_.insert(kept_.end(), Kept{*placement, access});
-    try {
-      found->region = rail_.enrol({placement->base, placement->size}, access, placement);
-    } catch (const Error&) {
-      // The GPU's window onto the bus may be smaller than the allocation, and still hold the buffer.
-    }
-  }
-  found->idle_since = os::never;
-  return found->region ? found->region : rail_.enrol(memory, access, placement);
-}
-
-void Registry::forget(const Region& region) {
-  std::erase_if(kept_, [&](const Kept& kept) { return kept.region.get() == &region; });
-}
-
-void Registry::expire(os::Time now) {
-  for (Kept& kept : kept_)
-    kept.idle_since = kept.region.use_count() > 1 ? os::never : std::min(kept.idle_since, now);
-  std::erase_if(kept_, [&](const Kept& kept) { return kept.idle_since < now - longest_idle; });
-}
 
 Nics::Nics(std::string_view rail) : guards_(std::make_unique<std::uint64_t[]>(max_exposures)) {
   Discovery found = discover(rail);
   family_ = found.family;
   family_.copy(offer_.family.data(), offer_.family.size() - 1);
   if (found.nics.size() > 1) sort_by_distance(found.nics);
-
-  std::string refusal;
+  found.nics.resize(std::min(found.nics.size(), max_nics));
   for (Info& info : found.nics) {
-    if (nics_.size() == max_rails) break;
-    const std::string name = info->domain_attr->name;
-    try {
-      add(std::move(info));
-    } catch (const Error& error) {
-      if (refusal.empty())
-        refusal = fmt::format("cannot open the {} NIC {}: {}", family_, name, error.what());
-    }
+    const fi_info& entry = *info;
+    slots_.push_back({std::move(info), network_of(entry), pci_address_of(entry)});
   }
-  if (nics_.empty()) throw Error(Errc::device, refusal);
-  if (!refusal.empty()) warn_once("ofi-nic", refusal + ". Using the other NICs.");
+  opened_.reserve(slots_.size());
+  for (std::size_t number = 0; number < slots_.size() && offer_.rail_count < max_rails; ++number) {
+    const auto offered = std::span(offer_.rails).first(offer_.rail_count);
+    if (std::ranges::count(offered, slots_[number].network, &Offer::Rail::network) > 0) continue;
+    if (Nic* nic = open(number)) add_to_offer(*nic);
+  }
+  if (opened_.empty()) throw Error(Errc::device, refusal_);
 }
 
 void Nics::sort_by_distance(std::vector<Info>& infos) {
@@ -108,41 +71,61 @@ void Nics::sort_by_distance(std::vector<Info>& infos) {
   std::rotate(infos.begin(), infos.begin() + getpid() % nearest, infos.begin() + nearest);
 }
 
-void Nics::add(Info info) {
-  auto nic = std::make_unique<Nic>(std::move(info));
-  const fi_info& opened = nic->rail.info();
-  nic->pci = pci_address_of(opened);
-  offer_.endpoint_type = static_cast<std::uint8_t>(opened.ep_attr->type);
-  offer_.protocol = opened.ep_attr->protocol;
-  offer_.address_format = opened.addr_format;
-  offer_.rails[nics_.size()] = {hash_of(opened.fabric_attr->name),
-                                static_cast<std::uint32_t>(nic->rail.limits().packet),
-                                nic->rail.route_table().address(Traffic::packets)};
-  nics_.push_back(std::move(nic));
-  offer_.rail_count = static_cast<std::uint8_t>(nics_.size());
+Nic* Nics::open(std::size_t number) {
+  Slot& slot = slots_[number];
+  if (!slot.info) return slot.nic.get();
+  const std::string name = slot.info->domain_attr->name;
+  try {
+    slot.nic = std::make_unique<Nic>(std::move(slot.info), name_of(number));
+    opened_.push_back(slot.nic.get());
+  } catch (const Error& error) {
+    if (refusal_.empty())
+      refusal_ = fmt::format("cannot open the {} NIC {}: {}", family_, name, error.what());
+  }
+  if (!refusal_.empty() && !opened_.empty()) warn_once("ofi-nic", refusal_ + ". Using the other NICs.");
+  return slot.nic.get();
 }
 
-const std::vector<std::uint8_t>& Nics::by_distance(const memory::Placement* placement) {
-  const memory::Kind kind = placement != nullptr ? placement->kind : memory::Kind::host;
-  const int device = placement != nullptr ? placement->device : 0;
+void Nics::add_to_offer(Nic& nic) {
+  const fi_info& info = nic.rail.info();
+  offer_.endpoint_type = static_cast<std::uint8_t>(info.ep_attr->type);
+  offer_.protocol = info.ep_attr->protocol;
+  offer_.address_format = info.addr_format;
+  offer_.rails[offer_.rail_count++] = {nic.name.network, static_cast<std::uint32_t>(nic.rail.limits().packet),
+                                       nic.rail.route_table().address(Traffic::packets)};
+}
+
+const Nics::Order& Nics::by_distance(const memory::Placement* device) {
+  const memory::Kind kind = device != nullptr ? device->kind : memory::Kind::host;
+  const int ordinal = device != nullptr ? device->device : 0;
   for (const Order& order : orders_) {
-    if (order.kind == kind && order.device == device) return order.nics;
+    if (order.kind == kind && order.device == ordinal) return order;
   }
-  std::vector<std::uint8_t> order(nics_.size());
-  std::iota(order.begin(), order.end(), 0);
-  if (placement != nullptr && topology_) {
-    const std::optional<PciAddress> gpu = memory::pci_address(*placement);
-    std::ranges::stable_sort(order, {},
-                             [&](std::uint8_t nic) { return topology_->distance(gpu, nics_[nic]->pci); });
+  Order order{kind, ordinal, std::vector<std::uint8_t>(size()), size()};
+  std::iota(order.nics.begin(), order.nics.end(), 0);
+  if (device != nullptr && topology_) {
+    const std::optional<PciAddress> gpu = memory::pci_address(*device);
+    const auto distance = [&](std::uint8_t nic) { return topology_->distance(gpu, slots_[nic].pci); };
+    std::ranges::stable_sort(order.nics, {}, distance);
+    order.near = std::ranges::count(order.nics, distance(order.nics.front()), distance);
   }
-  return orders_.emplace_back(Order{kind, device, std::move(order)}).nics;
+  order.near = std::min(order.near, max_rails);
+  return orders_.emplace_back(std::move(order));
 }
 
-bool pairs_with(const Offer& ours, std::size_t our_rail, const Offer& theirs, std::size_t their_rail) {
-  const std::uint32_t network = theirs.rails[their_rail].network;
-  return ours.rails[our_rail].network == network ||
-         std::ranges::count(std::span(ours.rails).first(ours.rail_count), network, &Offer::Rail::network) ==
-             0;
+bool Nics::is_near(const memory::Placement* device, NicName ours) {
+  const Order& order = by_distance(device);
+  return std::ranges::count(std::span(order.nics).first(order.near), ours.number) > 0;
+}
+
+bool Nics::pair(NicName ours, NicName theirs) const {
+  return ours.network == theirs.network || std::ranges::count(slots_, theirs.network, &Slot::network) == 0;
+}
+
+Place Nics::guard_on(Nic& nic, std::size_t slot) const {
+  if (!nic.guards || !nic.guards->usable())
+    nic.guards = nic.rail.enrol(std::as_writable_bytes(std::span(guards(), max_exposures)), FI_REMOTE_READ);
+  return nic.guards->place(guards() + slot);
 }
 
 }  // namespace sennit::transport::ofi

@@ -1,125 +1,108 @@
-// The rails of one endpoint, with what all of its peers share on each.
+// The NICs of one endpoint, with what all of its peers share on each.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
+#include <deque>
 
-#include "os/clock.hpp"
 #include "transport/ofi/flow.hpp"
+#include "transport/ofi/posts.hpp"
+#include "transport/ofi/registry.hpp"
 #include "transport/ofi/topology.hpp"
 
 namespace sennit::transport::ofi {
 
-struct Pull;
-
-/// Registers the program's buffers for as long as a transfer needs them.
-///
-/// Nothing tells a library that host memory was unmapped, short of hooks into the allocator, so host
-/// registrations are never kept. A device allocation has a number that no later one repeats, so its
-/// registration is kept until it has been idle for a second.
-class Registry {
- public:
-  explicit Registry(Rail& rail) : rail_(rail) {}
-
-  /// Throws if the NIC cannot reach that memory.
-  std::shared_ptr<Region> acquire(MutableBytes memory, Access access, const memory::Placement* placement);
-  /// Stops keeping it, so that it closes with its last user.
-  void forget(const Region& region);
-  void expire(os::Time now);
-  [[nodiscard]] bool empty() const { return kept_.empty(); }
-
- private:
-  struct Kept {
-    memory::Placement placement;
-    Access access;
-    std::shared_ptr<Region> region;  ///< Null if the allocation cannot be registered as a whole.
-    os::Time idle_since = os::never;
-  };
-
-  Rail& rail_;
-  std::vector<Kept> kept_;
-};
-
-/// One NIC read: a piece of a pull, or a guard word.
-struct Read : Operation, ListHook<Pull> {
-  Pull* pull = nullptr;  ///< Null for the read that proves a route.
-  bool guard = false;
-  std::uint64_t* word = nullptr;
-};
-
-/// A rail's reads.
-class Reads final : public Operation::Owner {
- public:
-  explicit Reads(Rail& rail);
-
-  /// These return null if the NIC is busy or the route broke.
-  Read* read(Route& route, MutableBytes into, void* descriptor, Place from);
-  Read* read_word(Route& route, Place from);
-
- private:
-  void on_done(Operation& operation, std::size_t received, int error) override;
-
-  Rail& rail_;
-  std::array<Read, Rail::max_reads> reads_{};
-  std::array<std::uint64_t, Rail::max_reads> words_{};
-  std::unique_ptr<Region> words_region_;
-  List<Read, Pull> spare_;
-};
+/// Each further NIC costs a registration, which pays off only if it carries about this much.
+constexpr std::size_t stripe_size = 512 * KiB;
 
 struct Nic {
-  explicit Nic(Info info) : rail(std::move(info)) {}
+  Nic(Info info, NicName name) : rail(std::move(info)), name(name) {}
   ~Nic() { rail.shut(); }
 
+  /// Whether it can read and write that memory. `device` is null for host memory.
+  [[nodiscard]] bool reaches(const memory::Placement* device) const {
+    return rail.limits().access > 0 && rail.failure().empty() && (device == nullptr || rail.limits().device);
+  }
+
   Rail rail;
-  std::optional<PciAddress> pci;
+  const NicName name;
   Registry registry{rail};
+  /// It is polled until then for the sake of peers' lanes, even if nothing else uses it.
+  os::Time wanted_until;
+  bool wanted = false;
   // These are made on first use.
   std::unique_ptr<PacketPool> packets;
-  std::unique_ptr<Reads> reads;
+  std::unique_ptr<Posts> posts;
   std::unique_ptr<Region> guards;
 };
 
 class Nics {
  public:
-  /// Opens the nearest NICs of `rail` (FI_SENNIT_RAIL). Throws if none opens.
+  /// Finds the NICs of `rail` (FI_SENNIT_RAIL), and opens the nearest on each network. Throws if none opens.
   explicit Nics(std::string_view rail);
 
-  [[nodiscard]] std::size_t size() const { return nics_.size(); }
-  [[nodiscard]] Nic& operator[](std::size_t index) const { return *nics_[index]; }
+  [[nodiscard]] std::size_t size() const { return slots_.size(); }
+  /// Opens it on first use. Null if that fails.
+  Nic* open(std::size_t number);
+  /// Those of the offer come first, in its order.
+  [[nodiscard]] const std::vector<Nic*>& opened() const { return opened_; }
   [[nodiscard]] const std::string& family() const { return family_; }
   [[nodiscard]] const Offer& offer() const { return offer_; }
 
-  /// The NICs' numbers, the nearest to that memory first.
-  const std::vector<std::uint8_t>& by_distance(const memory::Placement* placement);
+  /// Gives `take` the NICs that reach that memory, the nearest first, until it has accepted `wanted`. Once it
+  /// has one, a GPU gets no NIC that is further away: that is some other GPU's. Returns the number accepted.
+  template <typename Filter, typename Take>
+  std::size_t choose(const memory::Placement* device, std::size_t wanted, Filter&& filter, Take&& take) {
+    const Order& order = by_distance(device);
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < order.nics.size() && count < wanted && (count == 0 || i < order.near); ++i) {
+      Nic* nic = filter(name_of(order.nics[i])) ? open(order.nics[i]) : nullptr;
+      if (nic != nullptr && nic->reaches(device) && take(*nic)) ++count;
+    }
+    return count;
+  }
+  template <typename Take>
+  std::size_t choose(const memory::Placement* device, std::size_t wanted, Take&& take) {
+    return choose(
+        device, wanted, [](NicName /*nic*/) { return true; }, take);
+  }
+  /// Whether a NIC of ours is among the nearest to that memory.
+  bool is_near(const memory::Placement* device, NicName ours);
+  /// Whether two NICs should talk: they are on one network, or the peer's is on none of ours, so that only
+  /// routing can reach it.
+  [[nodiscard]] bool pair(NicName ours, NicName theirs) const;
 
   /// A word for each exposure, which peers read to learn whether it is still in force.
   static constexpr std::size_t max_exposures = 16384;
   [[nodiscard]] std::uint64_t* guards() const { return guards_.get(); }
-
-  /// Exposures and pulls. Rails that carry no packets are polled only while there are some.
-  std::size_t transfers = 0;
+  /// Throws if the NIC cannot register them.
+  Place guard_on(Nic& nic, std::size_t slot) const;
 
  private:
+  struct Slot {
+    Info info;  ///< Null once it has been tried.
+    std::uint32_t network;
+    std::optional<PciAddress> pci;
+    std::unique_ptr<Nic> nic;
+  };
   struct Order {
     memory::Kind kind;
     int device;
     std::vector<std::uint8_t> nics;
+    std::size_t near;
   };
 
+  [[nodiscard]] NicName name_of(std::uint32_t number) const { return {number, slots_[number].network}; }
   void sort_by_distance(std::vector<Info>& infos);
-  void add(Info info);
+  const Order& by_distance(const memory::Placement* device);
+  void add_to_offer(Nic& nic);
 
   std::string family_;
   std::unique_ptr<Topology> topology_;
   std::unique_ptr<std::uint64_t[]> guards_;
-  std::vector<std::unique_ptr<Nic>> nics_;
-  std::vector<Order> orders_;
+  std::vector<Slot> slots_;
+  std::vector<Nic*> opened_;
+  std::deque<Order> orders_;
+  std::string refusal_;  ///< Of the first NIC that did not open.
   Offer offer_;
 };
-
-/// Whether a rail of `ours` should talk to one of `theirs`: they are on one network, or the latter is on none
-/// of ours, so that only routing can reach it.
-bool pairs_with(const Offer& ours, std::size_t our_rail, const Offer& theirs, std::size_t their_rail);
 
 }  // namespace sennit::transport::ofi

@@ -79,7 +79,7 @@ OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
     : common_(common),
       connection_(std::move(connection)),
       token_(token),
-      bulk_(common.nics, peer_, common.host.settings(), *this),
+      bulk_(common.nics, common.lessor, common.host, *this),
       now_(os::now()),
       deadline_(now_ + common.host.settings().connect_timeout / 2),
       next_shortage_check_(now_ + shortage_patience) {
@@ -108,12 +108,12 @@ void OfiChannel::prepare() {
   } else {
     std::tie(peer_rail_, rail) = packet_rails(peer_, ours);
   }
-  nic_ = &common_.nics[rail];
+  nic_ = common_.nics.opened()[rail];
   if (!nic_->rail.failure().empty()) throw Error(Errc::device, nic_->rail.failure());
   if (!nic_->packets) nic_->packets = std::make_unique<PacketPool>(nic_->rail);
   // The leader dials once it has the follower's token.
   if (!connection_.leader)
-    open_flow(nic_->rail.route_table().answer(peer_.rails[peer_rail_].address, token_));
+    open_flow(nic_->rail.route_table().answer(Traffic::packets, peer_.rails[peer_rail_].address, token_));
 }
 
 void OfiChannel::open_flow(RoutePointer route) {
@@ -198,10 +198,10 @@ void OfiChannel::conclude() {
     return;
   }
 
-  const std::size_t stripes = std::min<std::size_t>(common_.nics.size(), peer_.rail_count);
+  const std::size_t stripes = std::min(common_.nics.size(), max_rails);
   traits_.link = "ofi";
   traits_.reason = fmt::format("{}both ends have {}; using the NIC {}", earlier, family, nic_->rail.name());
-  if (nic_->rail.limits().read == 0) {
+  if (nic_->rail.limits().access == 0) {
     traits_.reason += ", which has no RMA, so bulk data is copied through packets";
   } else if (stripes > 1) {
     traits_.reason += fmt::format(", and up to {} NICs for bulk data", stripes);
@@ -298,23 +298,16 @@ void OfiChannel::on_frames(Bytes frames) {
       receiver_->on_payload({body, header.size});
     } else if (header.type < wire::Type::first_private) [[likely]] {
       receiver_->on_frame(header, body);
+    } else if (bulk_.on_notice(header.type, {body, header.size})) {
+      wake();
     } else {
-      on_notice(header, body);
+      break_off("an unknown frame");
     }
   }
 }
 
-void OfiChannel::on_notice(wire::Header header, const std::byte* body) {
-  if (header.type == notice::finished && header.size == sizeof(TicketHead)) {
-    common_.exposures.on_finished(load<TicketHead>(body));
-  } else if (header.type < notice::finished && header.size == sizeof(Introduction)) {
-    bulk_.on_introduction(header.type, load<Introduction>(body));
-  } else {
-    break_off("an unknown frame");
-  }
-}
-
 void OfiChannel::notify(wire::Type type, Bytes body) {
+  if (state_ != State::open) return;
   std::byte* room = notices_.empty() ? flow_->reserve(body.size()) : nullptr;
   if (room != nullptr) {
     copy_bytes(room, body.data(), body.size());
@@ -363,19 +356,37 @@ std::size_t OfiChannel::write_payload(memory::Segments segments, bool more) {
 }
 
 std::optional<transport::ExposureId> OfiChannel::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
+  report_cuts();
   return common_.exposures.expose(buffer, ticket);
 }
 
-void OfiChannel::withdraw(transport::ExposureId exposure) { common_.exposures.withdraw(exposure); }
+void OfiChannel::withdraw(transport::ExposureId exposure) {
+  if (common_.exposures.end(exposure)) return;
+  bulk_.entrances().cut();
+  common_.cuts = true;
+  wake();
+}
+
+void OfiChannel::release(transport::ExposureId exposure) { common_.exposures.end(exposure); }
+
+transport::Channel::Start OfiChannel::access(transport::PullId id, const Access& access) {
+  if (state_ != State::open || !bulk_.transfers().access(id, access)) return Start::declined;
+  wake();
+  return Start::started;
+}
+
+bool OfiChannel::prepare_access(std::uint64_t key) {
+  return state_ != State::open || bulk_.transfers().prepare_access(key);
+}
 
 bool OfiChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) {
-  if (state_ != State::open || !bulk_.pull(pull, ticket, into)) return false;
+  if (state_ != State::open || !bulk_.transfers().pull(pull, ticket, into)) return false;
   wake();
   return true;
 }
 
 void OfiChannel::abandon(transport::PullId pull) {
-  bulk_.abandon(pull);
+  bulk_.transfers().abandon(pull);
   wake();  // While it waited for its reads, it may have taken completions that need serving.
 }
 
@@ -388,7 +399,7 @@ std::size_t OfiChannel::undelivered() {
 }
 
 void OfiChannel::close() {
-  bulk_.abandon_all();
+  bulk_.transfers().abandon_all();
   notices_.clear();
   if (state_ == State::open) {
     flow_->flush();
@@ -449,7 +460,7 @@ bool OfiChannel::settle() {
   const bool late = now_ >= deadline_ || broken_off_;
   if (state_ == State::ending && (late || farewell_ == flow_->arrived())) {
     state_ = State::finished;
-    bulk_.abandon_all();
+    bulk_.transfers().abandon_all();
     receiver_->on_closed(*reason_);
     return true;
   }

@@ -22,9 +22,11 @@ struct Common {
 
   Host& host;
   Nics nics;
-  Exposures exposures{nics};
+  Exposures exposures{nics, host.regions()};
+  Lessor lessor{nics, host};
   List<OfiChannel> waiting;  ///< Channels that the next poll must serve.
   bool news = false;         ///< Something has happened that no poll has seen.
+  bool cuts = false;         ///< Lanes have been cut, and their peers not told.
 };
 
 class OfiChannel final : public transport::Channel, public ListHook<>, os::Watcher, Flow::Reader, Messenger {
@@ -40,12 +42,19 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   /// Does what waits, and leaves Common::waiting if nothing is left. True if anything happened.
   bool serve();
   void tick(os::Time now);
+  void report_cuts() { bulk_.entrances().report_cuts(); }
 
   std::byte* reserve(std::size_t size) override;
   void commit(wire::Header header, bool more) override;
   std::size_t write_payload(memory::Segments segments, bool more) override;
   std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket) override;
   void withdraw(transport::ExposureId exposure) override;
+  void release(transport::ExposureId exposure) override;
+  bool prefers_exposure(const memory::Buffer& buffer) override {
+    return common_.exposures.worth_exposing(buffer);
+  }
+  Start access(transport::PullId id, const Access& access) override;
+  bool prepare_access(std::uint64_t key) override;
   bool pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) override;
   void abandon(transport::PullId pull) override;
   std::size_t undelivered() override;
@@ -84,7 +93,6 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   void lose_socket(std::string_view reason);
   void unwatch();
 
-  void on_notice(wire::Header header, const std::byte* body);
   void send_notices();
   void watch_socket(os::Time now);
   void watch_packets(os::Time now);

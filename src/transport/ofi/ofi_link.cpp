@@ -44,11 +44,23 @@ class OfiLink final : public Link, os::Watcher {
     channels_[slot] = std::make_unique<OfiChannel>(common_, std::move(connection), token);
   }
 
+  void forget(const memory::Region& region) override {
+    for (Nic* nic : common_.nics.opened()) nic->registry.forget(region);
+    note_cuts(common_.lessor.recall(region));
+  }
+
+  void stop_lending() override { note_cuts(common_.lessor.recall_all()); }
+
   bool poll() override {
+    if (std::exchange(common_.cuts, false)) [[unlikely]] {
+      for (const std::unique_ptr<OfiChannel>& channel : channels_) {
+        if (channel) channel->report_cuts();
+      }
+    }
     common_.news = false;
     bool worked = false;
-    for (std::size_t index = 0; index < common_.nics.size(); ++index) {
-      Nic& nic = common_.nics[index];
+    for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
+      Nic& nic = *common_.nics.opened()[index];
       if (in_use(nic)) worked = poll(nic) || worked;
     }
     common_.waiting.for_each([&](OfiChannel& channel) {
@@ -66,8 +78,8 @@ class OfiLink final : public Link, os::Watcher {
     if (common_.news) return false;
     // A channel may wait for room in the provider, which nothing signals.
     bool needs_alarm = !common_.waiting.empty();
-    for (std::size_t index = 0; index < common_.nics.size(); ++index) {
-      Nic& nic = common_.nics[index];
+    for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
+      Nic& nic = *common_.nics.opened()[index];
       if (!in_use(nic) || !nic.rail.failure().empty()) continue;
       const int result = nic.packets && nic.packets->has_arrivals() ? -FI_EAGAIN : nic.rail.try_wait();
       if (result == -FI_EAGAIN) {
@@ -93,28 +105,35 @@ class OfiLink final : public Link, os::Watcher {
   }
 
   bool tick(os::Time now) override {
-    for (std::size_t index = 0; index < common_.nics.size(); ++index) {
-      Nic& nic = common_.nics[index];
+    bool any = false;
+    for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
+      Nic& nic = *common_.nics.opened()[index];
       nic.rail.route_table().poll();
-      // An idle rail may still owe the answer to a read of a buffer that was withdrawn.
+      nic.wanted = nic.wanted && now < nic.wanted_until;
+      // A provider may have packets of its own to answer.
       if (!in_use(nic)) nic.rail.reap();
       nic.rail.sweep();
-      nic.registry.expire(now);
+      any = nic.registry.expire(now) || any;
     }
-    bool any = false;
     for (const std::unique_ptr<OfiChannel>& channel : channels_) {
       if (channel) channel->tick(now);
       any = any || channel != nullptr;
     }
-    for (std::size_t index = 0; index < common_.nics.size(); ++index)
-      any = any || !common_.nics[index].registry.empty();
     return any;
   }
 
  private:
   static std::size_t slot_of(Token token) { return static_cast<std::uint64_t>(token) & slot_mask; }
 
-  [[nodiscard]] bool in_use(const Nic& nic) const { return nic.packets || common_.nics.transfers > 0; }
+  static bool in_use(const Nic& nic) {
+    return nic.packets || nic.wanted || (nic.posts && nic.posts->busy()) || nic.rail.route_table().connecting;
+  }
+
+  void note_cuts(bool any) {
+    if (!any) return;
+    common_.cuts = common_.news = true;
+    common_.host.poll_soon();
+  }
 
   bool poll(Nic& nic) {
     bool worked = nic.rail.reap();

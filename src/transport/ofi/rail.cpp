@@ -25,6 +25,18 @@ std::size_t size_option(fid_ep* endpoint, int name, std::size_t otherwise) {
   return known ? value : otherwise;
 }
 
+bool flag_option(fid_ep* endpoint, int name) {
+  bool value = false;
+  std::size_t size = sizeof value;
+  return endpoint != nullptr && fi_getopt(&endpoint->fid, FI_OPT_ENDPOINT, name, &value, &size) == 0 && value;
+}
+
+Traffic traffic_of(Use use) {
+  return (use & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0 ? Traffic::incoming
+         : (use & (FI_READ | FI_WRITE)) != 0             ? Traffic::outgoing
+                                                         : Traffic::packets;
+}
+
 void finish(void* context, std::size_t received, int error) {
   auto& operation = static_cast<Operation&>(*static_cast<fi_context2*>(context));
   // libfabric 1.17's tcp reports a read twice if its connection ends in the middle of it.
@@ -85,14 +97,18 @@ Rail::Rail(Info info) : info_(std::move(info)), last_key_(random_word()), key_st
   // and a packet back for each one.
   if (info_->nic == nullptr) info_->tx_attr->op_flags &= ~FI_TRANSMIT_COMPLETE;
   limits_.acknowledges = (info_->tx_attr->op_flags & FI_TRANSMIT_COMPLETE) != 0;
+  // Some providers register a packet for each place in these queues.
+  info_->rx_attr->size = std::min(info_->rx_attr->size, max_receives);
+  info_->tx_attr->size = std::min(info_->tx_attr->size, max_sends);
   fabric_ = open_object<fid_fabric>("fi_fabric", [&](fid_fabric** fabric) {
     return library().fabric(info_->fabric_attr, fabric, nullptr);
   });
   domain_ = open_object<fid_domain>(
       "fi_domain", [&](fid_domain** domain) { return fi_domain(fabric(), info_.get(), domain, nullptr); });
   open_queue();
-  route_table_ = info_->ep_attr->type == FI_EP_MSG ? make_connected(*this) : make_connectionless(*this);
+  route_table_ = connected() ? make_connected(*this) : make_connectionless(*this);
   find_limits();
+  if (limits_.access > 0) probe_registrations();
 }
 
 Rail::~Rail() { shut(); }
@@ -108,7 +124,7 @@ void Rail::shut() {
 void Rail::open_queue() {
   fi_cq_attr attributes{};
   attributes.format = FI_CQ_FORMAT_MSG;
-  attributes.size = max_receives + max_sends + max_reads;
+  attributes.size = max_receives + max_sends + max_accesses;
   attributes.wait_obj = FI_WAIT_FD;
   fid_cq* queue = nullptr;
   if (fi_cq_open(domain(), &attributes, &queue, nullptr) == 0) {
@@ -127,14 +143,35 @@ void Rail::find_limits() {
   const std::size_t largest = info_->ep_attr->max_msg_size;
   const std::size_t send = size_option(endpoint, newer::max_message_size, largest);
   limits_.packet = std::min(send, largest_packet) / 8 * 8;
-  limits_.receives = std::min(info_->rx_attr->size, max_receives);
+  limits_.receives = info_->rx_attr->size;
   if ((info_->caps & FI_RMA) != 0 && info_->domain_attr->mr_key_size <= sizeof(std::uint64_t)) {
-    limits_.read = size_option(endpoint, newer::max_rma_size, largest);
+    limits_.access = size_option(endpoint, newer::max_rma_size, largest);
   }
   if (limits_.packet < wire::guaranteed_body + packet_overhead) {
     fail(Errc::unsupported, "it sends at most {} bytes at once, and Sennit needs {}", send,
          wire::guaranteed_body + packet_overhead);
   }
+}
+
+void Rail::probe_registrations() try {
+  fid_ep* endpoint = route_table_->sample();
+  limits_.serves = info_->nic != nullptr && !flag_option(endpoint, newer::efa_emulated_read) &&
+                   !flag_option(endpoint, newer::efa_emulated_write);
+  // cxi, whose keys belong to an endpoint, gives one key to all memory unless it is told to be slow.
+  if (info_->nic == nullptr || !has(FI_MR_PROV_KEY) || has(FI_MR_ENDPOINT)) return;
+  limits_.caches = repeats_keys(0);
+  limits_.costly = !limits_.caches && registers_local();
+  limits_.revokes = limits_.serves && !(limits_.caches && repeats_keys(newer::uncached_flag));
+} catch (const Error&) {
+  // Nothing is then taken for granted.
+}
+
+/// Whether two registrations of the same memory are one.
+bool Rail::repeats_keys(std::uint64_t flags) {
+  const MutableBytes memory = std::as_writable_bytes(std::span(&key_step_, 1));
+  const Owned<fid_mr> first = register_memory(memory, FI_READ, nullptr, flags);
+  const Owned<fid_mr> second = register_memory(memory, FI_READ, nullptr, flags);
+  return fi_mr_key(first.get()) == fi_mr_key(second.get());
 }
 
 void Rail::configure(fid_ep* endpoint) {
@@ -166,12 +203,11 @@ int Rail::register_with_key(fi_mr_attr& attributes, std::uint64_t flags, fid_mr*
   return result;
 }
 
-Owned<fid_mr> Rail::register_memory(MutableBytes memory, Access access, const memory::Placement* placement) {
+Owned<fid_mr> Rail::register_memory(MutableBytes memory, Use use, const memory::Placement* placement,
+                                    std::uint64_t flags) {
   newer::Padded<fi_mr_attr> attributes{};
   attributes.iov_count = 1;
-  attributes.access = access == Access::packets  ? FI_SEND | FI_RECV
-                      : access == Access::source ? FI_REMOTE_READ
-                                                 : FI_READ;
+  attributes.access = use;
   fid_mr* registration = nullptr;
   if (placement != nullptr) {
     if (!limits_.device) fail(Errc::unsupported, "it does not reach device memory");
@@ -183,7 +219,7 @@ Owned<fid_mr> Rail::register_memory(MutableBytes memory, Access access, const me
         const newer::Dmabuf range{exported->descriptor.get(), exported->offset, memory.size(),
                                   memory.data() - exported->offset};
         attributes.mr_iov = reinterpret_cast<const iovec*>(&range);
-        if (register_with_key(attributes, newer::dmabuf_flag, registration) == 0) {
+        if (register_with_key(attributes, flags | newer::dmabuf_flag, registration) == 0) {
           return Owned<fid_mr>(registration);
         }
       }
@@ -191,7 +227,7 @@ Owned<fid_mr> Rail::register_memory(MutableBytes memory, Access access, const me
   }
   const iovec range{memory.data(), memory.size()};
   attributes.mr_iov = &range;
-  const int result = register_with_key(attributes, 0, registration);
+  const int result = register_with_key(attributes, flags, registration);
   if (result == -FI_ENOMEM && placement == nullptr) {
     fail(Errc::exhausted, "fi_mr_regattr: {}. Raise the limit on locked memory (ulimit -l)", explain(result));
   }
@@ -199,9 +235,12 @@ Owned<fid_mr> Rail::register_memory(MutableBytes memory, Access access, const me
   return Owned<fid_mr>(registration);
 }
 
-std::unique_ptr<Region> Rail::enrol(MutableBytes memory, Access access, const memory::Placement* placement) {
+std::unique_ptr<Region> Rail::enrol(MutableBytes memory, Use use, const memory::Placement* placement,
+                                    Caching caching) {
+  const std::uint64_t flags =
+      caching == Caching::avoided && limits_.caches && limits_.revokes ? newer::uncached_flag : 0;
   Owned<fid_mr> registration;
-  const auto make = [&] { registration = register_memory(memory, access, placement); };
+  const auto make = [&] { registration = register_memory(memory, use, placement, flags); };
   if (placement == nullptr) {
     make();
   } else {
@@ -209,7 +248,7 @@ std::unique_ptr<Region> Rail::enrol(MutableBytes memory, Access access, const me
   }
   RouteTable::Binding binding;
   if (has(FI_MR_ENDPOINT)) {
-    binding = route_table_->binding(access);
+    binding = route_table_->binding(traffic_of(use));
     check("fi_mr_bind", fi_mr_bind(registration.get(), &binding.endpoint->fid, 0));
     check("fi_mr_enable", fi_mr_enable(registration.get()));
   }
@@ -217,7 +256,7 @@ std::unique_ptr<Region> Rail::enrol(MutableBytes memory, Access access, const me
   // Some providers report success for device memory that the NIC cannot reach, and leave these unset.
   const bool needs_descriptor = has(FI_MR_LOCAL) || (placement != nullptr && has(FI_MR_HMEM));
   if ((needs_descriptor && region->descriptor() == nullptr) ||
-      (access == Access::source && region->place(memory.data()).key == FI_KEY_NOTAVAIL)) {
+      (traffic_of(use) == Traffic::incoming && region->place(memory.data()).key == FI_KEY_NOTAVAIL)) {
     fail(Errc::device, "it registered the memory but gave no descriptor or key for it");
   }
   if (binding.regions != nullptr) binding.regions->push_back(*region);

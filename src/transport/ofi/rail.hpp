@@ -42,8 +42,8 @@ class Route {
 
   /// The peer has called RouteTable::answer, so a dialled route may connect.
   virtual void start() {}
-  /// Breaks the route and ends its operations, which then touch no memory. Where dialled routes for reads
-  /// share an endpoint, it breaks them all.
+  /// Breaks the route and ends its operations, which then touch no memory. Where routes share an
+  /// endpoint, it breaks them all.
   virtual void stop() = 0;
   /// Nobody will post to it again.
   virtual void hang_up() {}
@@ -59,9 +59,10 @@ class Route {
   fid_ep* endpoint = nullptr;
   fi_addr_t address = FI_ADDR_UNSPEC;
   State state = State::opening;
-  bool stopped = false;            ///< It was broken by this end.
-  bool proven = false;             ///< A read has come through.
-  std::uint32_t reads = 0;         ///< Among `posted`.
+  bool stopped = false;        ///< It was broken by this end.
+  bool proven = false;         ///< A read has come through.
+  std::uint32_t accesses = 0;  ///< The reads and writes among `posted`.
+  std::size_t access_bytes = 0;
   std::size_t bytes_in_doubt = 0;  ///< Of the engine's frames, in sends that have not succeeded.
   std::string failure;
   List<Operation, Route> posted;
@@ -78,14 +79,16 @@ struct Retire {
 };
 using RoutePointer = std::unique_ptr<Route, Retire>;
 
-/// Reads never share a connection with packets, since a refused read ends the connection that it came over.
-enum class Traffic : std::uint8_t { packets, reads };
-
-enum class Access : std::uint8_t {
-  packets,  ///< Sent from and received into.
-  source,   ///< Read by peers.
-  sink,     ///< Filled by our reads.
+/// Reads and writes never share an endpoint with packets: a refused one ends the connection that it came
+/// over, and closing an endpoint, at either end, is the one way to stop them that every provider has.
+enum class Traffic : std::uint8_t {
+  packets,
+  outgoing,  ///< Our reads and writes.
+  incoming,  ///< Those of peers.
 };
+
+/// What memory is registered for: libfabric's access flags, of one kind of traffic.
+using Use = std::uint64_t;
 
 /// Registered memory.
 class Region : public ListHook<> {
@@ -118,19 +121,21 @@ class RouteTable {
   virtual fid_ep* inbox() = 0;
   /// The endpoint to ask about limits; null if there is none before the first route.
   virtual fid_ep* sample() = 0;
-  /// What peers must be told about where that traffic comes from. All traffic goes to the one for packets.
+  /// What peers must be told about the endpoint for that traffic.
   virtual Address address(Traffic traffic) = 0;
 
   // One end dials and the other answers, with the same token.
   virtual RoutePointer dial(Traffic traffic, const Address& peer, Token token) = 0;
-  virtual RoutePointer answer(const Address& peer, Token token) = 0;
+  virtual RoutePointer answer(Traffic traffic, const Address& peer, Token token) = 0;
+  /// Stops the incoming traffic that no route stands for any more.
+  virtual void stop_incoming() {}
 
   /// For FI_MR_ENDPOINT: the endpoint to bind a region to, and the list of those to close before it.
   struct Binding {
     fid_ep* endpoint = nullptr;
     List<Region>* regions = nullptr;
   };
-  virtual Binding binding(Access) { return {}; }
+  virtual Binding binding(Traffic) { return {}; }
 
   /// Empties the event queue. True if a route may have changed.
   virtual bool poll() = 0;
@@ -149,16 +154,20 @@ class Rail {
  public:
   struct Limits {
     std::size_t packet = 0;
-    std::size_t read = 0;  ///< 0 if the NIC has no RMA.
+    std::size_t access = 0;  ///< Of a read or write; 0 if the NIC has no RMA.
     std::size_t receives = 0;
     bool device = false;        ///< It may be able to reach device memory.
     bool acknowledges = false;  ///< A send succeeds only once the peer's NIC has it.
+    bool serves = false;        ///< It answers peers' reads and writes with no poll.
+    bool revokes = false;       ///< Closing an uncached registration stops them, even halfway.
+    bool caches = false;        ///< A registration outlives its close, unless it is asked not to.
+    bool costly = false;        ///< Each registration of host memory is dear.
   };
   /// The completion queue has room for this many of each at once. Some NICs do not guard against an overrun,
   /// so nothing is posted that is not counted here. That rules out fi_inject, whose entries are hidden.
-  static constexpr std::size_t max_receives = 256;
+  static constexpr std::size_t max_receives = 2048;
   static constexpr std::size_t max_sends = 1024;
-  static constexpr std::size_t max_reads = 256;
+  static constexpr std::size_t max_accesses = 512;
 
   /// Throws, naming the call that failed.
   explicit Rail(Info info);
@@ -180,11 +189,14 @@ class Rail {
   /// Sets what Sennit wants of an endpoint that is not yet enabled.
   void configure(fid_ep* endpoint);
 
-  /// Whether host memory must be registered before our reads fill it.
-  [[nodiscard]] bool registers_sinks() const { return has(FI_MR_LOCAL); }
+  /// Whether host memory must be registered for our own reads and writes.
+  [[nodiscard]] bool registers_local() const { return has(FI_MR_LOCAL); }
+  /// Whether a route keeps the order of its reads and writes.
+  [[nodiscard]] bool connected() const { return info_->ep_attr->type == FI_EP_MSG; }
   /// Throws if the NIC cannot reach that memory. `placement` is null for host memory.
-  std::unique_ptr<Region> enrol(MutableBytes memory, Access access,
-                                const memory::Placement* placement = nullptr);
+  enum class Caching : std::uint8_t { allowed, avoided };
+  std::unique_ptr<Region> enrol(MutableBytes memory, Use use, const memory::Placement* placement = nullptr,
+                                Caching caching = Caching::allowed);
 
   /// Hands a batch of completions to their owners. True if there was any.
   bool reap();
@@ -201,8 +213,11 @@ class Rail {
   [[nodiscard]] bool has(int mode) const { return (info_->domain_attr->mr_mode & mode) != 0; }
   void open_queue();
   void find_limits();
+  void probe_registrations();
+  bool repeats_keys(std::uint64_t flags);
   bool reap_error();
-  Owned<fid_mr> register_memory(MutableBytes memory, Access access, const memory::Placement* placement);
+  Owned<fid_mr> register_memory(MutableBytes memory, Use use, const memory::Placement* placement,
+                                std::uint64_t flags);
   int register_with_key(fi_mr_attr& attributes, std::uint64_t flags, fid_mr*& registration);
 
   Info info_;

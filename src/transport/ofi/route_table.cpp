@@ -25,6 +25,9 @@ Owned<fid_ep> open_endpoint(Rail& rail, fi_info& info, fid_eq* events, fid* need
   return endpoint;
 }
 
+/// Even an endpoint that only reads and writes gets some packets of the provider's own.
+constexpr std::size_t spare_depth = 128;
+
 class Entry;
 
 /// A connectionless endpoint with an address vector of its own, since some providers cannot share one.
@@ -34,16 +37,25 @@ struct Port {
     std::size_t routes = 0;
   };
 
-  Port(Rail& rail, fid_eq* events) {
+  Port(Rail& rail, fid_eq* events, Traffic traffic) {
     fi_av_attr attributes{};
     attributes.type = rail.info().domain_attr->av_type;
     vector = open_object<fid_av>("fi_av_open", [&](fid_av** opened) {
       return fi_av_open(rail.domain(), &attributes, opened, nullptr);
     });
-    endpoint = open_endpoint(rail, rail.info(), events, &vector->fid);
+    const Info info = duplicate(&rail.info());
+    if (traffic != Traffic::packets) {
+      info->rx_attr->size = std::min(info->rx_attr->size, spare_depth);
+      info->tx_attr->size =
+          std::min(info->tx_attr->size, traffic == Traffic::outgoing ? Rail::max_accesses : spare_depth);
+    }
+    endpoint = open_endpoint(rail, *info, events, &vector->fid);
     address = address_of(&endpoint->fid);
   }
   ~Port() { close(); }
+
+  /// Also breaks its routes.
+  void stop();
 
   void close() {
     while (Region* region = regions.pop_front()) region->close();
@@ -85,19 +97,23 @@ class Entry final : public Route, public ListHook<> {
     port_->peers.erase(peer_);
   }
 
-  void stop() override {
-    port_->close();
-    port_->routes.for_each([](Entry& route) { route.mark_stopped(); });
-    port_->routes.for_each([](Entry& route) { route.cancel_posted(); });
-  }
+  void stop() override { port_->stop(); }
+  using Route::cancel_posted;
+  using Route::mark_stopped;
 
  private:
   std::shared_ptr<Port> port_;
   std::map<Address, Port::Peer>::iterator peer_;
 };
 
-/// Our reads leave from a second endpoint. No provider cancels a read, so closing the endpoint is the only
-/// certain way to end one, and this way that costs no peer its packets.
+void Port::stop() {
+  close();
+  routes.for_each([](Entry& route) { route.mark_stopped(); });
+  routes.for_each([](Entry& route) { route.cancel_posted(); });
+}
+
+/// An endpoint for each kind of traffic. Those for reads and writes open on first use, and again after a
+/// stop.
 class Connectionless final : public RouteTable {
  public:
   explicit Connectionless(Rail& rail) : rail_(rail) {
@@ -108,22 +124,25 @@ class Connectionless final : public RouteTable {
     const int result = fi_eq_open(rail.fabric(), &attributes, &events, nullptr);
     if (result != -FI_ENOSYS) check("fi_eq_open", result);
     if (result == 0) events_.reset(events);
-    main_ = std::make_shared<Port>(rail, events_.get());
+    port(Traffic::packets);
   }
 
-  fid_ep* inbox() override { return main_->endpoint.get(); }
+  fid_ep* inbox() override { return ports_[0]->endpoint.get(); }
   fid_ep* sample() override { return inbox(); }
   Address address(Traffic traffic) override { return port(traffic)->address; }
 
   RoutePointer dial(Traffic traffic, const Address& peer, Token) override {
     return RoutePointer(new Entry(rail_, port(traffic), peer));
   }
-  RoutePointer answer(const Address& peer, Token token) override {
-    return dial(Traffic::packets, peer, token);
+  RoutePointer answer(Traffic traffic, const Address& peer, Token token) override {
+    return dial(traffic, peer, token);
+  }
+  void stop_incoming() override {
+    if (const auto& incoming = ports_[static_cast<std::size_t>(Traffic::incoming)]) incoming->stop();
   }
 
-  Binding binding(Access access) override {
-    Port& owner = *port(access == Access::sink ? Traffic::reads : Traffic::packets);
+  Binding binding(Traffic traffic) override {
+    Port& owner = *port(traffic);
     return {owner.endpoint.get(), &owner.regions};
   }
 
@@ -141,15 +160,14 @@ class Connectionless final : public RouteTable {
 
  private:
   const std::shared_ptr<Port>& port(Traffic traffic) {
-    if (traffic == Traffic::packets) return main_;
-    if (!reader_ || !reader_->endpoint) reader_ = std::make_shared<Port>(rail_, events_.get());
-    return reader_;
+    std::shared_ptr<Port>& port = ports_[static_cast<std::size_t>(traffic)];
+    if (!port || !port->endpoint) port = std::make_shared<Port>(rail_, events_.get(), traffic);
+    return port;
   }
 
   Rail& rail_;
   Owned<fid_eq> events_;
-  std::shared_ptr<Port> main_;
-  std::shared_ptr<Port> reader_;
+  std::array<std::shared_ptr<Port>, 3> ports_;  ///< By Traffic.
 };
 
 class Connected;
@@ -202,7 +220,7 @@ class Connected final : public RouteTable {
   Address address(Traffic) override { return address_; }
 
   RoutePointer dial(Traffic, const Address& peer, Token token) override { return add(peer, token, true); }
-  RoutePointer answer(const Address& peer, Token token) override { return add(peer, token, false); }
+  RoutePointer answer(Traffic, const Address& peer, Token token) override { return add(peer, token, false); }
 
   bool poll() override {
     bool any = false;

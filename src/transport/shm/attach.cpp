@@ -60,6 +60,13 @@ std::size_t chunk_for(std::size_t size, bool alone) {
 
 }  // namespace
 
+void await_copy(pid_t process, pid_t thread, int socket, const std::function<bool()>& copying) {
+  // The deadline is for a thread whose state cannot be read.
+  const os::Time deadline = os::now() + 5s;
+  while (copying() && os::may_be_running(process, thread) && !os::hung_up(socket) && os::now() < deadline)
+    std::this_thread::yield();
+}
+
 std::optional<transport::ExposureId> Attach::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
   if (!rights_.theirs || buffer.placement != nullptr || buffer.segments.size() != 1) return std::nullopt;
   const auto index = static_cast<std::uint32_t>(std::countr_one(exposed_));
@@ -251,14 +258,9 @@ void Attach::revoke(Grant& grant, std::uint64_t name) {
   }
   Copier& copier = inbound_.copier;
   if (copier.grant.load() != name) return;
-  // A copy that has not entered the kernel now moves nothing. One that has ends soon, even if its process is
-  // being stopped; the deadline is for a thread whose state cannot be read.
+  // A copy that has not entered the kernel now moves nothing.
   std::atomic_ref(copier.remote.iov_len).store(0);
-  const os::Time deadline = os::now() + 5s;
-  while (copier.grant.load() == name && os::may_be_running(rights_.process, copier.thread.load()) &&
-         !os::hung_up(socket_) && os::now() < deadline) {
-    std::this_thread::yield();
-  }
+  await_copy(rights_.process, copier.thread.load(), socket_, [&] { return copier.grant.load() == name; });
 }
 
 }  // namespace sennit::transport::shm

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -10,6 +11,10 @@
 #include "transport/shm/layout.hpp"
 
 namespace sennit::transport::shm {
+
+/// Waits while a peer's thread is `copying` and may be inside the kernel. Such a copy ends soon, even if its
+/// process is being stopped.
+void await_copy(pid_t process, pid_t thread, int socket, const std::function<bool()>& copying);
 
 class Attach {
  public:
@@ -33,6 +38,7 @@ class Attach {
   bool read_now(const iovec& local, std::uint64_t remote);
 
   [[nodiscard]] const Rights& rights() const { return rights_; }
+  [[nodiscard]] pid_t process() const { return rights_.process; }
   [[nodiscard]] bool can_pull(const memory::Buffer& into) const {
     return rights_.ours && into.placement == nullptr && into.segments.size() == 1 && into.size > 0;
   }

@@ -50,6 +50,16 @@ struct alignas(cache_line) Grant {
 
 constexpr std::size_t grant_count = 64;
 
+/// The copy that one thread is making to or from the other side's regions.
+struct alignas(apart) Visit {
+  static constexpr std::size_t max_ranges = 32;
+
+  std::atomic<std::uint32_t> count;  ///< Odd during a copy.
+  std::atomic<std::int32_t> thread;
+  /// Handed to the kernel from here, so that the other side can turn the addresses to null.
+  std::array<iovec, max_ranges> remote;
+};
+
 /// The start of the memory for one direction. Slots and the data ring follow.
 struct Control {
   // Written by the reader.
@@ -63,6 +73,11 @@ struct Control {
   Copier copier;
   std::array<Grant, grant_count> grants;
   std::atomic<std::uint64_t> recalls;  ///< See transport::Channel::recalls.
+  std::atomic<std::uint64_t>
+      listings;  ///< The address of its memory::Listing buckets; 0 if it lends nothing.
+  std::atomic<std::uint64_t> closings;  ///< Grows whenever it takes a listed region back.
+  std::atomic<std::uint64_t> pager;     ///< Its os::Pager::Number.
+  std::array<Visit, 2> visits;          ///< By memory::SharedJob::End.
   // Written by both.
   alignas(apart) std::atomic<std::uint64_t> loan;
 };

@@ -38,6 +38,8 @@ ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared s
       socket_(std::move(connection.socket)),
       shared_(std::move(shared)),
       attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights),
+      one_sided_(reader_.control(), writer_.control(), attach_, socket_.get(), owner.copy_thread()),
+      pager_(host.pager()),
       transfers_(forced_way(host.settings())),
       paces_(forced_way(host.settings())) {
   if (host.settings().forces(Force::no_unfenced_writes)) shared_.fences = false;
@@ -51,10 +53,14 @@ ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared s
              .eager_limit = 128 * KiB,
              .commit_is_arrival = true,
              .lends_descriptors = true};
+  if (pager_ != nullptr) writer_.control().pager.store(static_cast<std::uint64_t>(pager_->number()));
+  const bool lends = shared_.rights.theirs && host.lends(memory::Kind::host);
   poller_.add(socket_.get(), EPOLLIN, this);
+  if (lends) writer_.control().listings.store(reinterpret_cast<std::uintptr_t>(host.regions()->listings()));
 }
 
 ShmChannel::~ShmChannel() {
+  stop_lending();
   if (socket_) poller_.remove(socket_.get(), this);
 }
 
@@ -205,8 +211,34 @@ bool ShmChannel::pull(transport::PullId pull, Bytes ticket, const memory::Buffer
 }
 
 void ShmChannel::abandon(transport::PullId pull) {
+  if (one_sided_.abandon(pull)) return;
   attach_.abandon(pull);
   transfers_.give_up();
+}
+
+transport::Channel::Start ShmChannel::access(transport::PullId id, const Access& access) {
+  const Start start = hung_up_ ? Start::declined : one_sided_.access(id, access);
+  if (start == Start::started) unsettle();
+  return start;
+}
+
+void ShmChannel::await_answers(bool any) {
+  reminder_.set(any);
+  if (any) unsettle();
+}
+
+void ShmChannel::page_peer() {
+  if (pager_ != nullptr) pager_->page(os::Pager::Number{reader_.control().pager.load()});
+}
+
+void ShmChannel::forget_regions() {
+  if (writer_.control().listings.load() != 0)
+    recall_regions(reader_.control(), writer_.control(), attach_.process(), socket_.get());
+}
+
+void ShmChannel::stop_lending() {
+  if (writer_.control().listings.exchange(0) != 0)
+    recall_regions(reader_.control(), writer_.control(), attach_.process(), socket_.get());
 }
 
 std::optional<std::uint32_t> ShmChannel::lend_descriptor(int descriptor) {
@@ -229,6 +261,8 @@ void ShmChannel::close() {
   // It ends a read_frames() further up.
   std::exchange(receiver_, nullptr)->stop_polling = true;
   lender_.end();
+  one_sided_.abandon_all();
+  stop_lending();
   poller_.remove(socket_.get(), this);
   owner_.on_retired();
 }
@@ -248,12 +282,15 @@ bool ShmChannel::work() {
     if (!worked) end({Errc::peer_lost, "its process ended or closed the connection"});
     return true;
   }
+  if (one_sided_.active() || reminder_.is_set()) worked |= advance_own_work(worked);
+  if (retired()) return true;
   if (refused_ && writer_.reserve(*refused_) != nullptr && !accept_invitation()) {
     refused_.reset();
     worked = true;
   }
   if (attach_.active()) worked |= advance_attach();
-  unsettled_ = hung_up_ || refused_ || attach_.active() || lender_.is_open();
+  unsettled_ = hung_up_ || refused_ || attach_.active() || lender_.is_open() || one_sided_.active() ||
+               reminder_.is_set();
   return worked;
 }
 
@@ -340,7 +377,20 @@ bool ShmChannel::advance_attach() {
   return step.worked;
 }
 
+[[gnu::noinline]] bool ShmChannel::advance_own_work(bool heard) {
+  if (heard) {
+    reminder_.note_answer();
+  } else if (reminder_.is_set() && reminder_.due(os::now())) {
+    page_peer();
+  }
+  if (!one_sided_.active()) return false;
+  const Attach::Step step = one_sided_.advance();
+  if (step.ended) receiver_->on_pulled(*step.ended, step.succeeded);
+  return true;
+}
+
 bool ShmChannel::look_away() {
+  if (reminder_.is_set()) page_peer();
   streak_ = 0;
   reader_.control().expectant.store(unsettled_ ? 1 : 0, std::memory_order_relaxed);
   reader_.control().attention.store(Attention::cold, std::memory_order_release);
@@ -349,8 +399,8 @@ bool ShmChannel::look_away() {
 
 bool ShmChannel::has_work() {
   wire::Header header{};
-  return !retired() && (reader_.peek(header) || hung_up_ || attach_.has_work() || lender_.is_open() ||
-                        (refused_ && writer_.reserve(*refused_) != nullptr));
+  return !retired() && (reader_.peek(header) || hung_up_ || attach_.has_work() || one_sided_.active() ||
+                        lender_.is_open() || (refused_ && writer_.reserve(*refused_) != nullptr));
 }
 
 void ShmChannel::look_back() {

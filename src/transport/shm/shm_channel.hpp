@@ -3,6 +3,8 @@
 #include <optional>
 
 #include "transport/shm/handshake.hpp"
+#include "transport/shm/one_sided.hpp"
+#include "transport/shm/reminder.hpp"
 #include "transport/shm/ring.hpp"
 #include "transport/shm/samplers.hpp"
 
@@ -19,6 +21,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
     /// Its inbound ring has carried another few MiB.
     virtual void on_busy(ShmChannel& channel) = 0;
     virtual void on_retired() = 0;
+    virtual memory::CopyThread& copy_thread() = 0;
 
    protected:
     ~Owner() = default;
@@ -38,12 +41,18 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   void end_stream(const memory::Buffer& into, bool arrived) override;
   bool pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) override;
   void abandon(transport::PullId pull) override;
+  Start access(transport::PullId id, const Access& access) override;
+  void await_answers(bool any) override;
   std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
   int collect_descriptor(std::uint32_t number) override;
   std::atomic<std::uint64_t>* recalls(End end) override {
     return &(end == End::ours ? writer_.control() : reader_.control()).recalls;
   }
   void close() override;
+
+  /// As in Link.
+  void forget_regions();
+  void stop_lending();
 
   bool poll() {
     wire::Header header{};
@@ -78,6 +87,8 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   void note_payload(unsigned flags);
   void publish_loans_wanted();
   bool advance_attach();
+  bool advance_own_work(bool heard);
+  void page_peer();
   void note_end(Way way, std::size_t size, bool arrived);
   bool accept_invitation();
   void on_ready(std::uint32_t events) override;
@@ -113,6 +124,9 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   os::Descriptor socket_;
   Shared shared_;
   Attach attach_;
+  OneSided one_sided_;
+  const os::Pager* pager_;
+  Reminder reminder_;
   std::optional<Geometry> invitation_;
   TransferSampler transfers_;
   Lender lender_{writer_.control()};

@@ -49,6 +49,19 @@ class ShmLink final : public Link, ShmChannel::Owner {
     chores_ = true;
   }
 
+  void forget(const memory::Region& region) override {
+    if (region.rights == 0 || region.placement.kind != memory::Kind::host) return;
+    for (const Seat& seat : seats_) {
+      if (seat.channel) seat.channel->forget_regions();
+    }
+  }
+
+  void stop_lending() override {
+    for (const Seat& seat : seats_) {
+      if (seat.channel) seat.channel->stop_lending();
+    }
+  }
+
   bool poll() override {
     bool worked = false;
     if (chores_ || --polls_to_sweep_ == 0 || doorbell_->summary.load(std::memory_order_relaxed) != 0)
@@ -133,6 +146,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
   }
 
   void on_retired() override { chores_ = retirements_ = true; }
+  memory::CopyThread& copy_thread() override { return copy_thread_; }
 
   [[gnu::noinline]] bool do_chores() {
     bool worked = false;
@@ -231,6 +245,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
   Host& host_;
   os::Descriptor doorbell_memory_;
   os::Mapping doorbell_mapping_;
+  memory::CopyThread copy_thread_;
   std::vector<Seat> seats_;
   std::list<Joining> joining_;
 };

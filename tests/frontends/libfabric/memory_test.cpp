@@ -1,5 +1,8 @@
 // Regions, and one-sided reads and writes.
+#include <sys/wait.h>
+
 #include <sys/mman.h>
+#include <csignal>
 
 #include <utility>
 
@@ -417,6 +420,51 @@ TEST(Peers, EachCallReachesItsOwnPeerAndOnlyReadsItsArguments) {
     for (std::size_t other = 0; other < count; ++other)
       ASSERT_EQ(regions[other].bytes, expected[other]) << other;
   }
+}
+
+TEST_P(Memory, IsReadAndWrittenWhileItsOwnerIsStopped) {
+  const char* rail = std::getenv("FI_SENNIT_RAIL");
+  const bool on_a_nic = options.links == "ofi" && (rail == nullptr || std::string_view(rail) == "verbs");
+  if (options.links != "shm" && !on_a_nic) GTEST_SKIP() << "software needs the owner's process";
+  constexpr std::size_t count = 300;
+  constexpr std::size_t block = 5000;
+  const std::string original = pattern(2 * count * block);
+  const Process child([&](const Pipe& parent) {
+    Node node(options);
+    Region region(node, original.size(), key);
+    original.copy(region.bytes.data(), original.size());
+    node.receive(meet(node, parent), {});
+    node.complete();
+    parent.say();
+    parent.hear();
+  });
+  Node node(options);
+  const fi_addr_t peer = meet(node, child);
+  Region local(node, original.size(), 1, FI_READ | FI_WRITE);
+  // NICs have to meet first.
+  if (on_a_nic) node.read(peer, local.bytes, 0, key);
+  node.complete(on_a_nic ? 1 : 0);
+  node.send(peer, {}, {.flags = FI_COMPLETION | FI_DELIVERY_COMPLETE});
+  node.complete();
+  child.hear();
+  ASSERT_EQ(kill(child.id(), SIGSTOP), 0);
+  ASSERT_EQ(waitpid(child.id(), nullptr, WUNTRACED), child.id());
+
+  const auto there = [](std::size_t index) { return index * 7 % count * 2 * block; };
+  const auto read_all = [&] {
+    for (std::size_t i = 0; i < count; ++i) node.read(peer, {&local.bytes[i * block], block}, there(i), key);
+    node.complete(count);
+  };
+  read_all();
+  for (std::size_t i = 0; i < count; ++i)
+    ASSERT_EQ(local.bytes.compare(i * block, block, original, there(i), block), 0);
+  const std::string written = pattern(count * block, 2);
+  written.copy(&local.bytes[written.size()], written.size());
+  for (std::size_t i = 0; i < count; ++i)
+    node.write(peer, {&local.bytes[(count + i) * block], block}, there(i), key);
+  node.complete(count);
+  read_all();
+  EXPECT_TRUE(local.bytes.starts_with(written));
 }
 
 }  // namespace

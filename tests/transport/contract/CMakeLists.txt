@@ -1,5 +1,5 @@
 # The cases, for any program that has links to run them on.
-add_library(link_contract OBJECT contract.cpp site.cpp)
+add_library(link_contract OBJECT contract.cpp one_sided.cpp site.cpp)
 target_include_directories(link_contract PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(link_contract PUBLIC sennit_transport_contract sennit_os GTest::gtest)
 target_compile_options(link_contract PRIVATE -O0)

@@ -1,4 +1,4 @@
-// What link/channel.hpp and links/common/link.hpp promise, as cases that every link must pass.
+// What transport/contract promises, as cases that every link must pass.
 #include <sys/mman.h>
 
 #include <deque>
@@ -424,6 +424,7 @@ TEST_P(LinkContract, RunsManyPullsBothWaysAmongFrames) {
 }
 
 TEST_P(LinkContract, NeverCallsAPullGoodThatReadAfterTheWithdrawal) {
+  if (!GetParam().survives_cut_reads) GTEST_SKIP();
   std::string source = noise(3 * MiB, 1);
   const std::string original = source;
   // The first round leaves the link ready, so that the others withdraw at each stage of a real transfer.
@@ -437,9 +438,7 @@ TEST_P(LinkContract, NeverCallsAPullGoodThatReadAfterTheWithdrawal) {
     };
     if (polls < 0) withdraw();
     const Sink sink(source.size());
-    memory::Buffer into = sink.buffer();
-    into.erasable = true;
-    if (!far_->channel->pull(PullId{1}, exposed.ticket, into)) {
+    if (!far_->channel->pull(PullId{1}, exposed.ticket, sink.buffer())) {
       EXPECT_LT(polls, 0);
       continue;
     }

@@ -21,13 +21,15 @@ Rig ofi_rig(const std::string& name, const std::string& rail) {
           .make = transport::make_ofi_link,
           .pulls = sockets || rail.empty() || rail == "verbs",
           .rail = rail,
-          .survives_cut_reads = !sockets || transport::ofi::library().version >= FI_VERSION(1, 18)};
+          .survives_cut_reads = !sockets || transport::ofi::library().version >= FI_VERSION(1, 18),
+          .one_sided = sockets || rail.empty() || rail == "verbs",
+          .needs_target = sockets};
 }
 #endif
 
 std::vector<Rig> rigs() {
   std::vector<Rig> all{{.name = "self", .make = transport::make_self_link, .local = true, .self = true},
-                       {.name = "shm", .make = transport::make_shm_link, .local = true},
+                       {.name = "shm", .make = transport::make_shm_link, .local = true, .one_sided = true},
                        {.name = "tcp", .make = transport::make_tcp_link}};
 #ifdef SENNIT_HAS_OFI
   if (const char* rail = std::getenv("SENNIT_TEST_RAIL")) return {ofi_rig("nic", rail)};

@@ -246,9 +246,59 @@ Exposed::Exposed(End& source, std::vector<iovec> segments, const memory::Placeme
   ticket.resize(room.size());
 }
 
+Exposed::~Exposed() {
+  if (id_) source_.channel->release(*id_);
+}
+
 void Exposed::withdraw() {
   if (id_) source_.channel->withdraw(*id_);
   id_.reset();
+}
+
+Lent::Lent(Site& owner, std::uint64_t key, std::size_t size, std::uint8_t rights)
+    : bytes(noise(size, key)),
+      region{key, reinterpret_cast<std::byte*>(bytes.data()), size, 4096, rights},
+      owner_(&owner) {
+  EXPECT_TRUE(owner.table.add(region));
+}
+
+void Lent::close() {
+  Site* owner = std::exchange(owner_, nullptr);
+  if (owner != nullptr && owner->table.remove(region) && owner->link) owner->link->forget(region);
+}
+
+Scatter::Scatter(Site& site, const Lent& target, bool writes, std::size_t count)
+    : local(site, 999, target.bytes.size(), 0), target_(target), writes_(writes) {
+  const std::size_t stride = target.bytes.size() / count;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::size_t size = stride - 1 - i % 5;
+    blocks.push_back({target.region.key, target.region.origin + i * 7 % count * stride + 1, size});
+    segments_.push_back({&local.bytes[i * stride], size});
+  }
+}
+
+void Scatter::refill() {
+  static std::uint64_t seed = 1000;
+  noise(local.bytes.size(), ++seed).copy(local.bytes.data(), local.bytes.size());
+}
+
+bool Scatter::start(End& end) {
+  using Start = transport::Channel::Start;
+  const std::size_t size = memory::total_size(segments_);
+  const Start start = end.channel->access(id, {writes_, {segments_, size}, blocks, {}, 1, size});
+  if (start == Start::done) end.pulled[id] = true;
+  return start != Start::declined;
+}
+
+bool Scatter::outcome(End& end) {
+  return end.outcome(id);
+}  // NOLINT(readability-convert-member-functions-to-static)
+
+bool Scatter::moved() const {
+  return std::ranges::equal(blocks, segments_, [&](const wire::Block& block, const iovec& segment) {
+    return std::memcmp(&target_.bytes[block.address - target_.region.origin], segment.iov_base, block.size) ==
+           0;
+  });
 }
 
 void LinkContract::SetUp() {

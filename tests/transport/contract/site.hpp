@@ -31,6 +31,8 @@ struct Rig {
   std::string rail;
   /// False for libfabric 1.17's tcp, which frees a read twice if its connection ends in the middle of it.
   bool survives_cut_reads = true;
+  bool one_sided = false;     ///< It must read and write regions by itself.
+  bool needs_target = false;  ///< Its provider is software, which does that only while the target polls.
 
   friend void PrintTo(const Rig& rig, std::ostream* out) { *out << rig.name; }
 };
@@ -87,6 +89,8 @@ class Site final : public transport::Host {
   [[nodiscard]] const Settings& settings() const override { return settings_; }
   os::Poller& poller() override { return poller_; }
   void poll_soon() override { poll_requested = true; }
+  [[nodiscard]] const memory::RegionTable* regions() const override { return &table; }
+  [[nodiscard]] bool lends(memory::Kind /*kind*/) const override { return true; }
   void on_channel(std::uint64_t serial, transport::Channel& channel) override;
   void on_declined(Connection connection) override;
   void on_failed(std::uint64_t serial, const Error& reason) override;
@@ -97,6 +101,7 @@ class Site final : public transport::Host {
   /// Arms the link and sleeps on the poller. False if nothing woke it in that time.
   bool sleep(int milliseconds, const std::function<void()>& meanwhile);
 
+  memory::RegionTable table;
   std::unique_ptr<transport::Link> link;
   bool paused = false;   ///< until() leaves it out, like a process that computes.
   bool polling = false;  ///< The link may call receivers now.
@@ -130,17 +135,18 @@ Ends adopt(Site& leader, Site& follower, Sockets sockets);
 /// Throws unless both ends get a channel.
 Ends connect(Site& leader, Site& follower, bool local = false);
 
-/// An exposure of contiguous or scattered memory, withdrawn at the latest when it goes.
+/// An exposure of contiguous or scattered memory, which ends at the latest when it goes.
 class Exposed {
  public:
   Exposed(End& source, std::vector<iovec> segments, const memory::Placement* placement = nullptr);
   Exposed(End& source, std::string& bytes) : Exposed(source, {{bytes.data(), bytes.size()}}) {}
   Exposed(const Exposed&) = delete;
   Exposed& operator=(const Exposed&) = delete;
-  ~Exposed() { withdraw(); }
+  ~Exposed();
 
   explicit operator bool() const { return id_.has_value(); }
   void withdraw();
+  [[nodiscard]] void* start() const { return segments_.front().iov_base; }
 
   std::vector<std::byte> ticket;
 
@@ -157,6 +163,47 @@ struct Sink {
 
   std::string bytes;
   iovec segment;
+};
+
+/// An open region of noise.
+class Lent {
+ public:
+  Lent(Site& owner, std::uint64_t key, std::size_t size, std::uint8_t rights = 3);
+  Lent(const Lent&) = delete;
+  Lent& operator=(const Lent&) = delete;
+  ~Lent() { close(); }
+
+  void close();
+
+  std::string bytes;
+  memory::Region region;
+
+ private:
+  Site* owner_;
+};
+
+/// An access between a region of its own and scattered blocks of a peer's.
+class Scatter {
+ public:
+  Scatter(Site& site, const Lent& target, bool writes, std::size_t count = 300);
+
+  /// Gives the local blocks new contents.
+  void refill();
+  /// False if the link declines.
+  bool start(End& end);
+  bool outcome(End& end);
+  bool run(End& end) { return start(end) && outcome(end); }
+  /// Whether each block is the same at both ends.
+  [[nodiscard]] bool moved() const;
+
+  static constexpr transport::PullId id{77};
+  Lent local;
+  std::vector<wire::Block> blocks;
+
+ private:
+  const Lent& target_;
+  bool writes_;
+  std::vector<iovec> segments_;
 };
 
 /// The cases of the link contract. A program instantiates them for its rigs.

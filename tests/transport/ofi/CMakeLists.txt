@@ -8,7 +8,9 @@ target_link_libraries(strict-fi PRIVATE PkgConfig::libfabric ${CMAKE_DL_LIBS})
 set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_folder}
                                            INTERPROCEDURAL_OPTIMIZATION OFF)
 
-sennit_test(rail_test SOURCES link_test.cpp trouble_test.cpp endpoint_test.cpp
+sennit_test(rail_cache_test SOURCES cache_test.cpp USES sennit sennit_gpu_support strict-fi
+            LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
+sennit_test(rail_test SOURCES link_test.cpp trouble_test.cpp endpoint_test.cpp lease_test.cpp
             USES link_contract provider_harness sennit_transport_ofi sennit_gpu_support strict-fi
             LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
 set_target_properties(strict-fi rail_test PROPERTIES UNITY_BUILD ON)
@@ -22,8 +24,7 @@ function(provider_test_over rail label)
   set_tests_properties(provider_test_over_${rail} PROPERTIES LABELS ${label} TIMEOUT 400
     ENVIRONMENT "SENNIT_TEST_LINK=ofi;FI_SENNIT_RAIL=${rail};FI_PROVIDER_PATH=${strict_folder}")
 endfunction()
-# That NIC has nothing to sleep on, so an idle wait does wake to look.
-provider_test_over(strict-efa-direct rail --gtest_filter=${cases}:*AnIdleWait*)
+provider_test_over(strict-efa-direct rail --gtest_filter=${cases})
 provider_test_over(tcp links --gtest_filter=Link/Processes.*:${cases})
 
 # A test under the newest libfabric too, since its providers keep other rules than the system's.

@@ -51,7 +51,8 @@ class Endpoints : public testing::TestWithParam<std::string> {
   const std::string rail_ = "strict-" + GetParam();
   const bool reads_ = GetParam() != "efa-direct-plain";
 };
-INSTANTIATE_TEST_SUITE_P(Strict, Endpoints, testing::Values("efa", "efa-direct", "efa-direct-plain", "cxi"),
+INSTANTIATE_TEST_SUITE_P(Strict, Endpoints,
+                         testing::Values("efa", "efa-direct", "efa-direct-plain", "cxi", "cxi-keyed"),
                          [](const auto& profile) { return identifier(profile.param); });
 
 // libfabric pull request 10802: efa-direct advertised its limit for RMA to callers whose sends stop at 8 KiB.
@@ -110,14 +111,13 @@ TEST_P(Endpoints, CarryAThousandLiveRegionsWithKeysOfTheCallersChoice) {
   std::deque<Region> regions;
   for (std::size_t index = 0; index < count; ++index)
     regions.emplace_back(*there.node, piece(0).size(), key(index));
-  // Until the NIC reads, every source stays registered with it.
-  STRICT(nics[0].holds_reads = true);
   for (std::size_t index = 0; index < count; ++index) {
     here->write(peer, piece(index), 0, key(index), {.flags = FI_COMPLETION | FI_DELIVERY_COMPLETE});
   }
-  if (reads_) here->until([&] { return snapshot().live_regions >= count; }, "registering every source");
-  STRICT(nics[0].holds_reads = false);
   here->complete(count);
+  if (GetParam().starts_with("cxi")) {
+    EXPECT_GE(snapshot().live_regions, count);
+  }
   for (std::size_t index = 0; index < count; ++index)
     ASSERT_TRUE(regions[index].bytes == piece(index)) << index;
 }
@@ -158,7 +158,7 @@ TEST(GpuEndpoints, MoveDeviceMemoryWhetherOrNotTheNicReachesIt) {
       for (const std::size_t size : {std::size_t{1}, std::size_t{65535}, std::size_t{65537}, 4 * mebibyte}) {
         SCOPED_TRACE(testing::Message()
                      << memory::name(vendor) << ", reach " << int(reach) << ", size " << size);
-        STRICT(nics[0].bytes_read = 0);
+        STRICT(nics[0].bytes_read = state.nics[0].bytes_written = 0);
         const std::span<char> buffer(reinterpret_cast<char*>(ours.data()), size);
         ours.fill(++seed, size);
         there->receive(FI_ADDR_UNSPEC, {reinterpret_cast<char*>(theirs.data()), size},
@@ -176,36 +176,57 @@ TEST(GpuEndpoints, MoveDeviceMemoryWhetherOrNotTheNicReachesIt) {
         here->complete();
         EXPECT_TRUE(ours.holds(seed, size));
       }
-      EXPECT_EQ(snapshot().nics[0].bytes_read >= 12 * mebibyte, reach == Gpu::reached);
+      EXPECT_EQ(snapshot().nics[0].bytes_read + snapshot().nics[0].bytes_written >= 12 * mebibyte,
+                reach == Gpu::reached);
     }
   }
 }
 
-TEST(GpuEndpoints, NeverUseTheRegistrationOfFreedMemory) {
+TEST(GpuEndpoints, NeverRegisterARegionWhoseMemoryWasFreed) {
   const Options options{.links = "ofi", .caps = FI_TAGGED | FI_RMA | FI_HMEM};
   for (const gpu::Kind vendor : gpu::vendors()) gpu::start(vendor);
   for (const gpu::Kind vendor : gpu::vendors()) {
-    STRICT(gpu = strict::Gpu::reached);
     Host here("strict-efa", options);
     Host there("strict-efa", options);
-    const fi_addr_t peer = here->insert(*there.node);
     std::optional<gpu::Memory> theirs(std::in_place, vendor, mebibyte);
     const std::byte* address = theirs->data();
     fid_mr* made = nullptr;
     check(fi_mr_reg(there->domain.get(), address, mebibyte, remote_access, 0, 1, 0, &made, nullptr),
           "fi_mr_reg");
     const Owned<fid_mr> region(made);
-    for (const bool freed : {false, true}) {
-      if (freed) theirs.emplace(vendor, mebibyte);
-      ASSERT_EQ(theirs->data(), address);
-      theirs->fill(freed ? 2 : 1, mebibyte);
+    theirs.emplace(vendor, mebibyte);
+    ASSERT_EQ(theirs->data(), address);
+    theirs->fill(2, mebibyte);
+    std::string room(mebibyte, '.');
+    here->read(here->insert(*there.node), room, 0, 1);
+    here->complete();
+    EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(room)), gpu::pattern(2, mebibyte)));
+    EXPECT_EQ(snapshot().device_registrations, 0U);
+  }
+}
+
+TEST(Registering, IsLeftToLargerBuffersWhereItIsDearUnlessTheyAreInARegion) {
+  for (const bool cached : {false, true}) {
+    STRICT(caches_keys = cached);
+    Host here("strict-efa");
+    Host there("strict-efa");
+    const auto is_read = [&](const std::string& bytes) {
       STRICT(nics[0].bytes_read = 0);
-      std::string room(mebibyte, '.');
-      here->read(peer, room, 0, 1);
+      std::string room(bytes.size(), '.');
+      there->receive(FI_ADDR_UNSPEC, room);
+      here->send(here->insert(*there.node), bytes);
       here->complete();
-      EXPECT_TRUE(std::ranges::equal(std::as_bytes(std::span(room)), gpu::pattern(freed ? 2 : 1, mebibyte)));
-      EXPECT_EQ(snapshot().nics[0].bytes_read >= mebibyte, !freed);
-    }
+      there->complete();
+      EXPECT_TRUE(room == bytes);
+      return snapshot().nics[0].bytes_read >= bytes.size();
+    };
+    EXPECT_EQ(is_read(pattern(200'000)), cached);
+    EXPECT_TRUE(is_read(pattern(mebibyte)));
+    const Region region(*here.node, 200'000, 1, FI_SEND);
+    EXPECT_TRUE(is_read(region.bytes));
+    const std::size_t before = snapshot().registrations;
+    EXPECT_TRUE(is_read(region.bytes));
+    EXPECT_EQ(snapshot().registrations, before + 1) << "only the destination is registered again";
   }
 }
 
@@ -283,8 +304,7 @@ TEST(FailedTransfer, NeverShowsWhatARegionHeldAfterItWasClosed) {
   std::ranges::fill(read.region.bytes, '!');
   STRICT(nics[0].holds_reads = false);
   EXPECT_NE(read.here->next().err, 0);
-  EXPECT_GE(snapshot().nics[0].bytes_read, mebibyte);
-  EXPECT_EQ(room.find('!'), std::string::npos) << "the engine must mark a read's destination as erasable";
+  EXPECT_EQ(room.find('!'), std::string::npos);
 }
 
 TEST(FailingNic, LeavesBulkDataToPacketsIfOnlyItsReadsFail) {

@@ -18,7 +18,8 @@ using namespace std::chrono_literals;
 using strict::snapshot;
 
 INSTANTIATE_TEST_SUITE_P(Strict, LinkContract,
-                         testing::Values(rig("efa"), rig("efa-direct"), rig("efa-direct-plain"), rig("cxi")),
+                         testing::Values(rig("efa"), rig("efa-direct"), rig("efa-direct-plain"), rig("cxi"),
+                                         rig("cxi-keyed")),
                          testing::PrintToStringParamName());
 
 std::string error_of(const std::string& rail) {
@@ -54,6 +55,39 @@ TEST(Opening, TakesTheNamedNicsAndThoseThatOpen) {
   STRICT(nics[1].opens = false);
   const Pair pair({.make = transport::make_ofi_link, .rail = "Strict-CXI:nic1, nic2"});
   EXPECT_PRED2(contains, pair.near.channel->traits().reason, "using the NIC nic2");
+}
+
+TEST(Opening, PrefersEfaDirectWhereItHasRma) {
+  const std::array<std::string_view, 3> families{"nonesuch", "strict-efa-direct", "strict-efa"};
+  EXPECT_EQ(transport::ofi::discover_best(families).family, "strict-efa-direct");
+  STRICT(lacks_direct_rma = true);
+  EXPECT_EQ(transport::ofi::discover_best(families).family, "strict-efa");
+  EXPECT_EQ(transport::ofi::discover_best(std::span(families).first(2)).family, "strict-efa-direct");
+}
+
+TEST(Opening, AsksForShallowQueuesAndADescriptorToSleepOn) {
+  STRICT(nic_count = 4);
+  Pair pair(rig("efa"));
+  ASSERT_TRUE(pair.pull(100));
+  EXPECT_LT(snapshot().queue_places, 8192U) << "all endpoints together, against one of efa's own queues";
+  EXPECT_FALSE(pair.there.sleep(20, [] {})) << "a timer has woken it";
+  EXPECT_GT(snapshot().sleeps, 0U);
+}
+
+TEST(Packets, HaveAWindowThatDoesNotShrinkToNothingWithManyPeers) {
+  Site hub(rig("efa-direct"));
+  std::deque<Site> sites;
+  const End* last = nullptr;
+  for (int index = 0; index < 40; ++index) last = &connect(sites.emplace_back(rig("efa-direct")), hub).near;
+  idle(10ms);
+  hub.paused = true;
+  int sent = 0;
+  for (int round = 0; round < 200; ++round) {
+    sent += last->try_send(noise(5000, round)) ? 1 : 0;
+    idle(0ms);
+  }
+  EXPECT_GE(sent, 16);
+  EXPECT_EQ(snapshot().unexpected, 0U);
 }
 
 TEST(Packets, AreReorderedAndNeverOutrunTheReceives) {
@@ -156,6 +190,7 @@ TEST_P(Profiles, LeavesOnlyOldAndNewBytesWhenAPullEndsHalfway) {
       [](Pair& pair, Exposed&) { pair.far.channel->abandon(PullId{1}); },
       [](Pair& pair, Exposed& exposed) {
         exposed.withdraw();
+        std::memset(exposed.start(), '!', 6 * MiB);
         EXPECT_FALSE(pair.far.outcome(PullId{1}));
       },
       [](Pair& pair, Exposed&) {
@@ -165,7 +200,7 @@ TEST_P(Profiles, LeavesOnlyOldAndNewBytesWhenAPullEndsHalfway) {
       }};
   for (const auto& end : endings) {
     Pair pair(GetParam());
-    std::string source(1 * MiB, 'n');
+    std::string source(6 * MiB, 'n');
     Exposed exposed(pair.near, source);
     const Sink sink(source.size());
     ASSERT_TRUE(pair.far.channel->pull(PullId{1}, exposed.ticket, sink.buffer()));
@@ -268,10 +303,10 @@ class TwoSockets {
 TEST(SeveralNics, SendByTheNearestAndStripeBulkDataOverAll) {
   const TwoSockets host;
   STRICT(nic_count = 3);
-  Pair pair(rig("efa-direct"));
+  Pair pair(rig("cxi"));
   EXPECT_PRED2(contains, pair.near.channel->traits().reason, "the NIC nic1, and up to 3 NICs");
   ASSERT_TRUE(pair.pull(100'000));
-  EXPECT_EQ(snapshot().nics[0].bytes_read + snapshot().nics[2].bytes_read, 0U);
+  EXPECT_EQ(snapshot().nics[0].domains + snapshot().nics[2].domains, 0U) << "they open on first use";
 
   for (int count = 0; count < 8; ++count) ASSERT_TRUE(pair.pull(6 * MiB));
   for (std::size_t nic = 0; nic < 3; ++nic) {
@@ -387,9 +422,8 @@ TEST_P(Devices, GoByTheNicNearestToThem) {
     const OnDevice sink(GetParam(), 100'000, 2, device);
     const Exposed exposed(pair.near, source.segments, &source.placement);
     // The offer lists nic1 first, as the nearest to the process.
-    EXPECT_EQ(
-        load<transport::ofi::TicketRail>(exposed.ticket.data() + transport::ofi::ticket_size(1, 0)).rail,
-        1U - device);
+    EXPECT_EQ(load<transport::ofi::Way>(exposed.ticket.data() + transport::ofi::ticket_size(1, 0)).nic.number,
+              1U - device);
     ASSERT_TRUE(pair.pull(source.segments, sink.buffer(), &source.placement));
     EXPECT_GE(snapshot().nics[device].bytes_read, 100'000U);
     EXPECT_EQ(snapshot().nics[1 - device].bytes_read, 0U);
@@ -398,7 +432,7 @@ TEST_P(Devices, GoByTheNicNearestToThem) {
 
 TEST(TheProvider, NotesRulesThatAreBroken) {
   using namespace transport::ofi;
-  const Info info = std::move(discover("strict-cxi").nics.front());
+  const Info info = std::move(discover("strict-cxi-keyed").nics.front());
   const auto fabric = open_object<fid_fabric>(
       "fabric", [&](auto made) { return library().fabric(info->fabric_attr, made, nullptr); });
   const auto domain = open_object<fid_domain>(

@@ -13,7 +13,8 @@ inline Rig rig(const std::string& profile) {
   return {.name = identifier(profile),
           .make = transport::make_ofi_link,
           .pulls = profile != "efa-direct-plain",
-          .rail = "strict-" + profile};
+          .rail = "strict-" + profile,
+          .one_sided = profile != "efa-direct-plain"};
 }
 
 /// Two connected sites.

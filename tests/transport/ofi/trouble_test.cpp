@@ -174,7 +174,7 @@ TEST(Failure, IsNotSuspectedOfAPeerThatOnlyComputes) {
 
 TEST(Failure, OfThePeerToKeepTheFormatEndsTheChannel) {
   for (const wire::Type type :
-       {transport::ofi::notice::introduce, transport::ofi::notice::finished, wire::Type{200}}) {
+       {transport::ofi::notice::introduce, transport::ofi::notice::lease, wire::Type{200}}) {
     Pair pair(rig("cxi"));
     ASSERT_NE(pair.near.channel->reserve(0), nullptr);
     pair.near.channel->commit({0, type}, false);

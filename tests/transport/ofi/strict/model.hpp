@@ -29,13 +29,15 @@ struct Profile {
   std::size_t inject_limit;
   bool size_options;  ///< fi_getopt gives the limits. max_msg_size is then the larger of the two.
   bool ordered;
-  bool sleeps;            ///< It has FI_WAIT_FD.
+  bool sleeps;            ///< It has FI_WAIT_FD, unless it has opened its own shared memory.
   bool own_shm;           ///< It opens shared memory of its own unless told not to.
   bool reads_need_entry;  ///< The reader must be in the target's address vector.
   bool needs_events;      ///< It aborts on an error of its own if the endpoint has no event queue.
+  bool keeps_keys;        ///< A key works until its endpoint closes.
 };
 
-constexpr std::size_t queue_depth = 512;
+/// What efa offers. It registers a packet for each place that the caller leaves.
+constexpr std::size_t queue_depth = 8192;
 
 /// As long as EFA's, and never the same twice.
 struct Address {
@@ -94,6 +96,7 @@ struct Window {
   fi_hmem_iface memory;
   std::uint64_t key;
   bool enabled;
+  bool cached;
 };
 
 struct Region : Object, fid_mr {
@@ -102,7 +105,7 @@ struct Region : Object, fid_mr {
 };
 
 struct Work {
-  enum class Kind { send, inject, receive, read } kind;
+  enum class Kind { send, inject, receive, read, write } kind;
   std::byte* buffer;
   std::size_t size;
   void* descriptor;
@@ -112,6 +115,9 @@ struct Work {
   std::uint64_t key = 0;
   std::vector<std::byte> copy;  ///< Of what is sent, as it was when posted.
   bool forgotten = false;       ///< A read that its target will never answer.
+  std::uint64_t flags = 0;
+
+  [[nodiscard]] bool is_access() const { return kind == Kind::read || kind == Kind::write; }
 };
 
 struct Endpoint : Object, fid_ep {
@@ -125,6 +131,8 @@ struct Endpoint : Object, fid_ep {
   bool enabled = false;
   bool shared_memory = true;
   std::size_t regions = 0;
+  std::size_t transmit_depth;
+  std::size_t receive_depth;
   std::list<Work> outgoing;
   std::deque<Work> receives;
 };

@@ -23,6 +23,9 @@ constexpr int option_send_limit = 12;
 constexpr int option_rma_limit = 14;
 constexpr int option_inject_limit = 16;
 constexpr std::uint64_t flag_dmabuf = std::uint64_t{1} << 40;
+constexpr int option_emulated_read = -(0xefa << 16) + 1;
+constexpr int option_emulated_write = option_emulated_read + 1;
+constexpr std::uint64_t flag_uncached = std::uint64_t{1} << 60;
 constexpr std::uint64_t flag_core_only = std::uint64_t{1} << 59;
 struct Dmabuf {
   int descriptor;
@@ -39,8 +42,17 @@ constexpr Profile efa_direct{.name = "strict-efa-direct",
                              .send_limit = 8192,
                              .inject_limit = 32,
                              .size_options = true,
+                             .sleeps = true,
                              .reads_need_entry = true,
                              .needs_events = true};
+constexpr Profile cxi{.name = "strict-cxi",
+                      .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY,
+                      .rma = true,
+                      .send_limit = UINT32_MAX,
+                      .inject_limit = 192,
+                      .ordered = true,
+                      .sleeps = true,
+                      .keeps_keys = true};
 constexpr std::array profiles{
     Profile{.name = "strict-efa",
             .mr_mode = efa_regions,
@@ -48,6 +60,7 @@ constexpr std::array profiles{
             .send_limit = SIZE_MAX,
             .inject_limit = 4096,
             .size_options = true,
+            .sleeps = true,
             .own_shm = true,
             .needs_events = true},
     efa_direct,
@@ -58,13 +71,14 @@ constexpr std::array profiles{
             .inject_limit = efa_direct.inject_limit,
             .size_options = true,
             .needs_events = true},
-    Profile{.name = "strict-cxi",
-            .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED,
-            .rma = true,
-            .send_limit = UINT32_MAX,
-            .inject_limit = 192,
-            .ordered = true,
-            .sleeps = true},
+    cxi,
+    [] {
+      Profile keyed = cxi;
+      keyed.name = "strict-cxi-keyed";
+      keyed.mr_mode &= ~FI_MR_PROV_KEY;
+      keyed.keeps_keys = false;
+      return keyed;
+    }(),
 };
 
 /// The object behind a handle, whose first member the `fid` is.
@@ -101,9 +115,10 @@ int close_region(fid* handle) {
   const Lock lock(world().mutex);
   auto& region = object_of<Region, fid_mr>(handle);
   const Window window = world().windows.extract(region.number).mapped();
-  world().keys.erase({window.domain, window.key});
+  const auto key = world().keys.find({window.domain, window.key});
+  if (key != world().keys.end() && key->second == region.number) world().keys.erase(key);
   if (window.endpoint != nullptr) --const_cast<Endpoint*>(window.endpoint)->regions;
-  if (world().caches_keys) world().cached.push_back(window);
+  if (window.cached) world().cached.push_back(window);
   --world().live_regions;
   return destroy(region);
 }
@@ -172,10 +187,25 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
   if (!device && world().refuses_host_buffers && (attributes->access & FI_SEND) == 0) return -FI_ENOMEM;
 
   const std::uintptr_t number = ++world().last_number;
-  window.key = (mode & FI_MR_PROV_KEY) != 0 ? number * 7 : attributes->requested_key;
-  if (window.key > UINT32_MAX) return violation("a key is longer than the key size", FI_EKEYREJECTED);
-  if (!world().keys.emplace(std::pair(&domain, window.key), number).second)
+  const bool own_keys = (mode & FI_MR_PROV_KEY) != 0;
+  window.key = own_keys ? number * 7 << (domain.profile->keeps_keys ? 32 : 0) : attributes->requested_key;
+  if (window.key > UINT32_MAX && !own_keys)
+    return violation("a key is longer than the key size", FI_EKEYREJECTED);
+  if ((flags & flag_uncached) != 0 && !world().caches_keys)
+    return violation("a provider with no cache is given a flag that it does not know", FI_EBADFLAGS);
+  window.cached = domain.profile->keeps_keys ||
+                  (world().caches_keys && ((flags & flag_uncached) == 0 || world().always_caches));
+  const auto twin = std::ranges::find_if(world().windows, [&](const auto& entry) {
+    const Window& other = entry.second;
+    return other.cached && other.domain == &domain && other.start == window.start &&
+           other.size == window.size && other.access == window.access;
+  });
+  if (window.cached && (mode & FI_MR_ENDPOINT) == 0 && twin != world().windows.end()) {
+    window.key = twin->second.key;
+  } else if (!world().keys.emplace(std::pair(&domain, window.key), number).second) {
     return violation("a key is in use", FI_ENOKEY);
+  }
+  ++world().registrations;
   world().windows.emplace(number, window);
   ++world().live_regions;
   if (device) ++world().device_registrations;
@@ -260,7 +290,9 @@ int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void
   const Lock lock(world().mutex);
   const bool sleeps = attributes->wait_obj != FI_WAIT_NONE;
   if (attributes->format != FI_CQ_FORMAT_MSG) return -FI_ENOSYS;
-  if (sleeps && !static_cast<Domain*>(domain)->profile->sleeps) return -FI_ENOSYS;
+  const auto& owner = *static_cast<Domain*>(domain);
+  if (sleeps && (!owner.profile->sleeps || (owner.profile->own_shm && (owner.caps & FI_LOCAL_COMM) != 0)))
+    return -FI_ENOSYS;
   auto* queue = make_in<Queue>(domain, FI_CLASS_CQ, calls);
   queue->ops = &queue_calls;
   queue->size = attributes->size;
@@ -273,6 +305,7 @@ int try_wait(fid_fabric*, fid** handles, int) {
   const Lock lock(world().mutex);
   const auto& queue = object_of<Queue, fid_cq>(handles[0]);
   if (queue.signal < 0) return violation("fi_trywait on a queue with no wait object");
+  ++world().sleeps;
   run_wire(true);
   eventfd_t count = 0;
   eventfd_read(queue.signal, &count);
@@ -309,6 +342,7 @@ int close_endpoint(fid* handle) {
   if (endpoint.regions > 0)
     return violation("an endpoint is closed before the regions bound to it", FI_EBUSY);
   drop_work(endpoint);
+  std::erase_if(world().cached, [&](const Window& window) { return window.endpoint == &endpoint; });
   if (endpoint.queue != nullptr) --endpoint.queue->users;
   if (endpoint.vector != nullptr) --endpoint.vector->users;
   if (endpoint.events != nullptr) --endpoint.events->users;
@@ -350,6 +384,10 @@ int enable_endpoint(fid* handle, int command, void*) {
 int get_option(fid* handle, int, int name, void* value, std::size_t*) {
   const Lock lock(world().mutex);
   const Profile& profile = *object_of<Endpoint, fid_ep>(handle).domain->profile;
+  if (profile.own_shm && (name == option_emulated_read || name == option_emulated_write)) {
+    *static_cast<bool*>(value) = world().emulates_reads;
+    return 0;
+  }
   const std::map<int, std::size_t> sizes{{option_send_limit, profile.send_limit},
                                          {option_rma_limit, world().read_limit},
                                          {option_inject_limit, profile.inject_limit}};
@@ -389,6 +427,9 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void*) {
   endpoint->msg = &message_calls;
   endpoint->rma = &rma_calls;
   endpoint->completes_on_arrival = (info->tx_attr->op_flags & FI_TRANSMIT_COMPLETE) != 0;
+  endpoint->transmit_depth = info->tx_attr->size;
+  endpoint->receive_depth = info->rx_attr->size;
+  world().queue_places += info->tx_attr->size + info->rx_attr->size;
   endpoint->number = ++world().last_number;
   world().endpoints.emplace(endpoint->number, endpoint);
   *result = endpoint;
@@ -417,6 +458,7 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void*) {
   const Lock lock(world().mutex);
   const std::size_t nic = info->domain_attr->name[3] - '0';
   if (!world().nics.at(nic).opens) return -FI_EACCES;
+  ++world().nics[nic].domains;
   auto* domain = make<Domain>(FI_CLASS_DOMAIN, calls);
   domain->ops = &domain_calls;
   domain->mr = &region_calls;
@@ -468,7 +510,7 @@ fid_nic* describe_nic(std::size_t index) {
 
 bool satisfies(const Profile& profile, const fi_info& hints) {
   std::uint64_t caps = FI_MSG | FI_SEND | FI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
-  if (profile.rma) caps |= FI_RMA | FI_READ | FI_REMOTE_READ;
+  if (profile.rma && !(profile.reads_need_entry && world().lacks_direct_rma)) caps |= FI_RMA;
   if (world().gpu != Gpu::not_offered) caps |= FI_HMEM;
   return hints.ep_attr->type == FI_EP_RDM && (hints.caps & ~caps) == 0 && (profile.mode & ~hints.mode) == 0 &&
          (profile.mr_mode & ~hints.domain_attr->mr_mode) == 0 &&
@@ -488,14 +530,15 @@ int get_info(std::uint32_t, const char*, const char*, std::uint64_t flags, const
     for (std::size_t nic = 0; nic < world().nic_count && satisfies(profile, *hints); ++nic) {
       fi_info* info = *next = fi_allocinfo();
       next = &info->next;
-      info->caps = hints->caps;
+      const bool names_reach = (hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != 0;
+      info->caps = hints->caps | (names_reach ? 0 : FI_LOCAL_COMM | FI_REMOTE_COMM);
       info->mode = profile.mode;
       if (!world().is_software) info->nic = describe_nic(nic);
       info->tx_attr->op_flags = hints->tx_attr->op_flags;
       info->fabric_attr->name = strdup(profile.name);
       info->domain_attr->name = strdup(("nic" + std::to_string(nic)).c_str());
       info->domain_attr->mr_mode = profile.mr_mode;
-      info->domain_attr->mr_key_size = 4;
+      info->domain_attr->mr_key_size = profile.keeps_keys ? 8 : 4;
       info->ep_attr->type = FI_EP_RDM;
       const bool rma = (hints->caps & FI_RMA) != 0;
       info->ep_attr->max_msg_size = !profile.size_options ? std::min(profile.send_limit, world().read_limit)

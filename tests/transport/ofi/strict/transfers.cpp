@@ -30,9 +30,10 @@ std::byte* local_memory(const Endpoint& endpoint, const Work& work) {
     return nullptr;
   }
   const auto found = world().windows.find(reinterpret_cast<std::uintptr_t>(work.descriptor));
-  const std::uint64_t access = work.kind == Work::Kind::send   ? FI_SEND
-                               : work.kind == Work::Kind::read ? FI_READ
-                                                               : FI_RECV;
+  const std::uint64_t access = work.kind == Work::Kind::send    ? FI_SEND
+                               : work.kind == Work::Kind::read  ? FI_READ
+                               : work.kind == Work::Kind::write ? FI_WRITE
+                                                                : FI_RECV;
   if (found == world().windows.end() || found->second.domain != endpoint.domain) {
     violation("a descriptor is of no open region of this domain");
   } else if (const Window& window = found->second;
@@ -69,6 +70,17 @@ void complete(const Endpoint& endpoint, const Work& work, std::size_t size, int 
   wake(queue);
 }
 
+/// Lets what was posted with FI_MORE go.
+void ring_doorbell(Endpoint& endpoint) {
+  for (auto work = endpoint.outgoing.rbegin();
+       work != endpoint.outgoing.rend() && (work->flags & FI_MORE) != 0; ++work)
+    work->flags &= ~FI_MORE;
+  // The wire runs only inside calls, so sleepers must make one.
+  for (const auto& [number, other] : world().endpoints) {
+    if (other->queue != nullptr) wake(*other->queue);
+  }
+}
+
 ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
   const Lock lock(world().mutex);
   auto& endpoint = static_cast<Endpoint&>(*handle);
@@ -83,7 +95,9 @@ ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
     if (world().contexts.contains(work.context)) return violation("two operations share a context");
     if (local_memory(endpoint, work) == nullptr) return -FI_EINVAL;
   }
-  if (work.kind == Work::Kind::read) {
+  if (work.is_access()) {
+    if (work.kind == Work::Kind::write && (work.flags & FI_DELIVERY_COMPLETE) == 0)
+      return violation("a write may end before it has landed");
     if ((endpoint.domain->caps & FI_RMA) == 0) return violation("a read on a NIC without RMA", FI_EOPNOTSUPP);
     if (work.size > world().read_limit) return violation("a read is over the limit", FI_EMSGSIZE);
   }
@@ -91,8 +105,12 @@ ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
     const auto entry = endpoint.vector->entries.find(peer);
     if (entry == endpoint.vector->entries.end()) return violation("an address is not in this address vector");
     work.peer = entry->second;
-    if (endpoint.outgoing.size() >= queue_depth || world().random() % 16 == 0) return -FI_EAGAIN;
-  } else if (endpoint.receives.size() >= queue_depth) {
+    if (endpoint.outgoing.size() >= endpoint.transmit_depth ||
+        world().random() % (work.is_access() ? 128 : 16) == 0) {
+      ring_doorbell(endpoint);
+      return -FI_EAGAIN;
+    }
+  } else if (endpoint.receives.size() >= endpoint.receive_depth) {
     return -FI_EAGAIN;
   }
 
@@ -104,18 +122,20 @@ ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
     endpoint.receives.push_back(std::move(work));
     return 0;
   }
-  if (work.kind != Work::Kind::read) work.copy.assign(work.buffer, work.buffer + work.size);
+  if (!work.is_access()) work.copy.assign(work.buffer, work.buffer + work.size);
   if (work.kind == Work::Kind::send && !endpoint.completes_on_arrival) {
     complete(endpoint, work, 0, 0);
     work.kind = Work::Kind::inject;
     work.context = nullptr;
     work.buffer = nullptr;
   }
-  endpoint.outgoing.push_back(std::move(work));
-  // The wire runs only inside calls, so sleepers must make one.
-  for (const auto& [number, other] : world().endpoints) {
-    if (other->queue != nullptr) wake(*other->queue);
+  if (work.is_access()) ++world().accesses;
+  if ((work.flags & FI_MORE) == 0) {
+    if (work.is_access()) ++world().doorbells;
+    ring_doorbell(endpoint);
   }
+  endpoint.outgoing.push_back(std::move(work));
+  world().deepest_queue = std::max(world().deepest_queue, endpoint.outgoing.size());
   return 0;
 }
 
@@ -177,7 +197,7 @@ const Window* find_window(const Endpoint& target, std::uint64_t key) {
   return cached == world().cached.end() ? nullptr : &*cached;
 }
 
-int read_from(Endpoint& reader, Endpoint& target, const Work& work) {
+int access_at(Endpoint& reader, Endpoint& target, const Work& work) {
   const Profile& profile = *reader.domain->profile;
   Nic& nic = world().nics[reader.domain->nic];
   if (profile.reads_need_entry && std::ranges::none_of(target.vector->entries, [&](const auto& entry) {
@@ -187,16 +207,22 @@ int read_from(Endpoint& reader, Endpoint& target, const Work& work) {
   }
   const Window* window = find_window(target, work.key);
   if (window == nullptr || nic.fails_reads) return FI_EINVAL;
-  const std::byte* from = (profile.mr_mode & FI_MR_VIRT_ADDR) != 0
-                              ? reinterpret_cast<std::byte*>(work.address)
-                              : window->start + work.address;
-  if (!covers(*window, from, work.size) || (window->access & FI_REMOTE_READ) == 0 || !window->enabled ||
+  std::byte* from = (profile.mr_mode & FI_MR_VIRT_ADDR) != 0 ? reinterpret_cast<std::byte*>(work.address)
+                                                             : window->start + work.address;
+  const bool writes = work.kind == Work::Kind::write;
+  if (!covers(*window, from, work.size) ||
+      (window->access & (writes ? FI_REMOTE_WRITE : FI_REMOTE_READ)) == 0 || !window->enabled ||
       (window->endpoint != nullptr && window->endpoint != &target)) {
-    return -violation("a read is outside its region, or the region does not allow it");
+    return -violation("an access is outside its region, or the region does not allow it");
   }
   if (window->memory != FI_HMEM_SYSTEM) from = device_alias(from, work.size);
   std::byte* into = local_memory(reader, work);
-  if (from == nullptr || into == nullptr) return -violation("a read touches memory that was freed");
+  if (from == nullptr || into == nullptr) return -violation("an access touches memory that was freed");
+  if (writes) {
+    std::memcpy(from, into, work.size);
+    nic.bytes_written += work.size;
+    return 0;
+  }
 
   // A NIC reads an aligned word at once, while its owner may be storing to it.
   if (work.size == 8 && reinterpret_cast<std::uintptr_t>(from) % 8 == 0) {
@@ -213,6 +239,7 @@ int read_from(Endpoint& reader, Endpoint& target, const Work& work) {
 
 /// False if it has to wait.
 bool perform(Endpoint& endpoint, Work& work) {
+  if ((work.flags & FI_MORE) != 0) return false;
   const auto found = world().endpoints.find(work.peer);
   if (found == world().endpoints.end()) {
     complete(endpoint, work, 0, FI_EHOSTUNREACH);
@@ -221,13 +248,13 @@ bool perform(Endpoint& endpoint, Work& work) {
   Endpoint& peer = *found->second;
   Nic& nic = world().nics[endpoint.domain->nic];
   if (nic.network != world().nics[peer.domain->nic].network) return false;
-  if (work.kind != Work::Kind::read) return deliver(endpoint, peer, work);
+  if (!work.is_access()) return deliver(endpoint, peer, work);
   if (nic.holds_reads && !(nic.reads_words && work.size == 8)) {
     ++nic.reads_held;
     return false;
   }
   if (work.forgotten) return false;
-  const int error = read_from(endpoint, peer, work);
+  const int error = access_at(endpoint, peer, work);
   work.forgotten = error != 0 && world().emulates_reads;
   if (work.forgotten) {
     report_event(peer, error);
@@ -282,6 +309,26 @@ ssize_t read_event_error(fid_eq* handle, fi_eq_err_entry* entry, std::uint64_t) 
 
 std::byte* bytes(const void* buffer) { return static_cast<std::byte*>(const_cast<void*>(buffer)); }
 
+template <Work::Kind kind>
+ssize_t post_access(fid_ep* endpoint, const fi_msg_rma* call, std::uint64_t flags) {
+  if (call->iov_count != 1 || call->rma_iov_count != 1 || call->msg_iov->iov_len != call->rma_iov->len) {
+    const Lock lock(world().mutex);
+    return violation("an access has several segments, or two sizes");
+  }
+  return post(endpoint, call->addr,
+              {kind,
+               bytes(call->msg_iov->iov_base),
+               call->msg_iov->iov_len,
+               call->desc[0],
+               call->context,
+               0,
+               call->rma_iov->addr,
+               call->rma_iov->key,
+               {},
+               false,
+               flags});
+}
+
 }  // namespace
 
 std::byte* device_alias(const void* address, std::size_t size, fi_hmem_iface* vendor) {
@@ -318,7 +365,7 @@ void run_wire(bool everything) {
   for (const auto& [number, endpoint] : world().endpoints) {
     std::set<std::uint64_t> waiting;  // Peers for which an earlier packet is still under way.
     for (auto work = endpoint->outgoing.begin(); work != endpoint->outgoing.end();) {
-      const bool packet = work->kind != Work::Kind::read;
+      const bool packet = !work->is_access();
       const bool behind = packet && waiting.contains(work->peer);
       if ((behind && endpoint->domain->profile->ordered) || (!everything && world().random() % 3 == 0) ||
           !perform(*endpoint, *work)) {
@@ -356,12 +403,8 @@ fi_ops_msg message_calls{
 
 fi_ops_rma rma_calls{
     .size = sizeof(fi_ops_rma),
-    .read =
-        [](fid_ep* endpoint, void* buffer, std::size_t size, void* descriptor, fi_addr_t peer,
-           std::uint64_t address, std::uint64_t key, void* context) {
-          return post(endpoint, peer,
-                      {Work::Kind::read, bytes(buffer), size, descriptor, context, 0, address, key});
-        },
+    .readmsg = post_access<Work::Kind::read>,
+    .writemsg = post_access<Work::Kind::write>,
 };
 
 fi_ops_cq queue_calls{.size = sizeof(fi_ops_cq), .read = read_queue, .readerr = read_error};
