@@ -50,7 +50,8 @@ std::shared_ptr<engine::RemoteRegion> Regions::attach(engine::Peer& peer, const 
   if (peer.failure()) throw Error(*peer.failure());
   auto region = std::make_shared<engine::RemoteRegion>(engine::RemoteRegion{
       handle.key, handle.size, static_cast<std::uint8_t>(handle.flags & ~Handle::mappable),
-      (handle.flags & Handle::mappable) != 0 && peer.channel() != nullptr && peer.channel()->traits().lends_descriptors});
+      (handle.flags & Handle::mappable) != 0 && peer.channel() != nullptr &&
+          peer.channel()->traits().lends_descriptors});
   if (!region->mappable) return region;
   if (mappable_.size() >= next_sweep_) {
     std::erase_if(mappable_, [](const auto& entry) { return entry.second.expired(); });

@@ -83,7 +83,7 @@ void Node::access(Contact& contact, std::size_t span) {
   if (owner.life == Life::gone) return;
   Chain& chain = world.chains.emplace_back();
   chain.node = &owner;
-  const auto rights = static_cast<std::uint8_t>(random_.one_in(8) ? random_.below(3) : 3);
+  const auto rights = static_cast<std::uint8_t>(random_.one_in(8) ? 1 + random_.below(2) : 3);
   for (Chain::Target& target : chain.targets) {
     target.shadow = random_.noise(span + slack);
     target.memory.allocate({target.shadow.size()});

@@ -24,8 +24,10 @@ struct Shape {
   fi_ep_type type;
   bool layered;  ///< Over a utility provider such as ofi_rxm.
 };
-/// A utility provider comes last: it adds a second protocol, and cannot open what FI_PROVIDER hides.
-constexpr std::array shapes{Shape{FI_EP_RDM, false}, Shape{FI_EP_MSG, false}, Shape{FI_EP_RDM, true}};
+/// Connections come first, since one peer's can be cut alone. libfabric's tcp also crashes if a
+/// connectionless endpoint closes while a peer connects to it. A utility provider comes last: it adds a
+/// second protocol, and cannot open what FI_PROVIDER hides.
+constexpr std::array shapes{Shape{FI_EP_MSG, false}, Shape{FI_EP_RDM, false}, Shape{FI_EP_RDM, true}};
 constexpr std::array<std::uint64_t, 3> capabilities{FI_MSG | FI_RMA | FI_HMEM, FI_MSG | FI_RMA, FI_MSG};
 
 using Entries = std::vector<const fi_info*>;
@@ -83,12 +85,18 @@ std::vector<Info> one_for_each_nic(Entries entries) {
   return nics;
 }
 
+/// These free a read twice if its connection ends in the middle of it.
+bool has_unsafe_rma(std::string_view provider) {
+  return (provider == "tcp" || provider == "net") && library().version < FI_VERSION(1, 18);
+}
+
 /// A provider with several fabrics has one of its own name, and calls the others "PROVIDER-VARIANT".
 std::vector<Info> find_nics(const std::string& family, const std::vector<std::string>& wanted) {
   const std::string provider = family.substr(0, family.find('-'));
   const auto in_fabric = [&](const fi_info* entry) { return entry->fabric_attr->name == family; };
   for (const Shape shape : shapes) {
     for (const std::uint64_t caps : capabilities) {
+      if ((caps & FI_RMA) != 0 && has_unsafe_rma(provider)) continue;
       const Info list = query(provider, shape.type, caps);
       Entries entries;
       for (const fi_info* entry = list.get(); entry != nullptr; entry = entry->next) {

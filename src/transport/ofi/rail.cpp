@@ -39,8 +39,6 @@ Traffic traffic_of(Use use) {
 
 void finish(void* context, std::size_t received, int error) {
   auto& operation = static_cast<Operation&>(*static_cast<fi_context2*>(context));
-  // libfabric 1.17's tcp reports a read twice if its connection ends in the middle of it.
-  if (operation.route != nullptr && !List<Operation, Route>::holds(operation)) return;
   List<Operation, Route>::remove(operation);
   operation.owner->on_done(operation, received, error);
 }

@@ -118,9 +118,12 @@ inline void exchange_all_sizes(Rank& rank, Kind kind, int device, bool descripto
   }
   std::uint64_t counted = 0;
   for (const Path any : memory::all_paths) counted += rank->bytes_by(any);
-  EXPECT_EQ(counted, kind == Kind::host ? 0 : all);
+  // The target is not told of what a NIC reads and writes by itself, which leaves it a third.
+  const bool told = rank.first || path != Path::nic;
+  EXPECT_GE(counted, kind == Kind::host ? 0 : told ? all : all / 3);
+  EXPECT_LE(counted, kind == Kind::host ? 0 : all);
   if (kind == Kind::host) return;
-  EXPECT_GE(rank->bytes_by(path), large) << "by the path " << name(path);
+  EXPECT_GE(rank->bytes_by(path), told ? large : large / 3) << "by the path " << name(path);
 }
 
 class Passing : public EachVendor {

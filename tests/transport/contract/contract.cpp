@@ -424,7 +424,6 @@ TEST_P(LinkContract, RunsManyPullsBothWaysAmongFrames) {
 }
 
 TEST_P(LinkContract, NeverCallsAPullGoodThatReadAfterTheWithdrawal) {
-  if (!GetParam().survives_cut_reads) GTEST_SKIP();
   std::string source = noise(3 * MiB, 1);
   const std::string original = source;
   // The first round leaves the link ready, so that the others withdraw at each stage of a real transfer.
@@ -454,7 +453,6 @@ TEST_P(LinkContract, NeverCallsAPullGoodThatReadAfterTheWithdrawal) {
 }
 
 TEST_P(LinkContract, WritesNothingForAPullThatWasAbandoned) {
-  if (!GetParam().survives_cut_reads) GTEST_SKIP();
   std::string source = noise(6 * MiB, 1);
   for (const int polls : {INT_MAX, 0, 1, 3, INT_MAX}) {
     const Exposed exposed(*near_, source);

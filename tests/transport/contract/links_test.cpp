@@ -16,13 +16,14 @@ namespace {
 
 #ifdef SENNIT_HAS_OFI
 Rig ofi_rig(const std::string& name, const std::string& rail) {
-  const bool sockets = rail == "tcp" || rail == "net";
+  const bool sockets = rail == "tcp";
+  const bool rma =
+      sockets ? transport::ofi::library().version >= FI_VERSION(1, 18) : rail.empty() || rail == "verbs";
   return {.name = name,
           .make = transport::make_ofi_link,
-          .pulls = sockets || rail.empty() || rail == "verbs",
+          .pulls = rma,
           .rail = rail,
-          .survives_cut_reads = !sockets || transport::ofi::library().version >= FI_VERSION(1, 18),
-          .one_sided = sockets || rail.empty() || rail == "verbs",
+          .one_sided = rma,
           .needs_target = sockets};
 }
 #endif
@@ -34,10 +35,6 @@ std::vector<Rig> rigs() {
 #ifdef SENNIT_HAS_OFI
   if (const char* rail = std::getenv("SENNIT_TEST_RAIL")) return {ofi_rig("nic", rail)};
   all.push_back(ofi_rig("ofi_tcp", "tcp"));
-  // Later versions' tcp is connectionless. In 1.17 only its forerunner is, which leaks memory of its own.
-#ifndef __SANITIZE_ADDRESS__
-  if (transport::ofi::library().version < FI_VERSION(1, 18)) all.push_back(ofi_rig("ofi_net", "net"));
-#endif
 #endif
   return all;
 }

@@ -43,7 +43,6 @@ TEST_P(LinkContract, MovesNothingOfAnAccessWithABadKeyRangeOrRight) {
 TEST_P(LinkContract, LetsNobodyTouchARegionThatWasClosedHalfway) {
   NEEDS_ONE_SIDED();
   for (const bool writes : {false, true}) {
-    if (!writes && !GetParam().survives_cut_reads) continue;
     for (const int polls : {0, 1, 3, 8}) {
       Lent lent(*there_, 5, 6 * MiB);
       Scatter scatter(*here_, lent, writes);
@@ -71,7 +70,6 @@ TEST_P(LinkContract, LeavesTheBufferOfAnAccessThatWasAbandoned) {
   NEEDS_ONE_SIDED();
   const Lent lent(*there_, 5, 6 * MiB);
   for (const bool writes : {false, true}) {
-    if (!writes && !GetParam().survives_cut_reads) continue;
     for (const int polls : {0, 1, 3, 8}) {
       Scatter scatter(*here_, lent, writes);
       ASSERT_TRUE(scatter.run(*near_) && scatter.moved());

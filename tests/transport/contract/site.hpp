@@ -29,8 +29,6 @@ struct Rig {
   bool self = false;   ///< It has one connection, with no socket, to itself.
   bool pulls = false;  ///< It must offer direct transfers of host memory. Other links may.
   std::string rail;
-  /// False for libfabric 1.17's tcp, which frees a read twice if its connection ends in the middle of it.
-  bool survives_cut_reads = true;
   bool one_sided = false;     ///< It must read and write regions by itself.
   bool needs_target = false;  ///< Its provider is software, which does that only while the target polls.
 

@@ -38,6 +38,7 @@ function(test_with_newest name host)
                                                                    ENVIRONMENT SOFT_ROCE_TIMEOUT=420)
 endfunction()
 test_with_newest(rail_test testhost FI_PROVIDER_PATH=${strict_folder} $<TARGET_FILE:rail_test> --gtest_brief=1)
+test_with_newest(native_test testhost $<TARGET_FILE:native_test> --gtest_brief=1 --gtest_filter=Nic/*)
 test_with_newest(link_contract_test testhost SENNIT_TEST_RAIL=tcp $<TARGET_FILE:link_contract_test> --gtest_brief=1)
 test_with_newest(provider_test_over_tcp testhost SENNIT_TEST_LINK=ofi FI_SENNIT_RAIL=tcp $<TARGET_FILE:provider_test>
                  --gtest_brief=1 --gtest_filter=Link/Processes.*:${cases})
