@@ -107,7 +107,7 @@ void DeviceMover::on_ask(Peer& peer, wire::Reader body) {
   const bool local = memory::ProcessToken{ask.process} == memory::this_process();
   neighbours_[&peer].same_process = local;
   if (source->buffer.placement == nullptr && local && adopt_pinned(*source)) {
-    StreamMover::of(*source).withdraw(*source);
+    StreamMover::of(*source).release(*source);
     source->transit().mover = this;
     state_of(*source).detour = Detour::host_memory;
   }
