@@ -411,7 +411,8 @@ void sennit_region_close(sennit_region* region);
 void sennit_region_free(sennit_region* region);
 
 /* The handle describes its region, so this needs no answer from the peer. A region that can be mapped is
- * asked for, and the call waits `timeout` for it; transfers until its arrival go through the peer. */
+ * asked for, and the call waits `timeout` for it; transfers until its arrival go through the peer. Over a
+ * NIC it waits as long, but a second at most, for the keys that transfers need. */
 sennit_status sennit_attach(sennit_endpoint* endpoint, sennit_peer* peer, const void* handle,
                             size_t handle_size, sennit_timeout timeout, sennit_remote** remote);
 size_t sennit_remote_size(const sennit_remote* remote);

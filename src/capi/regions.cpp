@@ -96,7 +96,9 @@ void await_mapping(const sennit_remote& remote, sennit_timeout timeout) {
     return !engine::RemoteAccess::querying(*remote.peer, region);
   };
   const bool waits = timeout > 0 && !answered();
-  if (waits) core.wait(timeout, answered);
+  // A NIC's first transfer gets ready by itself, so a peer that is stopped is not waited for long.
+  constexpr sennit_timeout nic_patience = 1'000'000'000;
+  if (waits) core.wait(region.mappable ? timeout : std::min(timeout, nic_patience), answered);
   std::shared_ptr<const memory::SharedRegion> mapping;
   {
     const runtime::Worker::Entry entry(core.worker());

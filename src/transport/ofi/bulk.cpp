@@ -3,11 +3,12 @@
 namespace sennit::transport::ofi {
 
 bool Bulk::on_notice(wire::Type type, Bytes body) {
-  if (type <= notice::cut && body.size() == sizeof(Introduction)) {
+  if (type <= notice::leave && body.size() == sizeof(Introduction)) {
     const auto introduction = load<Introduction>(body.data());
     if (introduction.address.size > introduction.address.bytes.size()) return false;
     if (type == notice::cut) leases_.end_all();
     type == notice::introduce ? entrances_.on_introduction(introduction)
+    : type == notice::leave   ? entrances_.on_leave(introduction.token)
                               : lanes_.on_answer(type, introduction);
   } else if (type == notice::lease && body.size() == sizeof(Lease)) {
     const auto lease = load<Lease>(body.data());

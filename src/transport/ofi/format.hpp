@@ -94,9 +94,10 @@ constexpr auto introduce = wire::Type{128};  ///< An Introduction: the initiator
 constexpr auto welcome = wire::Type{129};    ///< An Introduction: the target is ready for that.
 constexpr auto turn_away = wire::Type{130};  ///< An Introduction: it cannot be. It may follow a welcome.
 constexpr auto cut = wire::Type{131};        ///< An Introduction: it has ended the lane, and every lease.
-constexpr auto ask_lease = wire::Type{132};  ///< A region's key.
-constexpr auto lease = wire::Type{133};      ///< A Lease.
-constexpr auto recall = wire::Type{134};     ///< The key of a region that is no longer lent.
+constexpr auto leave = wire::Type{132};      ///< An Introduction: what is left on the lane must not land.
+constexpr auto ask_lease = wire::Type{133};  ///< A region's key.
+constexpr auto lease = wire::Type{134};      ///< A Lease.
+constexpr auto recall = wire::Type{135};     ///< The key of a region that is no longer lent.
 }  // namespace notice
 
 /// Remote memory as its owner's NIC knows it: by a virtual address or by an offset.

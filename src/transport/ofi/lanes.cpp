@@ -89,6 +89,8 @@ void Lanes::advance(Lane& lane) {
 
 void Lanes::reset(Lane& lane) {
   if (lane.route && lane.route->accesses > 0) lane.route->stop();
+  // A write that was given up must not land after whatever the engine does next.
+  if (lane.route) messenger_.notify(notice::leave, bytes_of(Introduction{lane.token}));
   lane.route.reset();
   lane.state = Lane::State::closed;
   lane.deadline = {};
@@ -147,6 +149,10 @@ void Entrances::on_introduction(Introduction introduction) {
     }
   }
   messenger_.notify(answer, bytes_of(introduction));
+}
+
+void Entrances::on_leave(Token token) {
+  std::erase_if(entrances_, [&](const Entrance& entrance) { return entrance.introduction.token == token; });
 }
 
 void Entrances::cut() {

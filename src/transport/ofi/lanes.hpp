@@ -58,7 +58,7 @@ class Lanes {
   void on_welcome(Lane& lane, const Introduction& welcome);
   void advance(Lane& lane);
   void close(Lane& lane, std::string_view reason);
-  static void reset(Lane& lane);
+  void reset(Lane& lane);
 
   const Settings& settings_;
   Messenger& messenger_;
@@ -74,6 +74,7 @@ class Entrances {
       : nics_(nics), settings_(settings), messenger_(messenger) {}
 
   void on_introduction(Introduction introduction);
+  void on_leave(Token token);
   /// When it returns, nothing comes over them any more. It may end those of other peers too.
   void cut();
   /// Tells the peer of those that were cut.

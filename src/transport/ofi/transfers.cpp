@@ -126,7 +126,9 @@ void Transfers::discard(Transfer& transfer) {
 
 void Transfers::abandon(transport::PullId id) {
   const auto found = by_id_.find(id);
-  if (found != by_id_.end()) release(*found->second);
+  if (found == by_id_.end()) return;
+  release(*found->second);
+  means_.lanes.advance();
 }
 
 void Transfers::abandon_all() {

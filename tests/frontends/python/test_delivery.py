@@ -197,7 +197,8 @@ def test_blocks_that_overlap_at_their_destination_are_refused(link, peer, far):
     )
 
 
-def test_a_timeout_says_what_is_waited_for(link, near, start):
+def test_a_timeout_says_what_is_waited_for(link, near, start, monkeypatch):
+    monkeypatch.setenv("FI_SENNIT_ATTACH", "off")
     code = """
         endpoint = sennit.Endpoint(name="decode-3")
         region = endpoint.register(bytearray(16 << 20))
