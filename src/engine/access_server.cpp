@@ -125,10 +125,12 @@ bool AccessServer::admit(Operation& service, std::uint8_t rights) {
 /// Gives a service the placement of its first block in device memory. False if it has ended instead.
 bool AccessServer::locate(Operation& service) {
   const Details& details = *service.details;
+  const memory::Region* region = nullptr;
   for (std::size_t next = 0; const Block& block : details.blocks) {
-    const memory::Region* region = find_region(block.key);
-    if (region == nullptr) continue;
-    movers_.device().adopt(service, *region, details.segments[next++]);
+    const bool same = region != nullptr && region->key == block.key;
+    if (!same && (region = find_region(block.key)) == nullptr) continue;
+    const iovec& segment = details.segments[next++];
+    if (!same || service.buffer.placement == nullptr) movers_.device().adopt(service, *region, segment);
   }
   return movers_.prepare(service);
 }

@@ -29,7 +29,7 @@ DeviceMover::DeviceMover(Environment& environment, OperationTable& operations, S
       }),
       atlas_(settings.mappings),
       stage_(atlas_, settings.staging_size),
-      puller_(stage_.queues, settings.mappings) {}
+      puller_(settings.mappings) {}
 
 const memory::Placement* DeviceMover::locate(const Request& request, memory::Placement& found) {
   const memory::Placement* known = request.placement;
@@ -73,10 +73,9 @@ void DeviceMover::adopt(Operation& service, const memory::Region& region, const 
   if (service.buffer.placement == nullptr)
     adopt(service, {.segments = {&segment, 1}, .size = segment.iov_len, .placement = &region.placement});
   if (service.buffer.placement == nullptr || region.placement.driver == nullptr) return;
-  DeviceState& state = state_of(service);
-  if (std::exchange(state.last_region, &region) == &region) return;
   memory::Atlas::Held whole = atlas_.find(region);
-  if (whole && whole->placement.origin != memory::Origin::mistaken) state.places->hold(std::move(whole));
+  if (whole && whole->placement.origin != memory::Origin::mistaken)
+    state_of(service).places->hold(std::move(whole));
 }
 
 bool DeviceMover::adopt_pinned(Operation& operation) {

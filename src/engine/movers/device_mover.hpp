@@ -21,7 +21,6 @@ struct DeviceState : ListHook<> {
   Operation* operation = nullptr;
   memory::Placement placement;
   std::optional<memory::Places> places;
-  const memory::Region* last_region = nullptr;  ///< Of a service, while its blocks are looked at.
   memory::GateSet gates;
   memory::Failure failure;  ///< Found where the operation could not end yet.
   std::optional<memory::Path> path;
@@ -56,7 +55,7 @@ class DeviceMover final : public PullMover {
   static const memory::Placement* locate(const Request& request, memory::Placement& found);
   /// Gives an operation a DeviceState if the request's buffer is not all in host memory.
   void adopt(Operation& operation, const Request& request);
-  /// For each of a service's blocks, with its region.
+  /// For each region of a service, with a block in it.
   void adopt(Operation& service, const memory::Region& region, const iovec& segment);
   /// Gives an operation in host memory a DeviceState if a GPU can copy straight to and from that.
   bool adopt_pinned(Operation& operation);

@@ -121,7 +121,7 @@ void DeviceMover::on_ask(Peer& peer, wire::Reader body) {
 void DeviceMover::on_describe(Peer& peer, wire::Reader body) {
   const auto wanted = body.take<wire::Describe>();
   const auto lend = [&](int descriptor) { return peer.channel()->lend_descriptor(descriptor); };
-  memory::Exporter::Layout room;
+  memory::Exporter::Layout room{};
   say(peer, wire::DeviceFrame::layout,
       exporter_.describe(&peer, memory::ShareId{wanted.share}, static_cast<std::uint32_t>(wanted.first), lend,
                          room));

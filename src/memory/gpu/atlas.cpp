@@ -223,23 +223,25 @@ Atlas::Held find_pinned(const std::byte* address) {
   return nullptr;
 }
 
-Piece Pieces::peek(std::size_t limit) {
-  iovec next{};
-  (void)cursor_.peek({&next, 1}, SIZE_MAX);
-  auto* address = static_cast<std::byte*>(next.iov_base);
-  const std::size_t size = std::min(next.iov_len, limit);
-  Allocation* allocation = places_.find(address, buffer_.placement);
-  if (allocation == nullptr) return {address, size, nullptr};
-  const auto inside = static_cast<std::size_t>(allocation->base + allocation->size - address);
-  const Origin origin = allocation->placement.origin;
-  if (next.iov_len > inside && origin != Origin::virtual_memory && origin != Origin::pinned)
-    fail_as_overrun(next.iov_len - inside, allocation->placement.kind);
-  return {address, std::min(size, inside), allocation};
+Piece Pieces::cut(Piece piece) const {
+  const std::size_t inside = piece.allocation->after(piece.address);
+  const Placement& placement = piece.allocation->placement;
+  if (placement.origin != Origin::virtual_memory && placement.origin != Origin::pinned)
+    fail_as_overrun(in_segment_ - inside, placement.kind);
+  piece.size = std::min(piece.size, inside);
+  return piece;
 }
 
 void Pieces::seek(std::size_t position) {
-  if (position < this->position()) cursor_ = Cursor(buffer_.segments, buffer_.size);
-  skip(position - this->position());
+  if (position < this->position()) {
+    next_ = buffer_.segments.data();
+    in_segment_ = 0;
+    left_ = buffer_.size;
+  }
+  while (this->position() < position) {
+    enter_segment();
+    skip(std::min(in_segment_, position - this->position()));
+  }
 }
 
 }  // namespace sennit::memory

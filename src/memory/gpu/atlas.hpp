@@ -3,6 +3,7 @@
 // What an operation is using cannot be freed. Anything else may have been, and is checked when next used.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <unordered_map>
@@ -33,6 +34,10 @@ struct Allocation : ListHook<> {
 
   [[nodiscard]] bool holds(const std::byte* address) const {
     return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(base) < size;
+  }
+  /// The bytes from an address inside it to its end.
+  [[nodiscard]] std::size_t after(const std::byte* address) const {
+    return static_cast<std::size_t>(base + size - address);
   }
 
   std::byte* base;
@@ -122,25 +127,47 @@ struct Piece {
   Allocation* allocation = nullptr;
 };
 
-/// A position in a buffer whose segments may each be in any memory.
+/// A position in a buffer whose segments may each be in any memory. A GPU copies a block of a cache in some
+/// twenty nanoseconds, so the usual step calls nothing.
 class Pieces {
  public:
   Pieces(const Buffer& buffer, Places& places)
-      : buffer_(buffer), cursor_(buffer.segments, buffer.size), places_(places) {}
+      : buffer_(buffer), places_(places), next_(buffer.segments.data()), left_(buffer.size) {}
 
-  [[nodiscard]] std::size_t left() const { return cursor_.left(); }
-  [[nodiscard]] std::size_t position() const { return buffer_.size - left(); }
+  [[nodiscard]] std::size_t left() const { return left_; }
+  [[nodiscard]] std::size_t position() const { return buffer_.size - left_; }
 
   /// Up to `limit` of the next bytes, without moving. Throws if a segment runs past the end of its
   /// allocation.
-  Piece peek(std::size_t limit);
-  void skip(std::size_t size) { cursor_.skip(size); }
+  Piece peek(std::size_t limit) {
+    enter_segment();
+    Allocation* allocation = places_.find(address_, buffer_.placement);
+    const Piece piece{address_, std::min(in_segment_, limit), allocation};
+    return allocation == nullptr || in_segment_ <= allocation->after(address_) ? piece : cut(piece);
+  }
+  /// At most what peek() has given.
+  void skip(std::size_t size) {
+    address_ += size;
+    in_segment_ -= size;
+    left_ -= size;
+  }
   void seek(std::size_t position);
 
  private:
+  void enter_segment() {
+    for (; in_segment_ == 0; ++next_) {
+      address_ = static_cast<std::byte*>(next_->iov_base);
+      in_segment_ = std::min(next_->iov_len, left_);
+    }
+  }
+  [[nodiscard]] Piece cut(Piece piece) const;
+
   Buffer buffer_;
-  Cursor cursor_;
   Places& places_;
+  const iovec* next_;
+  std::byte* address_ = nullptr;
+  std::size_t in_segment_ = 0;
+  std::size_t left_;
 };
 
 }  // namespace sennit::memory

@@ -20,6 +20,10 @@ void settle_local_pulls() noexcept;
 
 /// Copies that start and end together. Its fields need lock_pulls().
 struct Batch {
+  // Either makes it worth starting, though more copies are to come.
+  static constexpr std::size_t most_moves = 8192;
+  static constexpr std::size_t most_bytes = 256 * MiB;
+
   Copies copies;
   std::size_t moves = 0;
   std::size_t bytes = 0;
@@ -29,13 +33,11 @@ struct Batch {
 
 class Batches : public ListHook<> {
  public:
-  explicit Batches(Queues& queues) : queues_(queues) {}
+  Batches() = default;
   ~Batches();
 
   /// The batch to add copies to, under lock_pulls(). `local` says that their source is in this process.
   const std::shared_ptr<Batch>& open(bool local);
-  /// Whether a batch is worth starting, though more copies are to come.
-  static bool full(const Batch& batch) { return batch.moves >= 8192 || batch.bytes >= 256 * MiB; }
 
   void start() noexcept;
   /// Starts what has been gathered, unless more is `expected` and has not been long in coming. Notes the
@@ -46,7 +48,7 @@ class Batches : public ListHook<> {
  private:
   friend void settle_local_pulls() noexcept;
 
-  Queues& queues_;
+  Queues queues_;  ///< Its own, since another endpoint's thread may start a batch.
   std::shared_ptr<Batch> open_;
   std::chrono::steady_clock::time_point added_at_;
   std::list<std::shared_ptr<Batch>> running_;  ///< The open one too.

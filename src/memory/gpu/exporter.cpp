@@ -93,6 +93,7 @@ std::size_t Exporter::write(Reader reader, Pieces& pieces, bool more, MutableByt
       break;
     }
     if (piece.allocation != granted) {
+      if (granted != nullptr) store(current_at, current);
       current = grant(reader, *piece.allocation);
       if (granted == nullptr && current.share != ShareId::none && piece.allocation->share->only) {
         header.has_layout = 1;
@@ -103,9 +104,9 @@ std::size_t Exporter::write(Reader reader, Pieces& pieces, bool more, MutableByt
     }
     at = store(at, Span{number(piece.address), piece.size});
     ++current.spans;
-    store(current_at, current);
     pieces.skip(piece.size);
   }
+  if (granted != nullptr) store(current_at, current);
   store(ticket.data(), header);
   return static_cast<std::size_t>(at - ticket.data());
 }

@@ -77,6 +77,7 @@ Pull::Need Pull::copy(const Grant& grant, Bytes spans) {
   const bool in_place = local();
   Run run;
   while (!spans.empty() && pieces_.left() > 0) {
+    if (run.moves != nullptr && copy_whole_spans(run, spans)) continue;
     auto span = take_from<Span>(spans);
     if (span.size == 0) fail_as_malformed();
     while (span.size > 0 && pieces_.left() > 0) {
@@ -97,13 +98,38 @@ Pull::Need Pull::copy(const Grant& grant, Bytes spans) {
       span = {span.address + move.size, span.size - move.size};
       ++run.batch->moves;
       run.batch->bytes += move.size;
-      if (Batches::full(*run.batch)) {
+      if (run.batch->moves >= Batch::most_moves || run.batch->bytes >= Batch::most_bytes) {
         batches_.start();
         run.moves = nullptr;
       }
     }
   }
   return Need::ticket;
+}
+
+/// The usual case by itself: spans that each go in one piece, within one run and one batch. False if none
+/// does.
+bool Pull::copy_whole_spans(const Run& run, Bytes& spans) {
+  const Span granted = run.granted;
+  const std::byte* from = run.from->base + run.from->shift;
+  const std::size_t count = std::min(spans.size() / sizeof(Span), Batch::most_moves - 1 - run.batch->moves);
+  const std::size_t room = Batch::most_bytes - run.batch->bytes;
+  std::size_t done = 0;
+  std::size_t bytes = 0;
+  for (; done < count && pieces_.left() > 0; ++done) {
+    const auto span = load<Span>(spans.data() + done * sizeof(Span));
+    const std::uint64_t offset = span.address - granted.address;
+    if (offset >= granted.size || span.size - 1 >= granted.size - offset || span.size >= room - bytes) break;
+    const Piece to = pieces_.peek(span.size);
+    if (to.allocation != run.to || to.size != span.size || to.address == from + offset) break;
+    run.moves->push_back({to.address + run.to->shift, from + offset, span.size});
+    pieces_.skip(span.size);
+    bytes += span.size;
+  }
+  spans = spans.subspan(done * sizeof(Span));
+  run.batch->moves += done;
+  run.batch->bytes += bytes;
+  return done > 0;
 }
 
 Pull::Need Pull::begin(Run& run, const Grant& grant, Allocation* to, std::uint64_t address) {

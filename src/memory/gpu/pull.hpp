@@ -10,7 +10,7 @@ namespace sennit::memory {
 
 /// What an endpoint's pulls share.
 struct Puller {
-  Puller(Queues& queues, std::size_t limit) : batches(queues), sources(limit) {}
+  explicit Puller(std::size_t limit) : sources(limit) {}
   Batches batches;
   /// Of the sources in this process, whose owners may take them back and free them while a pull holds them.
   Atlas sources;
@@ -64,6 +64,7 @@ class Pull {
   };
 
   Need copy(const Grant& grant, Bytes spans);
+  bool copy_whole_spans(const Run& run, Bytes& spans);
   Need begin(Run& run, const Grant& grant, Allocation* to, std::uint64_t address);
   Need stage(Detour detour, const std::string& detail = {});
 

@@ -13,12 +13,17 @@ namespace sennit::test::gpu {
 
 struct Shape {
   std::size_t tensors;
-  std::size_t blocks;  ///< Of each tensor. They are spread over all of it, with gaps.
+  std::size_t blocks;  ///< Of each tensor.
   std::size_t block_size;
   std::size_t tensor_size;
   Flavour flavour = Flavour::plain;
 
   [[nodiscard]] std::size_t bytes() const { return tensors * blocks * block_size; }
+  /// Small blocks have gaps between them, and reach every piece of virtual memory while touching few pages.
+  [[nodiscard]] std::size_t offset(std::size_t block) const {
+    const std::size_t pieces = round_up(tensor_size, 2 * MiB) / (2 * MiB);
+    return block_size >= 256 ? block * block_size : block % pieces * 2 * MiB + block / pieces * 256;
+  }
 };
 
 /// The tensors of either rank, and a list that moves block i of each to a random place in its counterpart.
@@ -29,15 +34,16 @@ class Cache {
     std::vector<std::size_t> here(shape.blocks);
     std::iota(here.begin(), here.end(), 0);
     std::vector<std::size_t> there = here;
-    const std::size_t stride = shape.tensor_size / shape.blocks / 256 * 256;
     for (std::size_t index = 0; index < shape.tensors; ++index) {
       const Memory& tensor = tensors.emplace_back(kind, shape.tensor_size, device, shape.flavour);
       if (registered) regions.push_back(&rank->enrol(tensor.data(), tensor.size()));
       std::ranges::shuffle(here, random);
       std::ranges::shuffle(there, random);
       for (std::size_t i = 0; i < shape.blocks; ++i) {
-        local.segments.push_back({tensor.data() + here[i] * stride, shape.block_size});
-        remote.push_back({index + 1, there[i] * stride, shape.block_size});
+        local.segments.push_back({tensor.data() + shape.offset(here[i]), shape.block_size});
+        // Both ranks have made as many regions before, so they have the same keys.
+        remote.push_back(
+            {registered ? regions.back()->key : index + 1, shape.offset(there[i]), shape.block_size});
       }
     }
   }

@@ -81,6 +81,28 @@ TEST_P(Caches, MoveByWhateverTheDriverHas) {
   }
 }
 
+TEST_P(Caches, MoveWhenTheirBlocksAreCutDifferentlyAtTheTwoEnds) {
+  for (const Route& route : {strictly, within_a_process}) {
+    on_route(route, {vendor}, [&](Rank& rank) {
+      const Memory mine(vendor, 12 * MiB);
+      mine.fill(rank.first ? 1 : 2, mine.size());
+      rank->enrol(mine.data(), mine.size());
+      std::vector<iovec> segments;
+      std::vector<wire::Block> blocks;
+      // One is too large for a list, one takes several steps of the kernel, and the others are small.
+      for (std::size_t at = 0, size = 5 * MiB; at < mine.size();
+           at += size, size = at == 5 * MiB ? 200 * KiB : 3001)
+        blocks.push_back({1, at, std::min(size, mine.size() - at)});
+      for (std::size_t at = 0, size = 6 * MiB; at < mine.size(); at += size, size = 6002)
+        segments.push_back({mine.data() + at, std::min(size, mine.size() - at)});
+      rank.meet();
+      if (rank.first) rank->complete(rank->read(segments, blocks));
+      rank.meet();
+      EXPECT_TRUE(mine.holds(2, mine.size()));
+    });
+  }
+}
+
 TEST_P(Caches, AreGatheredForStagingInFewCalls) {
   for (const Route& route : {windowed, over_tcp}) {
     on_route(route, {vendor}, [&](Rank& rank) {

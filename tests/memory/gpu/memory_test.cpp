@@ -51,8 +51,7 @@ struct Ends {
   Exporter exporter{[](Reader, ShareId) {}};
   Atlas atlas{16};
   Places places{atlas};
-  Queues queues;
-  Puller puller{queues, 16};
+  Puller puller{16};
 };
 
 Pull::Need follow(Pull& pull, const std::string& ticket) {
@@ -294,7 +293,7 @@ TEST(Cuda, AsksAgainForDescriptorsThatAreLostOrCannotBeLent) {
         return close(static_cast<int>(loan)) - 1;
       };
       while (const auto wanted = importer.next()) {
-        Exporter::Layout room;
+        Exporter::Layout room{};
         importer.take(ends.exporter.describe(&ends, wanted->share, wanted->first, lend, room), collect);
       }
       EXPECT_EQ(follow(pull, ends.ticket_for(from.buffer)),

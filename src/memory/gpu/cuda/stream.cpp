@@ -41,18 +41,19 @@ class Stream final : public CopyQueue {
 
   CopyId start(std::span<const Move> moves) override {
     const InContext scope(api_, route_.context());
-    std::size_t small = 0;
-    std::size_t steps = 0;
+    std::size_t small = moves.size();
+    std::size_t steps = moves.size();  // Perhaps too many.
     for (const Move& move : moves) {
-      small += move.size < large_move ? 1 : 0;
-      steps += move.size < large_move ? (move.size + kernel_step - 1) / kernel_step : 0;
+      if (move.size <= kernel_step) continue;
+      small -= move.size < large_move ? 0 : 1;
+      steps += move.size < large_move ? (move.size - 1) / kernel_step : 0;
     }
     const bool by_kernel = small >= shortest_list && has_kernel();
     Job& job = take_job(by_kernel ? steps : 0);
     try {
       if (by_kernel) launch(moves, job.list);
       const bool listed = by_kernel || (small >= shortest_list && submit_batch(moves));
-      for (const Move& move : moves) {
+      for (const Move& move : moves.first(listed && small == moves.size() ? 0 : moves.size())) {
         if (!listed || move.size >= large_move) api_.check(copy(move), starting);
       }
       api_.check(api_.cuEventRecord(job.event, stream_), "record a CUDA event");
@@ -133,6 +134,10 @@ class Stream final : public CopyQueue {
   void launch(std::span<const Move> moves, Move* list) {
     unsigned count = 0;
     for (const Move& move : moves) {
+      if (move.size <= kernel_step) {
+        list[count++] = move;
+        continue;
+      }
       for (std::size_t at = 0; move.size < large_move && at < move.size; at += kernel_step)
         list[count++] = {move.to + at, move.from + at, std::min(kernel_step, move.size - at)};
     }
