@@ -19,6 +19,7 @@ ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 .NOTPARALLEL:
 .PHONY: all help run test test-sanitized test-restless test-fuzz test-model test-gpu test-rdma test-nic bench lint \
 	install clean test-python test-launchers test-debian-13 bench-native deb configure configure-tests configure-python
+.PHONY: gpu-kit test-gpu-kit
 
 all: configure ## Build the sennit command, the provider and the libraries
 	$(compile)
@@ -45,7 +46,16 @@ test-restless: ## Hunt for rare races: the same under ThreadSanitizer, with endp
 
 test-gpu: packages-gpu ## Run the GPU tests and their benchmark on this node's GPU
 	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON
-	$(compile) --target test_real_gpu
+	$(compile) --target gpu_kit_programs
+	tests/memory/gpu/kit/assemble $(BUILD) build/gpu-kit
+	build/gpu-kit/run build/gpu-results
+
+gpu-kit: configure-tests wheel ## Make build/gpu-kit, which does that and more on a node with nothing but the driver
+	$(compile) --target gpu_kit_programs
+	tests/memory/gpu/kit/assemble $(BUILD) build/gpu-kit dist/sennit-*.whl
+
+test-gpu-kit: gpu-kit ## Rehearse the kit against the doubles
+	tests/memory/gpu/kit/rehearse $(BUILD) build/gpu-kit
 
 test-fuzz: packages-build packages-test packages-fuzz ## Fuzz the decoders; FUZZ='60 frames' gives one of them longer
 	CC=clang CXX=clang++ $(configure) -B build/fuzz -DCMAKE_BUILD_TYPE=Fuzz -DSENNIT_TESTS=ON -DSENNIT_LIBFABRIC=OFF \

@@ -46,8 +46,6 @@ if(TARGET sennit-fi)
   list(APPEND programs gpu_fabric_test)
 endif()
 
-# The same programs against the real drivers, outside any namespace. The benchmark fails if there is no GPU.
-foreach(program IN LISTS programs ITEMS gpu_bench)
-  list(APPEND commands COMMAND ${CMAKE_COMMAND} -E env SENNIT_TEST_REAL_GPU=1 GTEST_BRIEF=1 $<TARGET_FILE:${program}>)
-endforeach()
-add_custom_target(test_real_gpu ${commands} USES_TERMINAL)
+# What kit/assemble takes.
+add_custom_target(gpu_kit_programs)
+add_dependencies(gpu_kit_programs ${programs} gpu_bench)

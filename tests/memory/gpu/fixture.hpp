@@ -39,12 +39,14 @@ inline void in_children(int count, const std::vector<Kind>& needed,
   // Most cases earn a warning about staging, and so many would bury a failure.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> errors(std::tmpfile(), std::fclose);
   ASSERT_TRUE(errors) << "cannot make a temporary file";
-  const int status = run_children(count, 120, [&](const Partner& partner) {
-    dup2(fileno(errors.get()), STDERR_FILENO);
-    for (const Kind vendor : needed) start(vendor);
-    body(partner);
-    return testing::Test::HasFailure() ? 1 : 0;
-  });
+  const char* seconds = std::getenv("SENNIT_TEST_SECONDS");
+  const int status =
+      run_children(count, seconds != nullptr ? std::stoul(seconds) : 120, [&](const Partner& partner) {
+        dup2(fileno(errors.get()), STDERR_FILENO);
+        for (const Kind vendor : needed) start(vendor);
+        body(partner);
+        return testing::Test::HasFailure() ? 1 : 0;
+      });
   ASSERT_EQ(status, 0) << "a child failed; above 128, by a signal. On standard error:\n"
                        << testing::internal::ReadEntireFile(errors.get());
 }

@@ -80,6 +80,8 @@ TEST(Streams, ASinkIsWrittenOnlyOnceItsStreamHasReadIt) {
           }
           rank.meet();
           rank->withdraw(region);
+          // Unmapping may wait for the whole GPU, so it must be over before a stream is held again.
+          rank->complete(rank.first ? rank->send({nullptr, 0}) : rank->receive({nullptr, 0}));
         }
       });
     }
