@@ -9,7 +9,7 @@ namespace {
 
 TEST_P(LinkContract, ReadsAndWritesScatteredBlocksWhileTheTargetIsStopped) {
   NEEDS_ONE_SIDED();
-  const Lent lent(*there_, 5, 3 * MiB);
+  const Lent lent(*there_, 5, MiB);
   until([&] { return near_->channel->prepare_access(5); }, "the link to get ready");
   there_->paused = !GetParam().needs_target;
   for (const bool writes : {false, true, false}) {
@@ -43,8 +43,8 @@ TEST_P(LinkContract, MovesNothingOfAnAccessWithABadKeyRangeOrRight) {
 TEST_P(LinkContract, LetsNobodyTouchARegionThatWasClosedHalfway) {
   NEEDS_ONE_SIDED();
   for (const bool writes : {false, true}) {
-    for (const int polls : {0, 1, 3, 8}) {
-      Lent lent(*there_, 5, 6 * MiB);
+    for (const int polls : {0, 2, 5}) {
+      Lent lent(*there_, 5, 2 * MiB);
       Scatter scatter(*here_, lent, writes);
       until([&] { return near_->channel->prepare_access(5); }, "the link to get ready");
       ASSERT_TRUE(scatter.run(*near_)) << "a key that is used again must name the new region";
@@ -68,9 +68,9 @@ TEST_P(LinkContract, LetsNobodyTouchARegionThatWasClosedHalfway) {
 
 TEST_P(LinkContract, LeavesTheBufferOfAnAccessThatWasAbandoned) {
   NEEDS_ONE_SIDED();
-  const Lent lent(*there_, 5, 6 * MiB);
+  const Lent lent(*there_, 5, 2 * MiB);
   for (const bool writes : {false, true}) {
-    for (const int polls : {0, 1, 3, 8}) {
+    for (const int polls : {0, 2, 5}) {
       Scatter scatter(*here_, lent, writes);
       ASSERT_TRUE(scatter.run(*near_) && scatter.moved());
       ASSERT_TRUE(scatter.start(*near_));

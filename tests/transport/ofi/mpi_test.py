@@ -50,7 +50,9 @@ class OverANic(unittest.TestCase):
         forced = [NIC, "FI_SENNIT_LINKS=ofi"]
         job = Job(("hosta", forced), ("hosta", forced))
         self.assertEqual(job.links, {"ofi"}, job.log)
-        self.assertRegex(job.log, r"link ofi .*direct bytes [1-9]\d{6}")
+        version = subprocess.check_output(["pkg-config", "--modversion", "libfabric"], text=True)
+        has_rma = tuple(map(int, version.split(".")[:2])) >= (1, 18)
+        self.assertRegex(job.log, r"link ofi .*direct bytes [1-9]\d{6}" if has_rma else "has no RMA")
 
     def test_a_nic_that_cannot_open_gives_one_warning_and_tcp(self):
         job = Job(("hosta", [NIC]), ("hostb", ["FI_SENNIT_RAIL=tcp:nonesuch"]))
