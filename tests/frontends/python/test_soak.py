@@ -1,6 +1,6 @@
 """Senders and a receiver under seeded kills, stops, cancels, timeouts and closes. Every byte is checked.
 
-This file is also the senders' program. SOAK_SEED and SOAK_ROUNDS choose a different or longer run.
+This file is also the other processes' program. SOAK_SEED and SOAK_ROUNDS choose a different or longer run.
 """
 
 import collections
@@ -38,9 +38,9 @@ def send_until_the_end(address, handle, seed, fate, path):
     journal = os.open(path, os.O_WRONLY | os.O_APPEND)
     endpoint = sennit.Endpoint(name=seed)
     peer = endpoint.connect(address, PATIENCE)
-    peer.notify(b"").wait(PATIENCE)
     sends = collections.deque()
     with contextlib.suppress(sennit.PeerLostError):
+        peer.notify(b"").wait(PATIENCE)
         remote = peer.attach(bytes.fromhex(handle))
         for number in range(dice.randrange(5, 120) if fate in FATES[:3] else sys.maxsize):
             buffer = bytearray(content(seed, number))
@@ -70,35 +70,16 @@ def send_until_the_end(address, handle, seed, fate, path):
     os._exit(0)
 
 
-class Sender:
-    """The receiver's view of one sending process."""
+class Inbox:
+    """The messages of one sender."""
 
-    def __init__(self, start, endpoint, region, seed, fate, folder):
-        self.seed, self.fate, self.journal = seed, fate, folder / seed
+    def __init__(self, seed, peer=None):
+        self.seed, self.peer = seed, peer
         self.dice = random.Random(f"receiver {seed}")
-        self.journal.touch()
-        self.process = start(
-            __file__, endpoint.address, region.handle.hex(), seed, fate, self.journal
-        ).process
-        self.fatal_count = self.dice.randrange(1, 100)
         self.room = bytearray(LARGEST)
         self.outcomes = []  # A message's number, or None for a receive that failed.
-        self.peer = self.resume_at = None
         self.ended = False
         self.last_news = time.monotonic()
-
-    def disturb(self):
-        if self.resume_at is not None and time.monotonic() > self.resume_at:
-            self.process.send_signal(signal.SIGCONT)
-            self.resume_at = None
-        elif self.resume_at is None and self.dice.random() < 0.02:
-            self.process.send_signal(signal.SIGSTOP)
-            self.resume_at = time.monotonic() + self.dice.uniform(0, 0.03)
-        if len(self.outcomes) >= self.fatal_count and self.fate == "killed":
-            self.process.kill()
-        if len(self.outcomes) >= self.fatal_count and self.fate == "dropped":
-            self.peer.close()
-            self.ended = True
 
     def receive(self):
         """Posts a few receives, takes some of their results, and drops the others in any order."""
@@ -124,10 +105,39 @@ class Sender:
         while requests:
             requests.pop(self.dice.randrange(len(requests)))
 
+
+class Sender(Inbox):
+    """A sending process."""
+
+    def __init__(self, start, address, handle, seed, fate, folder):
+        super().__init__(seed)
+        self.fate, self.journal = fate, folder / seed
+        self.journal.touch()
+        self.process = start(__file__, "send", address, handle, seed, fate, self.journal).process
+        self.fatal_count = self.dice.randrange(1, 100)
+        self.resume_at = None
+
+    def ends(self):
+        """What became of each send, as far as the sender has learnt."""
+        return {int(number): end for number, end in map(str.split, self.journal.read_text().splitlines())}
+
+    def disturb(self):
+        if self.resume_at is not None and time.monotonic() > self.resume_at:
+            self.process.send_signal(signal.SIGCONT)
+            self.resume_at = None
+        elif self.resume_at is None and self.dice.random() < 0.02:
+            self.process.send_signal(signal.SIGSTOP)
+            self.resume_at = time.monotonic() + self.dice.uniform(0, 0.03)
+        if len(self.outcomes) >= self.fatal_count and self.fate == "killed":
+            self.process.kill()
+        if len(self.outcomes) >= self.fatal_count and self.fate == "dropped":
+            self.peer.close()
+            self.ended = True
+
     def check(self):
         self.process.send_signal(signal.SIGCONT)
         assert self.process.wait(PATIENCE) == (-signal.SIGKILL if self.fate == "killed" else 0), self.seed
-        journal = {int(number): end for number, end in map(str.split, self.journal.read_text().splitlines())}
+        journal = self.ends()
         received = [number for number in self.outcomes if number is not None]
         assert received == sorted(set(received)), self.seed
         assert not [number for number in received if journal.get(number) == "cancelled"], self.seed
@@ -137,15 +147,40 @@ class Sender:
         return len(received)
 
 
+def share_noise(endpoint):
+    allocated = endpoint.allocate(len(NOISE))
+    memoryview(allocated)[:] = NOISE
+    return [allocated, endpoint.register(NOISE, read_only=True)]
+
+
+def receive_until_killed(turn, senders):
+    """Prints its address and a handle, and then each message's sender and number."""
+    endpoint = sennit.Endpoint()
+    region = share_noise(endpoint)[int(turn) % 2]
+    note(sys.stdout.fileno(), endpoint.address, region.handle.hex())
+    peers = [endpoint.notification().wait(PATIENCE).source for _ in range(int(senders))]
+    inboxes = [Inbox(peer.name, peer) for peer in peers]
+    while True:
+        for inbox in inboxes:
+            inbox.receive()
+            while inbox.outcomes:
+                note(sys.stdout.fileno(), inbox.seed, inbox.outcomes.pop(0))
+
+
 def test_soak(link, start, tmp_path):
     received = 0
     with sennit.Endpoint() as endpoint:
-        allocated = endpoint.allocate(len(NOISE))
-        memoryview(allocated)[:] = NOISE
-        regions = [allocated, endpoint.register(NOISE, read_only=True)]
+        regions = share_noise(endpoint)
         for turn in range(ROUNDS):
             senders = [
-                Sender(start, endpoint, regions[turn % 2], f"{SEED}.{turn}.{index}", fate, tmp_path)
+                Sender(
+                    start,
+                    endpoint.address,
+                    regions[turn % 2].handle.hex(),
+                    f"{SEED}.{turn}.{index}",
+                    fate,
+                    tmp_path,
+                )
                 for index, fate in enumerate(FATES)
             ]
             unmet = {sender.seed: sender for sender in senders}
@@ -162,5 +197,35 @@ def test_soak(link, start, tmp_path):
     assert received > 50 * ROUNDS
 
 
+def test_soak_of_the_receiver(link, start, tmp_path):
+    """It is stopped now and then, and at last killed. No sender may hang, or read wrong bytes from it."""
+    for turn in range(ROUNDS):
+        dice = random.Random(f"{SEED} {turn}")
+        seeds = [f"{SEED}.{turn}.{index}" for index in range(3)]
+        receiver = start(__file__, "receive", turn, len(seeds))
+        address, handle = receiver.line().split()
+        senders = [Sender(start, address, handle, seed, "outlives", tmp_path) for seed in seeds]
+        received = {seed: [] for seed in seeds}
+        for _ in range(dice.randrange(1, 300)):
+            seed, number = receiver.line().split()
+            received[seed].append(int(number))
+            if dice.random() < 0.03:
+                receiver.process.send_signal(signal.SIGSTOP)
+                time.sleep(dice.uniform(0, 0.05))
+                receiver.process.send_signal(signal.SIGCONT)
+        if dice.random() < 0.5:
+            receiver.process.send_signal(signal.SIGSTOP)
+            time.sleep(dice.uniform(0, 0.05))
+        assert receiver.process.poll() is None
+        receiver.kill()
+        for sender in senders:
+            assert sender.process.wait(PATIENCE) == 0, sender.seed
+            ends, numbers = sender.ends(), received[sender.seed]
+            assert numbers == sorted(set(numbers)), sender.seed
+            # Up to the last one received, it is exactly the cancelled ones that are missing.
+            for number in ends.keys() & range(max(numbers, default=-1) + 1):
+                assert (ends[number] == "done") == (number in numbers), f"message {number} of {sender.seed}"
+
+
 if __name__ == "__main__":
-    send_until_the_end(*sys.argv[1:])
+    {"send": send_until_the_end, "receive": receive_until_killed}[sys.argv[1]](*sys.argv[2:])
