@@ -155,7 +155,7 @@ struct sennit_request {
   void* data;        /* A message or notification that came with no buffer. The request owns it. */
 
   union {
-    unsigned char bytes[112];
+    unsigned char bytes[120];
     uint64_t alignment;
   } reserved;
 };

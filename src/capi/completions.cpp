@@ -81,7 +81,12 @@ void Completions::on_complete(const engine::Completion& completion) {
   if (completion.sequence != 0) request.tag = completion.tag;
   if (completion.has_data) request.value = completion.data;
   if (completion.bytes != nullptr) {
-    request.data = completion.bytes->release();
+    if (completion.overflow == 0) {
+      request.data = completion.bytes->release();
+    } else {
+      task.uncut.reset(new (std::nothrow)
+                           Task::Uncut{std::move(*completion.bytes), completion.size + completion.overflow});
+    }
     task.plain = false;
   }
   if (completion.overflow == 0) return finish(request, completion.error, completion.reason);

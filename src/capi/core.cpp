@@ -39,6 +39,7 @@ Core::Core(const sennit_options& options)
   waits.add(*worker_);
   const runtime::Worker::Entry entry(*worker_);
   engine().operations().raise_limits();
+  engine().receiver().keeps_cut_messages = true;
   usual_ = !engine().locates();
 }
 

@@ -159,6 +159,7 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
     Task& task = task_of(*request);
     task.kind = Task::Kind::receive;
     describe_receive(task, peer, {buffer, capacity}, tag, ignore);
+    endpoint->receives.number(task);
     task.id = receiver.post_plain(inner(peer), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
     return true;
   };

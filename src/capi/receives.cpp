@@ -12,6 +12,13 @@ const void* end_of(iovec buffer) { return static_cast<const std::byte*>(buffer.i
 /// One that failed for want of a sender gets that sender's message after all.
 std::uint64_t age_of(const Task& task) { return task.sequence == 0 ? UINT64_MAX : task.sequence; }
 
+/// It enters the engine only when the program looks at it and a message waits.
+bool is_lazy(const sennit_request& request) {
+  return (request.flags & SENNIT_LAZY) != 0 && !reports(request);
+}
+
+std::uint64_t order_of(void* context) { return task_of(*static_cast<sennit_request*>(context)).order; }
+
 }  // namespace
 
 engine::Pattern Receives::pattern_of(sennit_request& request) {
@@ -22,8 +29,8 @@ engine::Pattern Receives::pattern_of(sennit_request& request) {
 void Receives::start(sennit_request& request, engine::Peer* from) {
   Task& task = task_of(request);
   engine::check_pointer(task.buffer.iov_base, task.buffer.iov_len);
-  if ((request.flags & (SENNIT_LAZY | SENNIT_QUEUED)) != SENNIT_LAZY || request.callback != nullptr)
-    return post(request, from);
+  number(task);
+  if (!is_lazy(request)) return post(request, from);
   Completions::hold(request, from);
   request.size = task.sequence = 0;  // They may be those of the request's last post.
   task.state.store(State::parked, std::memory_order_relaxed);
@@ -47,12 +54,15 @@ void Receives::post(sennit_request& request, engine::Peer* from) {
 }
 
 bool Receives::resume(sennit_request& request) {
+  number(task_of(request));
+  return repost(request);
+}
+
+bool Receives::repost(sennit_request& request) {
   Task& task = task_of(request);
   const engine::Pattern pattern = pattern_of(request);
-  const bool lazy =
-      (request.flags & (SENNIT_LAZY | SENNIT_QUEUED)) == SENNIT_LAZY && request.callback == nullptr;
-  if (lazy && (pattern.source == nullptr || !pattern.source->silent()) &&
-      !worker_.engine().receiver().holds(task.space(), pattern)) {
+  if (is_lazy(request) && (pattern.source == nullptr || !pattern.source->silent()) &&
+      worker_.engine().receiver().oldest_held(task.space(), pattern) == UINT64_MAX) {
     return false;
   }
   unwatch(task);  // Or its own post would park it.
@@ -78,14 +88,16 @@ void Receives::park(sennit_request& request, Offer offer) {
     if (before == State::open) {
       receiver.give_back(task.id, offer);
     } else if (task.sequence != 0) {
-      engine::OwnedBytes owned(static_cast<std::byte*>(std::exchange(request.data, nullptr)));
+      const std::unique_ptr<Task::Uncut> uncut = std::move(task.uncut);
+      engine::OwnedBytes owned(uncut ? uncut->bytes.release()
+                                     : static_cast<std::byte*>(std::exchange(request.data, nullptr)));
       receiver.give_back({*inner(request.peer),
                           task.space(),
                           request.tag,
                           task.sequence,
-                          {task.buffer.iov_base, request.size},
+                          {task.buffer.iov_base, uncut ? uncut->size : request.size},
                           std::move(owned),
-                          static_cast<Errc>(request.status),
+                          uncut ? Errc::ok : static_cast<Errc>(request.status),
                           task.reason ? task.reason.get() : ""},
                          offer);
     }
@@ -101,39 +113,59 @@ void Receives::park(sennit_request& request, Offer offer) {
   task.reason.reset();
 }
 
-/// The receive of the same pattern that has taken the oldest message given back, if that is older than ours.
+/// The later receive that has taken the oldest message given back which this one should have had, if any.
 sennit_request* Receives::overtaker_of(sennit_request& request) const {
   const Task& task = task_of(request);
-  const engine::Pattern ours = pattern_of(request);
-  for (const auto& [sequence, context] : worker_.engine().receiver().retaken()) {
-    if (sequence >= age_of(task)) break;
-    sennit_request& other = *static_cast<sennit_request*>(context);
-    const engine::Pattern theirs = pattern_of(other);
-    if (task_of(other).matches() && task_of(other).space() == task.space() && theirs.source == ours.source &&
-        theirs.tag == ours.tag && theirs.ignore == ours.ignore) {
+  const engine::Pattern pattern = pattern_of(request);
+  engine::MessageReceiver& receiver = worker_.engine().receiver();
+  const std::uint64_t age = std::min(age_of(task), receiver.oldest_held(task.space(), pattern));
+  for (const auto& [sequence, message] : receiver.retaken()) {
+    if (sequence >= age) break;
+    sennit_request& other = *static_cast<sennit_request*>(message.context);
+    if (task_of(other).matches() && task_of(other).order > task.order && message.space == task.space() &&
+        pattern.matches(message.source, message.tag)) {
       return &other;
     }
   }
   return nullptr;
 }
 
+/// The request takes the overtaker's message. Its own goes to the first receive that matches it, as if the
+/// overtaker had never left its place among those posted.
+void Receives::swap(sennit_request& request, sennit_request& overtaker) {
+  engine::MessageReceiver& receiver = worker_.engine().receiver();
+  const engine::Space space = task_of(request).space();
+  const engine::Peer* source = task_of(request).sequence != 0 ? inner(request.peer) : nullptr;
+  const std::uint64_t tag = request.tag;
+  const std::uint64_t order = task_of(overtaker).order;
+  park(overtaker, Offer::to_next_post);
+  park(request, Offer::to_next_post);
+  repost(request);
+  if (source != nullptr)
+    receiver.offer(space, *source, tag, [=](void* first) { return order_of(first) < order; });
+  sennit_request* empty = &overtaker;
+  // One that is left with nothing may in turn have been overtaken.
+  for (; sennit_request* next = overtaker_of(*empty); empty = next) {
+    park(*next, Offer::to_next_post);
+    repost(*empty);
+  }
+  if (repost(*empty) && !task_of(*empty).ended())
+    receiver.move_up(task_of(*empty).id, [&](void* other) { return order_of(other) > order_of(empty); });
+  if (source != nullptr) receiver.offer(space, *source, tag, [](void* /*first*/) { return true; });
+}
+
 void Receives::settle(sennit_request& request) {
   Task& task = task_of(request);
   engine::MessageReceiver& receiver = worker_.engine().receiver();
-  const auto may_swap = [&] {
-    return task.matches() && task.ended() && (task.sequence != 0 || request.status != SENNIT_CANCELED);
-  };
-  if (may_swap() && receiver.holds(task.space(), pattern_of(request), age_of(task))) {
-    park(request);
-    resume(request);
-    worker_.wake_all();
-  }
-  if (sennit_request* other = may_swap() ? overtaker_of(request) : nullptr) {
-    park(*other, Offer::to_next_post);
-    park(request, Offer::to_next_post);
-    resume(request);
-    resume(*other);
-    worker_.wake_all();
+  if (task.matches() && (task.sequence != 0 || request.status != SENNIT_CANCELED)) {
+    if (sennit_request* overtaker = overtaker_of(request)) {
+      swap(request, *overtaker);
+      worker_.wake_all();
+    } else if (receiver.oldest_held(task.space(), pattern_of(request)) < age_of(task)) {
+      park(request);
+      repost(request);
+      worker_.wake_all();
+    }
   }
   if (task.ended() && task.gets_message()) receiver.retaken().erase(task.sequence);
   note_returns();
@@ -168,11 +200,9 @@ void Receives::make_way(iovec buffer) {
     Task& task = *std::prev(after)->second;
     if (end_of(task.buffer) <= buffer.iov_base) return;
     sennit_request& request = request_of(task);
-    // Nobody would look at one that reports its own end.
-    const bool reports = request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0;
     const State state = task.state.load(std::memory_order_relaxed);
     const bool unseen = state == State::open || (state == State::done && task.sequence != 0);
-    unseen && !reports ? park(request) : unwatch(task);
+    unseen && !reports(request) ? park(request) : unwatch(task);
   }
 }
 

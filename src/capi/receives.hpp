@@ -16,6 +16,8 @@ class Receives {
 
   /// Starts the receive that the request's task describes.
   void start(sennit_request& request, engine::Peer* from);
+  /// For one that takes the engine's short way.
+  void number(Task& task) { task.order = ++posts_; }
   /// Whether a new receive into a buffer must take start(), and not the engine's short way.
   [[nodiscard]] bool watches() const { return !watched_.empty(); }
   /// The program looks at a parked receive. True if it is back in the engine.
@@ -36,7 +38,9 @@ class Receives {
 
  private:
   void post(sennit_request& request, engine::Peer* from);
+  bool repost(sennit_request& request);
   [[nodiscard]] sennit_request* overtaker_of(sennit_request& request) const;
+  void swap(sennit_request& request, sennit_request& overtaker);
   void note_returns();
   void make_way(iovec buffer);
   static engine::Pattern pattern_of(sennit_request& request);
@@ -44,6 +48,7 @@ class Receives {
   runtime::Worker& worker_;
   Completions& completions_;
   std::multimap<const void*, Task*> watched_;
+  std::uint64_t posts_ = 0;
   std::atomic<bool> unsettled_{false};
 };
 

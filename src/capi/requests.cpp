@@ -204,15 +204,12 @@ void retire(Core& core, sennit_request& request) noexcept {
 }
 
 [[gnu::noinline]] void renew(sennit_endpoint& endpoint, sennit_request& request) {
-  if (endpoint_of(request) == nullptr) {
-    ++endpoint.references;
-  } else {
-    const State state = task_of(request).state.load(std::memory_order_relaxed);
-    if (state < State::done) fail_as_open();
-    if (state == State::done) abort(endpoint, request);
-    retire(endpoint, request);
-  }
+  const State state = task_of(request).state.load(std::memory_order_relaxed);
+  if (state < State::done) fail_as_open();
+  if (state == State::done) abort(endpoint, request);
+  retire(endpoint, request);
   attach_task(endpoint, request);
+  request.status = SENNIT_PENDING;
 }
 
 [[gnu::noinline]] void leave_other_endpoint(sennit_request& request) {

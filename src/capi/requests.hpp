@@ -5,7 +5,7 @@
 
 namespace sennit::capi {
 
-/// These need the lock. The first gives an idle or ended request a fresh task, and the second makes it idle.
+/// These need the lock. The first opens a request that renew_quickly() cannot, and the second makes it idle.
 void renew(sennit_endpoint& endpoint, sennit_request& request);
 void refuse(Core& core, sennit_request& request) noexcept;
 
@@ -36,21 +36,15 @@ sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kin
                    Start&& start) noexcept {
   try {
     Core& core = given(endpoint, "endpoint");
-    const bool ours = endpoint_of(sized(request, "sennit_request")) == endpoint;
-    if (!ours && endpoint_of(*request) != nullptr) [[unlikely]]
+    const sennit_endpoint* last = endpoint_of(sized(request, "sennit_request"));
+    if (last != endpoint && last != nullptr) [[unlikely]]
       leave_other_endpoint(*request);
     const runtime::Worker::Post post(core.worker());
-    if (!ours || task_of(*request).state.load(std::memory_order_relaxed) != Task::State::handed_over ||
-        !task_of(*request).plain) [[unlikely]] {
+    if (!renew_quickly(*endpoint, *request, nullptr)) [[unlikely]]
       renew(*endpoint, *request);
-    } else if (request->peer != nullptr) {
-      core.worker().release(*inner(std::exchange(request->peer, nullptr)));
-    }
     Task& task = task_of(*request);
-    task.state.store(Task::State::open, std::memory_order_relaxed);
     task.kind = kind;
     task.directed = false;
-    request->status = SENNIT_PENDING;
     try {
       core.check_open();
       start(task);

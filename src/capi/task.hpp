@@ -31,6 +31,12 @@ struct Task : ListHook<> {
     handed_over,
   };
 
+  /// A message that did not fit the buffer, in case it is given back.
+  struct Uncut {
+    engine::OwnedBytes bytes;
+    std::size_t size;
+  };
+
   [[nodiscard]] bool gets_message() const { return kind >= Kind::probe; }
   [[nodiscard]] bool matches() const { return kind >= Kind::receive; }
   [[nodiscard]] bool ended() const { return state.load(std::memory_order_acquire) >= State::done; }
@@ -50,7 +56,9 @@ struct Task : ListHook<> {
   std::uint64_t ignore = 0;
   std::uint64_t sequence = 0;  ///< Of its message; 0 if it has none.
   std::int64_t end_time;       ///< Set only with SENNIT_TIMED.
+  std::uint64_t order = 0;     ///< Of posting, among receives.
   std::unique_ptr<char[]> reason;
+  std::unique_ptr<Uncut> uncut;
   std::unique_ptr<runtime::Dial> dial;
 };
 
@@ -77,6 +85,11 @@ inline void attach_task(sennit_endpoint& endpoint, sennit_request& request) {
   new (request.reserved.bytes + task_offset) Task;
   request.peer = nullptr;
   request.data = nullptr;
+}
+
+/// Its end is announced by a callback or the completion queue, so nobody need look at it.
+inline bool reports(const sennit_request& request) {
+  return request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0;
 }
 
 inline engine::Peer* inner(sennit_peer* peer) { return reinterpret_cast<engine::Peer*>(peer); }

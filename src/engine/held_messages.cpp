@@ -53,11 +53,8 @@ void HeldMessages::count(UnexpectedMessage& message, int step) {
 }
 
 void HeldMessages::enqueue(UnexpectedMessage& message) {
-  UnexpectedQueue& messages = queue(message.envelope.space());
-  const UnexpectedMessage* last = messages.all().back();
   message.claimed = false;
-  last == nullptr || last->sequence < message.sequence ? messages.push_back(message)
-                                                       : messages.insert(message);
+  queue(message.envelope.space()).insert(message);
 }
 
 void HeldMessages::dequeue(UnexpectedMessage& message) {

@@ -69,6 +69,17 @@ void PostedQueue::index(Operation& receive) {
   if (--use->count == 0) shapes_.erase(use);
 }
 
+void PostedQueue::move_up(Operation& last, const ContextTest& is_later) {
+  remove(last);
+  Operation* next = nullptr;
+  for (Operation* later = order_.back(); later != nullptr && is_later(later->context);
+       later = order_.before(*later)) {
+    if (later->indexed.next != nullptr) unindex(*later);
+    next = later;
+  }
+  order_.insert(next, last);
+}
+
 void PostedQueue::drop_index() {
   order_.for_each([&](Operation& receive) {
     if (receive.indexed.next != nullptr) unindex(receive);
@@ -80,14 +91,34 @@ void PostedQueue::drop_index() {
   const auto matches = [&](const UnexpectedMessage& message) {
     return pattern.matches(message.peer, message.envelope.tag);
   };
-  if (search_front(order_, found, matches)) return found;
+  if (!order_.first().displaced && search_front(order_, found, matches)) return found;
 
   const std::size_t number = view_for(Shape::of(pattern));
   View& view = views_[number];
   visit_unindexed(
-      order_, [&](const UnexpectedMessage& message) { return message.indexed[number].next != nullptr; },
+      order_,
+      [&](const UnexpectedMessage& message) {
+        return message.displaced || message.indexed[number].next != nullptr;
+      },
       [&](UnexpectedMessage& message) { view.index.push_back(message); });
-  return view.index.front(pattern);
+  found = view.index.front(pattern);
+  UnexpectedMessage* displaced = search_displaced(view, pattern);
+  return displaced != nullptr && (found == nullptr || displaced->sequence < found->sequence) ? displaced
+                                                                                             : found;
+}
+
+UnexpectedMessage* UnexpectedQueue::search_displaced(View& view, const Pattern& pattern) {
+  UnexpectedMessage* missing = nullptr;
+  for (UnexpectedMessage* next = order_.front();
+       next != nullptr && next->displaced && !view.displaced.contains(view.key(*next));
+       next = order_.after(*next))
+    missing = next;
+  for (; missing != nullptr; missing = order_.before(*missing))
+    view.displaced.emplace(view.key(*missing), missing);
+  const auto oldest = view.displaced.lower_bound({pattern.source, pattern.tag, 0});
+  return oldest != view.displaced.end() && view.index.access.pattern(*oldest->second) == pattern
+             ? oldest->second
+             : nullptr;
 }
 
 std::size_t UnexpectedQueue::view_for(const Shape& shape) {
@@ -104,28 +135,21 @@ std::size_t UnexpectedQueue::view_for(const Shape& shape) {
   return number;
 }
 
-void UnexpectedQueue::insert(UnexpectedMessage& message) {
-  // An index holds a prefix of the queue, so it cannot take a message in its middle.
-  for (std::size_t view = 0; view < views_.size(); ++view) drop_index(view);
-  UnexpectedMessage* next = last_inserted_ != nullptr && last_inserted_->sequence < message.sequence
-                                ? last_inserted_
-                                : order_.front();
-  while (next != nullptr && next->sequence < message.sequence) next = order_.after(*next);
-  order_.insert(next, message);
-  last_inserted_ = &message;
-}
-
 void UnexpectedQueue::drop_index(std::size_t view) {
-  for (UnexpectedMessage* message = order_.front();
-       message != nullptr && message->indexed[view].next != nullptr; message = order_.after(*message)) {
+  views_[view].displaced.clear();
+  for (UnexpectedMessage* message = order_.front(); message != nullptr; message = order_.after(*message)) {
+    if (message->displaced) continue;
+    if (message->indexed[view].next == nullptr) return;
     views_[view].index.remove(*message);
   }
 }
 
 void UnexpectedQueue::remove(UnexpectedMessage& message) {
-  if (&message == last_inserted_) last_inserted_ = nullptr;
   for (std::size_t view = 0; view < views_.size(); ++view) {
     if (message.indexed[view].next != nullptr) views_[view].index.remove(message);
+  }
+  if (message.displaced) [[unlikely]] {
+    for (View& view : views_) view.displaced.erase(view.key(message));
   }
   order_.remove(message);
 }

@@ -2,9 +2,15 @@
 // needs, and index their entries only when that fails.
 #pragma once
 
+#include <functional>
+#include <map>
+
 #include "engine/operation.hpp"
 
 namespace sennit::engine {
+
+/// Asks the front end about the receive with this context.
+using ContextTest = std::function<bool(void* context)>;
 
 class PostedQueue {
  public:
@@ -29,6 +35,9 @@ class PostedQueue {
       unindex(receive);
     receive.unlink();
   }
+
+  /// Moves the last receive in front of those before it that count as later.
+  void move_up(Operation& last, const ContextTest& is_later);
 
   [[nodiscard]] const List<Operation>& all() const { return order_; }
   /// Call before changing the patterns of posted receives.
@@ -60,15 +69,18 @@ class PostedQueue {
 
 class UnexpectedQueue {
  public:
-  void push_back(UnexpectedMessage& message) { order_.push_back(message); }
-  /// Puts a message that was given back where its sequence number belongs.
-  void insert(UnexpectedMessage& message);
+  void insert(UnexpectedMessage& message) {
+    const UnexpectedMessage* last = order_.back();
+    message.displaced = last != nullptr && last->sequence > message.sequence;
+    order_.insert(message.displaced ? order_.front() : nullptr, message);
+  }
 
   /// The oldest message that matches, or null.
   UnexpectedMessage* find(const Pattern& pattern) {
     UnexpectedMessage* oldest = order_.front();
-    return oldest == nullptr || pattern.matches(oldest->peer, oldest->envelope.tag) ? oldest
-                                                                                    : search(pattern);
+    return oldest == nullptr || (!oldest->displaced && pattern.matches(oldest->peer, oldest->envelope.tag))
+               ? oldest
+               : search(pattern);
   }
 
   void remove(UnexpectedMessage& message);
@@ -85,18 +97,29 @@ class UnexpectedQueue {
     }
   };
 
-  /// The index for one shape. It holds a prefix of the queue.
+  /// A pattern's source and tag, and a sequence number.
+  using Key = std::tuple<const Peer*, std::uint64_t, std::uint64_t>;
+
+  /// The indexes for one shape. Each holds those of its messages that were inserted first.
   struct View {
     std::uint64_t last_use = 0;
     Index<UnexpectedMessage, Access> index;
+    std::map<Key, UnexpectedMessage*> displaced;
+
+    [[nodiscard]] Key key(const UnexpectedMessage& message) const {
+      const Pattern pattern = index.access.pattern(message);
+      return {pattern.source, pattern.tag, message.sequence};
+    }
   };
 
   UnexpectedMessage* search(const Pattern& pattern);
+  UnexpectedMessage* search_displaced(View& view, const Pattern& pattern);
   std::size_t view_for(const Shape& shape);
   void drop_index(std::size_t view);
 
+  /// Those that were given back behind later ones come first, the last inserted in front. The rest are in
+  /// order.
   List<UnexpectedMessage> order_;
-  UnexpectedMessage* last_inserted_ = nullptr;  ///< Messages are mostly given back in order.
   std::array<View, UnexpectedMessage::shapes> views_;
   std::uint64_t searches_ = 0;
 };

@@ -228,9 +228,26 @@ bool MessageReceiver::provide_buffer(Operation& receive) {
   return true;
 }
 
+/// A receive of any size, for which one that is too small then waits. Null if there is no memory for it.
+Operation* MessageReceiver::open_filler(Operation& receive, std::size_t size) try {
+  Operation& filler = operations_.open(
+      Role::receive,
+      {.peer = receive.peer, .options = option::any_size | option::silent, .space = receive.space});
+  filler.stage = Stage::arriving;
+  filler.buffer.size = size;
+  filler.matched().taker = &receive;
+  receive.matched().filler = &filler;
+  receive.stage = Stage::waiting;
+  return &filler;
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
 /// `bytes` is an offer's ticket, or the start of an eager message.
 void MessageReceiver::start_sink(Operation& receive, const wire::Envelope& envelope, Kind kind, Bytes bytes,
                                  std::size_t size) {
+  if (Operation* filler = keeps_whole(receive) ? open_filler(receive, size) : nullptr)
+    return start_sink(*filler, envelope, kind, bytes, size);
   Peer& peer = *receive.peer;
   receive.details->remote = envelope.id;
   if (kind == Kind::eager) receive.matched().charge = size + wire::message_overhead;
@@ -247,12 +264,17 @@ void MessageReceiver::deliver_whole(Operation& receive, OwnedBytes& owned, Bytes
     receive.matched().owned = std::move(owned);
     operations_.finish(receive, Errc::ok);
   } else if (!receive.has(option::any_size) || provide_buffer(receive)) {
+    if (keeps_whole(receive)) {
+      OwnedBytes& kept = receive.matched().owned;
+      kept.reset(owned ? owned.release() : new (std::nothrow) std::byte[bytes.size()]);
+      if (kept && kept.get() != bytes.data()) copy_bytes(kept.get(), bytes.data(), bytes.size());
+    }
     movers_.deliver(*receive.peer, &receive, bytes, 0);
   }
 }
 
 void MessageReceiver::note_retaken(const UnexpectedMessage& message, void* context) noexcept try {
-  retaken_[message.sequence] = context;
+  retaken_[message.sequence] = {context, message.envelope.space(), message.peer, message.envelope.tag};
 } catch (const std::bad_alloc&) {
   // The message is delivered all the same, if perhaps after a later one.
 }
@@ -368,7 +390,22 @@ void MessageReceiver::on_retract(Peer& peer, wire::Reader body) {
 void MessageReceiver::requeue(UnexpectedMessage& message, Offer offer) {
   if (operations_.stopped() || message.peer->held.unwanted) return discard(message);
   held_.enqueue(message);
-  if (offer == Offer::to_next_post) return;
+  if (offer == Offer::to_posted) this->offer(message);
+}
+
+void MessageReceiver::offer(Space space, const Peer& from, std::uint64_t tag, const ContextTest& passes) {
+  const Operation* first = posted(space).find(&from, tag);
+  if (first == nullptr || !passes(first->context)) return;
+  if (UnexpectedMessage* message = held_.find(space, {&from, tag})) offer(*message);
+}
+
+void MessageReceiver::move_up(OperationId id, const ContextTest& is_later) {
+  Operation* receive = operations_.find(id);
+  if (receive != nullptr && receive->stage == Stage::posted)
+    posted(receive->space).move_up(*receive, is_later);
+}
+
+void MessageReceiver::offer(UnexpectedMessage& message) {
   while (Operation* receive = posted(message.envelope.space()).find(message.peer, message.envelope.tag)) {
     if (Operation* taker = take(*receive, *message.peer, message.envelope, message.size, message.sequence))
       return deliver(message, *taker);
@@ -387,15 +424,20 @@ void MessageReceiver::give_back(OperationId id, Offer offer) {
   UnexpectedMessage& message = held_.open(
       *receive.peer, envelope, std::exchange(receive.matched().sequence, 0), Kind::returned, size, 0);
   try {
-    if (filler == nullptr && receive.matched().overflow > 0)
-      fail(Errc::truncated, "a message of {} bytes was cut by an earlier receive, which was given up", size);
-    if (filler == nullptr && !receive.has(option::any_size)) {
+    if (filler != nullptr || receive.has(option::any_size)) {
+      message.filler = filler != nullptr ? filler : &receive;
+    } else if (receive.matched().overflow == 0) {
       OwnedBytes owned = std::make_unique_for_overwrite<std::byte[]>(size);
       movers_.redirect(receive, owned.get());
       receive.matched().owned = std::move(owned);
+      message.filler = &receive;
+    } else if (receive.matched().owned) {
+      message.large = std::move(receive.matched().owned);
+      message.stored = size;
+    } else {
+      fail(Errc::truncated, "a message of {} bytes was cut by an earlier receive, which was given up", size);
     }
-    message.filler = filler == nullptr ? &receive : filler;
-    message.filler->matched().fills = &message;
+    if (message.filler != nullptr) message.filler->matched().fills = &message;
   } catch (...) {
     const Error error = current_error();
     held_.set_failed(message, error.code(), error.what());
@@ -470,7 +512,7 @@ void MessageReceiver::report(Operation& receive, Errc error, const char* reason,
       completion.size = receive.buffer.size;
       completion.overflow = matched.overflow;
       completion.error = matched.overflow > 0 ? Errc::truncated : Errc::ok;
-      completion.bytes = receive.has(option::any_size) ? &matched.owned : nullptr;
+      completion.bytes = matched.owned ? &matched.owned : nullptr;
     }
   }
   operations_.listener().on_complete(completion);
@@ -486,6 +528,7 @@ void MessageReceiver::conclude(Operation& receive, Errc error, const char* reaso
 }
 
 void MessageReceiver::conclude_part(Operation& whole, Operation& part, Errc error, const char* reason) {
+  if (const Operation* filler = part.matched().filler) filler->matched().taker = nullptr;
   const bool last = --whole.whole().open_parts == 0 && whole.stage == Stage::waiting;
   const bool releases = last && whole.whole().error == Errc::ok;
   report(part, error, reason, releases);

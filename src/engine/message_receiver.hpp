@@ -49,16 +49,28 @@ class MessageReceiver final : public Protocol {
   void give_back(OperationId id, Offer offer = Offer::to_posted);
   /// The same for one that has ended.
   void give_back(ReturnedMessage returned, Offer offer = Offer::to_posted);
-  /// Whether a message waits that matches, and arrived before `sequence`.
-  bool holds(Space space, const Pattern& pattern, std::uint64_t sequence = UINT64_MAX) {
+  /// The sequence number of the oldest message that waits and matches; UINT64_MAX if there is none.
+  std::uint64_t oldest_held(Space space, const Pattern& pattern) {
     const UnexpectedMessage* message = held_.find(space, pattern);
-    return message != nullptr && message->sequence < sequence;
+    return message == nullptr ? UINT64_MAX : message->sequence;
   }
   /// False if no message that was given back waits.
   [[nodiscard]] bool holds_returned() const { return held_.returned() > 0; }
-  /// The contexts of the receives that took a message that had been given back, by its sequence number. Such
-  /// a message may be older than that of an earlier receive. A caller that gives messages back erases them.
-  std::map<std::uint64_t, void*>& retaken() { return retaken_; }
+  /// After Offer::to_next_post: gives the oldest such message to the first posted receive that matches it, if
+  /// that one passes the test.
+  void offer(Space space, const Peer& from, std::uint64_t tag, const ContextTest& passes);
+  /// Moves the receive that was posted last, if it has no message yet, in front of those that count as later.
+  void move_up(OperationId id, const ContextTest& is_later);
+
+  /// A message that was given back and taken again. It may be older than that of an earlier receive.
+  struct Retaken {
+    void* context;
+    Space space;
+    const Peer* source;
+    std::uint64_t tag;
+  };
+  /// By sequence number. A caller that gives messages back erases those that it no longer will.
+  std::map<std::uint64_t, Retaken>& retaken() { return retaken_; }
 
   /// A tagged message of 8 to 16 bytes for the oldest receive. False, with nothing done, for any other frame.
   /// It calls nothing but the listener, and that last.
@@ -123,6 +135,9 @@ class MessageReceiver final : public Protocol {
 
   /// A multiple receive ends when less than this is left of its buffer.
   std::size_t multiple_minimum = 64;
+  /// For a front end that gives messages back: one that does not fit its receive is fetched whole all the
+  /// same, and comes with the completion.
+  bool keeps_cut_messages = false;
 
  private:
   using Kind = UnexpectedMessage::Kind;
@@ -167,12 +182,17 @@ class MessageReceiver final : public Protocol {
   Operation* carve(Operation& receive, std::size_t size);
   void start_sink(Operation& receive, const wire::Envelope& envelope, Kind kind, Bytes bytes,
                   std::size_t size);
+  [[nodiscard]] bool keeps_whole(const Operation& receive) const {
+    return keeps_cut_messages && receive.matched().overflow > 0;
+  }
+  Operation* open_filler(Operation& receive, std::size_t size);
   bool provide_buffer(Operation& receive);
   void deliver(UnexpectedMessage& message, Operation& receive);
   void deliver_whole(Operation& receive, OwnedBytes& owned, Bytes bytes);
   void acknowledge(UnexpectedMessage& message);
   void discard(UnexpectedMessage& message);
   void requeue(UnexpectedMessage& message, Offer offer = Offer::to_posted);
+  void offer(UnexpectedMessage& message);
   void note_retaken(const UnexpectedMessage& message, void* context) noexcept;
   void on_refilled(Operation& filler, Errc error, const char* reason);
 
@@ -186,7 +206,7 @@ class MessageReceiver final : public Protocol {
   std::array<PostedQueue, wire::space_count> posted_;
   HeldMessages held_;
   std::unordered_multimap<const void*, UnexpectedMessage*> claims_;
-  std::map<std::uint64_t, void*> retaken_;
+  std::map<std::uint64_t, Retaken> retaken_;
   CreditPool& credit_;
   Receipts& receipts_;
   Movers& movers_;

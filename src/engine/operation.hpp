@@ -232,6 +232,7 @@ struct UnexpectedMessage : ListHook<>, ListHook<Peer> {
   bool claimed = false;     ///< A peek has taken it out of its queue.
   bool expires = false;     ///< It has failed, and goes once enough later ones have.
   bool given_back = false;  ///< A receive has had it before.
+  bool displaced = false;   ///< It is in its queue, but not where its sequence number belongs.
   std::uint32_t slot = 0;
   union {
     Operation* filler = nullptr;

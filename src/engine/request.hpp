@@ -105,7 +105,7 @@ struct Completion {
   std::uint64_t tag = 0;
   std::size_t overflow = 0;     ///< The bytes that did not fit.
   std::uint64_t sequence = 0;   ///< The message's place in the order of arrival; 0 if none was matched.
-  OwnedBytes* bytes = nullptr;  ///< With option::any_size, the message, for the listener to take.
+  OwnedBytes* bytes = nullptr;  ///< The whole message, if the engine holds it, for the listener to take.
   Peer* peer = nullptr;         ///< Valid during the call.
   Errc error = Errc::ok;
   bool has_data = false;

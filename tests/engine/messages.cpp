@@ -61,7 +61,12 @@ Task* Contact::on_commit(wire::Header header, Bytes body) {
   const auto kind = kind_started_by(header.type);
   if (!kind || heap().failed) return nullptr;
   const bool withdrawal = header.type == wire::Type::offer && (header.flags & wire::flag::withdrawn) != 0;
-  while (!withdrawal && !queue.empty() && queue.front()->needless) queue.pop_front();
+  // The link shows a withdrawal later than the engine makes it, so a needless place may still be kept. After
+  // a merge, one that is needed may follow.
+  if (!withdrawal ||
+      std::ranges::any_of(queue, [](const Task* task) { return task->withdrawn && !task->needless; })) {
+    while (!queue.empty() && queue.front()->needless) queue.pop_front();
+  }
   Task* task = queue.empty() ? nullptr : queue.front();
   check(task != nullptr && task->kind == kind, "requests started out of order");
   if (!failure().empty()) return nullptr;
@@ -308,7 +313,8 @@ void Node::give_back(Task& receive) {
   Task& message = receive.open ? *receive.parts.front().message : *std::exchange(receive.got, nullptr);
   // One that waits for an earlier receive's transfer has cut nothing yet.
   const bool waits = receive.open && engine.operations().find(receive.id)->stage == engine::Stage::waiting;
-  if (receive.open && !waits && receive.parts.front().size < message.request.size)
+  if (receive.open && !waits && receive.parts.front().size < message.request.size &&
+      !engine.receiver().keeps_cut_messages)
     message.cut = message.dropped = true;
   message.returned = true;
   message.request.options &= ~option::has_data;
@@ -411,6 +417,12 @@ void Node::on_receive_ended(Task& task, const engine::Completion& completion) {
   } else {
     const Task& message = *part->message;
     check(describes(completion, message), "a receive got another message than the reference gave it");
+    const auto retaken = engine.receiver().retaken().find(completion.sequence);
+    check(retaken == engine.receiver().retaken().end()
+              ? !message.returned
+              : message.returned && retaken->second.context == completion.context &&
+                    retaken->second.tag == completion.tag && retaken->second.source == completion.peer,
+          "the record of messages that were taken again is wrong");
     if (message.cut) {
       check(completion.error == Errc::truncated && completion.size == 0,
             "a message that was cut is passed off as whole");
@@ -419,7 +431,13 @@ void Node::on_receive_ended(Task& task, const engine::Completion& completion) {
           task.has(option::any_size)
               ? std::string(reinterpret_cast<const char*>(completion.bytes->get()), completion.size)
               : task.buffer.read(part->offset, part->size);
-      task.got = completion.error == Errc::ok ? part->message : nullptr;
+      const bool kept = completion.error == Errc::truncated && engine.receiver().keeps_cut_messages;
+      check(!kept ||
+                (completion.bytes != nullptr &&
+                 message.content == std::string_view(reinterpret_cast<const char*>(completion.bytes->get()),
+                                                     message.request.size)),
+            "a message that was cut has not been kept whole");
+      task.got = completion.error == Errc::ok || kept ? part->message : nullptr;
       task.sequence = completion.sequence;
       if (task.has(option::any_size)) world.note("a receive of any size");
       const std::size_t overflow = message.request.size - part->size;

@@ -83,10 +83,14 @@ TEST(Matcher, FindsTheOldestInDeepQueuesOfManyShapes) {
       posted.push_back(receives.back());
     }
     if (messages.size() < 300) {
-      engine::UnexpectedMessage& message = messages.emplace_back();
+      // Some are given back, and so are older than others that wait.
+      const std::uint64_t sequence = (random.one_in(3) ? random.below(step + 1) : step) << 16 | step;
+      engine::UnexpectedMessage& message = *messages.emplace(
+          std::ranges::find_if(messages, [&](auto& one) { return one.sequence > sequence; }));
+      message.sequence = sequence;
       message.peer = from;
       message.envelope.tag = tag ^ 512;
-      unexpected.push_back(message);
+      unexpected.insert(message);
     }
     if (random.one_in(500)) posted.drop_index();
 
@@ -196,7 +200,7 @@ TEST_F(Limits, APeerThatHasEndedLeavesFewRecordsButAllThatKeepAnOrder) {
   };
   const auto receive_all = [&] {
     sides[0].completions.clear();
-    while (sides[0].engine.receiver().holds(wire::Space::untagged, {}))
+    while (sides[0].engine.receiver().oldest_held(wire::Space::untagged, {}) != UINT64_MAX)
       sides[0].engine.receiver().receive(request(nullptr, 8));
     return std::ranges::count(sides[0].completions, Errc::peer_lost, &engine::Completion::error);
   };

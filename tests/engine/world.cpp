@@ -38,6 +38,7 @@ Contact::Contact(Node& node, Node& remote)
 
 Node::Node(World& world) : world(world), engine(*this, *this, regions), random_(world.random) {
   engine.receiver().multiple_minimum = random_.among({0, 64, 5000});
+  engine.receiver().keeps_cut_messages = random_.one_in(2);
 }
 
 void Node::starve() {
