@@ -25,14 +25,9 @@ inline void relax() {
 #endif
 }
 
-/// Asks for a line that is about to be written, so that the store need not wait for another core.
-inline void prefetch_for_write(const void* address) {
-#if defined(__x86_64__)
-  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
+/// Takes a line from other cores' caches, by a store to a byte of it that nobody reads. On Zen 4, a prefetch
+/// for writing gains little or nothing.
+inline void take_line(std::byte* unused) { *static_cast<volatile std::byte*>(unused) = std::byte{}; }
 
 /// Whether `rep movsb`, which both memcpy and the kernel use, would take the buffers for overlapping ones. It
 /// compares only their places within a page, and is then up to twenty times slower if

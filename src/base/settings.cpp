@@ -158,8 +158,9 @@ std::string show_ports(const Settings& settings) {
 /// In the order of Force.
 std::vector<std::string> force_names() {
   return split_list(
-      "ring attach streamed no-ring-growth no-prefetch no-unfenced-writes no-sweep no-pausing no-gathering "
-      "no-landing no-direct-read no-resting no-lingering no-longer-spin no-yielding no-patience");
+      "ring attach streamed no-ring-growth no-prefetch no-credit-growth no-sweep no-pausing no-gathering "
+      "no-burst-memory no-landing no-direct-read no-resting no-lingering no-longer-spin no-yielding "
+      "no-patience");
 }
 
 bool read_forced(Settings& settings, std::string_view text) {

@@ -21,9 +21,9 @@ void Completions::finish(sennit_request& request, Errc error, const char* reason
 [[gnu::noinline]] void Completions::publish_timed(sennit_request& request) noexcept {
   Task& task = task_of(request);
   task.end_time = std::chrono::nanoseconds(os::now().time_since_epoch()).count();
-  const bool reports = request.callback != nullptr || (request.flags & SENNIT_QUEUED) != 0;
+  const bool lines_up = reports(request);
   task.state.store(Task::State::done, std::memory_order_release);
-  if (reports) line_up(request);
+  if (lines_up) line_up(request);
 }
 
 void Completions::on_peer(engine::Peer& peer) {

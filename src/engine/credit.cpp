@@ -62,6 +62,7 @@ void CreditPool::reclaim(Peer& peer) {
 }
 
 void CreditPool::widen(CreditWindow& window, std::size_t budget) {
+  if (!grows_) return;
   const std::size_t growth =
       std::min({window.size(), most_window - window.size(), budget - std::min(budget, given_.grown)});
   given_.grown += growth;

@@ -58,9 +58,11 @@ class CreditWindow {
   /// charge() and refund() at once, for a short message that is not held. False, with nothing done, unless
   /// the first is known to pass and the second to return false.
   bool pass(std::size_t size) {
-    if (size + wire::message_overhead > passable_) return false;
     passable_ -= size + wire::message_overhead;
-    return true;
+    if (static_cast<std::ptrdiff_t>(passable_) >= 0) [[likely]]
+      return true;
+    passable_ += size + wire::message_overhead;
+    return false;
   }
 
   /// Moves the returnable credit to the peer, and returns its amount.
@@ -101,12 +103,14 @@ class CreditPool {
   /// After CreditWindow::refund has returned true.
   void give_back(Peer& peer);
   void on_frame(Peer& peer, wire::Header header, wire::Reader body);
+  void never_grow() { grows_ = false; }
 
  private:
   void widen(CreditWindow& window, std::size_t budget);
   void grant(Peer& peer, std::uint8_t flags);
 
   CreditWindow::Share given_;
+  bool grows_ = true;
 };
 
 }  // namespace sennit::engine

@@ -21,6 +21,7 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
 
   OperationTable& operations() { return operations_; }
+  CreditPool& credit() { return credit_; }
   MessageSender& sender() { return sender_; }
   MessageReceiver& receiver() { return receiver_; }
   RemoteAccess& access() { return access_; }

@@ -12,17 +12,14 @@ namespace {
 
 bool membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0) == 0; }
 
-// A filter installed after start-up can still refuse the call. No store stays buffered for a millisecond.
-void fence(int command) {
-  if (!membarrier(command)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-}
-
 }  // namespace
 
 bool can_fence_threads() noexcept { return membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED); }
-void fence_threads() noexcept { fence(MEMBARRIER_CMD_PRIVATE_EXPEDITED); }
 
-bool can_fence_processes() noexcept { return membarrier(MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED); }
-void fence_processes() noexcept { fence(MEMBARRIER_CMD_GLOBAL_EXPEDITED); }
+// A filter installed after start-up can still refuse the call. No store stays buffered for a millisecond.
+void fence_threads() noexcept {
+  if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED))
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
 
 }  // namespace sennit::os

@@ -8,8 +8,4 @@ bool can_fence_threads() noexcept;
 /// Acts as a full fence on every running thread of this process.
 void fence_threads() noexcept;
 
-/// Whether this process can call fence_processes(), and is reached when another one does.
-bool can_fence_processes() noexcept;
-void fence_processes() noexcept;
-
 }  // namespace sennit::os

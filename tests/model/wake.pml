@@ -4,7 +4,7 @@
  * The news is a frame, or with ROOM the room in a full ring, for which only an expectant peer is woken.
  *
  * sound: AS_SHIPPED ROOM
- * broken: NO_WRITER_FENCE NO_READER_FENCE NO_PROCESS_FENCE NO_LAST_LOOK_AT_THE_DOORBELL */
+ * broken: NO_WRITER_FENCE NO_READER_FENCE NO_LAST_LOOK_AT_THE_DOORBELL */
 
 #define ITEMS 3
 
@@ -20,11 +20,10 @@
 
 #define COLD 0
 #define WARY 1
-#define POLLING 2
 
 bool socket_readable;
 
-inline ring_if_cold() {
+inline notify() {
 #ifndef NO_WRITER_FENCE
   fence();
 #endif
@@ -60,11 +59,7 @@ active proctype writer() {
   :: else ->
     published++;
     store(NEWS, published, RELEASE);
-    load(ATTENTION, seen);
-    if
-    :: seen != POLLING -> ring_if_cold()
-    :: else
-    fi
+    notify()
   od
 }
 
@@ -77,13 +72,6 @@ inline look_away() {
     store(ATTENTION, COLD, RELEASE)
   :: else
   fi;
-#ifndef NO_PROCESS_FENCE
-  if
-  :: polling -> fence_also(0)
-  :: else
-  fi;
-#endif
-  polling = false;
 #ifndef NO_READER_FENCE
   fence()
 #endif
@@ -91,7 +79,7 @@ inline look_away() {
 
 inline look_back() {
   if
-  :: hot && !polling -> store(ATTENTION, WARY, RELAXED)
+  :: hot -> store(ATTENTION, WARY, RELAXED)
   :: else
   fi
 }
@@ -115,12 +103,7 @@ inline poll() {
   fi;
   has_work();
   if
-  :: seen ->
-    taken++;
-    if
-    :: !polling -> polling = true; store(ATTENTION, POLLING, RELAXED)
-    :: skip
-    fi
+  :: seen -> taken++
   :: else
   fi
 }
@@ -155,7 +138,7 @@ inline sleep() {
 
 active proctype reader() {
   byte thread = 1, taken, seen;
-  bool hot = true, polling;
+  bool hot = true;
   look_back();
   do
   :: taken == ITEMS -> break

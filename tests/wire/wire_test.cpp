@@ -500,7 +500,7 @@ TEST(WireSharedMemory, HasItsPinnedLayout) {
   EXPECT_EQ(offsetof(Control, loan), 4608U);
   EXPECT_EQ(static_cast<int>(moved), 128);
   EXPECT_EQ(static_cast<int>(lent), 129);
-  EXPECT_TRUE(count_from_zero({Attention::cold, Attention::wary, Attention::polling}));
+  EXPECT_TRUE(count_from_zero({Attention::cold, Attention::wary}));
 
   constexpr Geometry geometry{64, 32 * KiB};
   alignas(page) static std::array<std::byte, 8192 + 4096 + 32 * KiB> memory{};
@@ -513,7 +513,8 @@ TEST(WireSharedMemory, HasItsPinnedLayout) {
   const auto at = [](std::size_t offset, std::size_t size) {
     return hex(Bytes(memory).subspan(offset, size));
   };
-  EXPECT_EQ(at(6144, 72), squeeze("38000000 03 01 0100" + times(56, "38") + "39000000 03 01 0200"));
+  EXPECT_EQ(at(6144, 64), squeeze("38000000 03 01 0100" + times(56, "38")));
+  EXPECT_EQ(at(6144 + 397 % 64 * 64, 8), squeeze("39000000 03 01 0200"));
   EXPECT_EQ(at(10240, 65), times(7, "00") + times(57, "39") + "00");
 }
 

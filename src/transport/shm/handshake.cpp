@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include "os/barrier.hpp"
 #include "os/process.hpp"
 #include "os/socket.hpp"
 
@@ -12,8 +11,7 @@ namespace sennit::transport::shm {
 
 struct Handshake::Setup {
   std::uint8_t willing;  ///< If so, the ring's and the doorbell's descriptors come with this.
-  std::uint8_t fences;
-  std::uint16_t unused;
+  std::array<std::uint8_t, 3> unused;
   std::uint32_t bell;
   Geometry geometry;
   std::uint64_t pid_namespace;
@@ -56,7 +54,6 @@ Handshake::Handshake(int socket, const Terms& terms)
     refusal_ = error.what();
   }
   shared_.inbound_geometry = terms.geometry;
-  shared_.fences = os::can_fence_processes();
   set_up_ = send_setup();
 }
 
@@ -64,7 +61,6 @@ Handshake::Handshake(int socket, const Terms& terms)
 // that meet at once exceed for a moment.
 bool Handshake::send_setup() {
   const Setup setup{.willing = refusal_.empty(),
-                    .fences = shared_.fences,
                     .bell = bell_,
                     .geometry = shared_.inbound_geometry,
                     .pid_namespace = os::pid_namespace(),
@@ -128,7 +124,6 @@ void Handshake::accept(const Setup& setup, const std::vector<os::Descriptor>& de
   }
   shared_.outbound_geometry = setup.geometry;
   shared_.bell = setup.bell;
-  shared_.fences = shared_.fences && setup.fences != 0;
   probe(setup);
 }
 

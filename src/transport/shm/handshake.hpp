@@ -18,7 +18,6 @@ struct Shared {
   Geometry inbound_geometry{};
   Geometry outbound_geometry{};
   std::uint32_t bell = 0;  ///< Ours, in the peer's doorbell.
-  bool fences = false;     ///< Each process can fence the other.
   Attach::Rights rights;
   std::string attach_remark;  ///< Why we may not reach the peer's memory.
 };

@@ -24,11 +24,10 @@ struct alignas(cache_line) Slot {
   std::array<std::byte, cache_line - sizeof(wire::Header)> body;
 };
 
-/// How closely a ring's reader watches it, and so what the writer must do after it has published something.
+/// Whether a ring's reader watches it. The writer fences and looks at this after it has published something.
 enum class Attention : std::uint32_t {
-  cold,     ///< Not watched: change this to wary, and ring the doorbell.
-  wary,     ///< Watched, but may turn cold at any time: fence, and look again.
-  polling,  ///< Nothing. The reader fences every process before it relies on a change from here.
+  cold,  ///< The writer changes this to wary, and rings the doorbell.
+  wary,  ///< It may turn cold at any time.
 };
 
 /// The cross-memory copy that one side is making now.
@@ -91,6 +90,9 @@ struct Geometry {
   /// and large buffers from malloc start just after a page does.
   static constexpr std::size_t slots_offset = page + page / 2;
   static_assert(sizeof(Control) <= slots_offset);
+  /// Frames take the slots in strides that a processor's prefetchers do not follow. Otherwise a reader that
+  /// has caught up would keep fetching the lines that the writer is about to fill.
+  static constexpr std::size_t stride = 397;
   [[nodiscard]] std::size_t data_offset() const { return slots_offset + slots * sizeof(Slot); }
   [[nodiscard]] std::size_t size() const { return round_up(data_offset() + bytes, page); }
   [[nodiscard]] std::size_t max_body() const { return bytes / 4; }

@@ -12,7 +12,8 @@ class Ring {
       : control_(reinterpret_cast<Control*>(memory)),
         slots_(reinterpret_cast<Slot*>(memory + Geometry::slots_offset)),
         data_(memory + geometry.data_offset()),
-        geometry_(geometry) {}
+        geometry_(geometry),
+        slot_mask_((geometry.slots - 1) * sizeof(Slot)) {}
 
   [[nodiscard]] Control& control() const { return *control_; }
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
@@ -23,17 +24,24 @@ class Ring {
   /// no room until the reader has followed, and starts a lap in which a cleared slot is no frame.
   void move_to(Geometry geometry) {
     geometry_ = geometry;
+    slot_mask_ = (geometry.slots - 1) * sizeof(Slot);
     data_ = reinterpret_cast<std::byte*>(control_) + geometry.data_offset();
     frames_ = round_up(frames_ + Geometry::most_slots, std::size_t{1} << 16);
   }
 
+  [[nodiscard]] bool starts_batch() const { return frames_ % batch == 0; }
   static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
 
  protected:
-  /// The writer takes the lines of a shorter body early, and the reader fetches those of a longer one early.
+  static constexpr std::uint64_t batch = 16;  ///< Frames.
+  /// The reader fetches the first lines of such a body early.
   static constexpr std::size_t long_body = least_line_copy + 2 * cache_line;
 
-  [[nodiscard]] Slot& slot() const { return slots_[frames_ & (geometry_.slots - 1)]; }
+  [[nodiscard]] Slot& slot(std::uint64_t ahead = 0) const {
+    constexpr std::uint64_t step = Geometry::stride * sizeof(Slot);
+    return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(slots_) +
+                                    ((frames_ * step + ahead * step) & slot_mask_));
+  }
   [[nodiscard]] std::uint16_t sequence() const { return static_cast<std::uint16_t>(frames_ + 1); }
   [[nodiscard]] std::byte* data_at(std::uint64_t position) const {
     return data_ + (position & (geometry_.bytes - 1));
@@ -59,6 +67,7 @@ class Ring {
   Slot* slots_;
   std::byte* data_;
   Geometry geometry_;
+  std::uint64_t slot_mask_;  ///< For an offset in bytes.
   std::uint64_t frames_ = 0;
   std::uint64_t bytes_ = 0;
 };
@@ -70,8 +79,7 @@ class Writer : public Ring {
   /// Null if the ring is full.
   std::byte* reserve(std::size_t size) {
     if (!has_room(size)) [[unlikely]] {
-      slots_read_ = control_->slots_read.load(std::memory_order_acquire);
-      bytes_read_ = control_->bytes_read.load(std::memory_order_acquire);
+      look_at_reader();
       if (!has_room(size)) return nullptr;
     }
     return fits_slot(size) ? slot().body.data() : body_at(size);
@@ -96,23 +104,39 @@ class Writer : public Ring {
     advance(header.size);
   }
 
-  /// Takes a later slot's line from the reader's cache now, so that its frame will not wait for that. A
-  /// reader that then looks at that slot too early has to fetch it back, so this is for bursts only.
-  void prepare_burst() const { prefetch_for_write(&slots_[(frames_ + 8) & (geometry_.slots - 1)]); }
+  // Stores leave a core in order, so each that misses holds up all behind it. These three take the lines of
+  // later frames early, and several at a time, so that their misses overlap.
 
-  /// Takes the next slot's line while the program reads a message, so that its answer need not wait for that.
-  void prepare_answer() const { prefetch_for_write(&slot()); }
+  /// For a writer at the start of a batch: the slots of the next.
+  [[gnu::noinline]] void prepare_batch() {
+    if (!has_slots(2 * batch)) look_at_reader();
+    if (!has_slots(2 * batch)) return;
+    for (std::uint64_t ahead = batch; ahead < 2 * batch; ++ahead) take_line(&slot(ahead).body.back());
+  }
 
-  /// Takes the lines for a short body, so that the next one of that size will not wait for them.
+  void prepare_answer() const {
+    if (has_slots(1)) take_line(&slot().body.back());
+  }
+
+  /// For another body of that size.
   void prepare_body(std::size_t size) const {
-    if (fits_slot(size) || size >= long_body || !has_room(size)) return;
-    const std::byte* lines = data_at(start_of(size));
-    for (std::size_t at = 0; at < size; at += cache_line) prefetch_for_write(lines + at);
+    if (fits_slot(size) || size > longest_prepared || !has_room(size)) return;
+    std::byte* lines = data_at(start_of(size));
+    for (std::size_t at = 0; at < size; at += cache_line) take_line(lines + at);
   }
 
  private:
+  static constexpr std::size_t longest_prepared = 16 * KiB + 2 * cache_line;
+
+  void look_at_reader() {
+    slots_read_ = control_->slots_read.load(std::memory_order_acquire);
+    bytes_read_ = control_->bytes_read.load(std::memory_order_acquire);
+  }
+  [[nodiscard]] bool has_slots(std::uint64_t count) const {
+    return frames_ - slots_read_ <= geometry_.slots - count;
+  }
   [[nodiscard]] bool has_room(std::size_t size) const {
-    return frames_ - slots_read_ < geometry_.slots &&
+    return has_slots(1) &&
            (fits_slot(size) || start_of(size) + round_up(size, cache_line) - bytes_read_ <= geometry_.bytes);
   }
 
@@ -135,11 +159,14 @@ class Reader : public Ring {
   const std::byte* take_small_message(wire::Header& header) {
     const std::uint64_t frames = frames_;
     const Slot& next = slot();
+    const Slot& later = slot(2);
     const std::uint64_t word = next.header.load(std::memory_order_acquire);
     header = std::bit_cast<wire::Header>(word);
-    if (word >> 48 != static_cast<std::uint16_t>(frames + 1) || header.type != wire::Type::message ||
-        !fits_slot(header.size))
-      return nullptr;
+    // One comparison checks the sequence number, the type and the size.
+    constexpr auto flags = std::bit_cast<std::uint64_t>(wire::Header{.flags = 0xff});
+    constexpr auto message = std::bit_cast<std::uint64_t>(wire::Header{.type = wire::Type::message});
+    if (!fits_slot(((word & ~flags) ^ message) - ((frames + 1) << 48))) return nullptr;
+    __builtin_prefetch(&later);
     frames_ = frames + 1;
     return next.body.data();
   }

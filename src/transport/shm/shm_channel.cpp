@@ -16,8 +16,6 @@ constexpr unsigned frames_per_poll = 64;
 constexpr std::size_t largest_frame = 32 * KiB + 2 * cache_line;
 /// The reader copies one piece of payload out while the writer copies the next one in.
 constexpr std::size_t payload_piece = 16 * KiB;
-/// Leaving Attention::polling costs a system call, so a reader enters it only after this many batches.
-constexpr std::uint32_t streak_to_poll = 64;
 constexpr std::size_t max_borrowed = 256;
 
 std::optional<Way> forced_way(const Settings& settings) {
@@ -42,7 +40,6 @@ ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared s
       pager_(host.pager()),
       transfers_(forced_way(host.settings())),
       paces_(forced_way(host.settings())) {
-  if (host.settings().forces(Force::no_unfenced_writes)) shared_.fences = false;
   traits_ = {.link = "shm",
              .reason = shared_.rights.ours
                            ? "the peer is on this host; large transfers use cross-memory attach or the ring, "
@@ -75,16 +72,16 @@ std::byte* ShmChannel::reserve(std::size_t size) {
 
 void ShmChannel::commit(wire::Header header, bool /*more*/) {
   writer_.commit(header);
-  if (++burst_ > 1 && header.type != wire::Type::payload) writer_.prepare_burst();
   notify(false);
-  writer_.prepare_body(header.size);
+  if (++burst_ > 1 && writer_.starts_batch() && header.type != wire::Type::payload) writer_.prepare_batch();
+  if (burst_ == 1) writer_.prepare_body(header.size);
 }
 
 bool ShmChannel::send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) {
   if (!writer_.send_short(header, word, rest)) [[unlikely]]
     return Channel::send_frame(header, word, rest);
-  if (++burst_ > 1) writer_.prepare_burst();
   notify(false);
+  if (++burst_ > 1 && writer_.starts_batch()) writer_.prepare_batch();
   return true;
 }
 
@@ -163,11 +160,10 @@ void ShmChannel::publish_loans_wanted() {
     wanted.store(paces_.wanted(), std::memory_order_relaxed);
 }
 
-void ShmChannel::ring_if_cold(bool only_expectant) {
-  std::atomic_thread_fence(std::memory_order_seq_cst);
+void ShmChannel::ring(bool only_expectant) {
   Control& control = writer_.control();
-  Attention attention = control.attention.load();
-  if (attention != Attention::cold || (only_expectant && control.expectant.load() == 0)) return;
+  Attention attention = Attention::cold;
+  if (only_expectant && control.expectant.load() == 0) return;
   if (!control.attention.compare_exchange_strong(attention, Attention::wary)) return;
   auto& doorbell = *reinterpret_cast<Doorbell*>(shared_.doorbell.data());
   const std::uint32_t word = shared_.bell / 64;
@@ -314,36 +310,33 @@ bool ShmChannel::work() {
 
 bool ShmChannel::read_frames() {
   wire::Header header{};
-  unsigned count = 0;
-  std::size_t last_size = 0;
+  unsigned budget = frames_per_poll;
+  bool all_small = true;
   // Frames behind the message that takes the last posted receive would each be held and copied twice.
   transport::Receiver& receiver = *receiver_;
   receiver.stop_polling = false;
-  for (; count < frames_per_poll && !(receiver.stop_polling && (pauses_ || retired())); ++count) {
+  for (; budget > 0 && !(receiver.stop_polling && (pauses_ || retired())); --budget) {
     if (const std::byte* body = reader_.take_small_message(header)) [[likely]] {
       receiver.on_frame(header, body);
     } else if (reader_.peek(header)) {
       read_other_frame(header);
-      last_size = header.size;
+      all_small = false;
     } else {
       break;
     }
   }
-  if (count == 0) return false;
-  // After one short frame each way, an answer is likely. Between distant cores this saves a fifth of its
-  // latency.
-  if (count == 1 && burst_ == 1 && Ring::fits_slot(last_size)) writer_.prepare_answer();
+  if (budget == frames_per_poll) return false;
+  const bool lone = budget == frames_per_poll - 1 && all_small;
+  // After one small message each way, an answer is likely.
+  if (lone && burst_ == 1) writer_.prepare_answer();
   reader_.release();
-  notify(true);
+  // A writer that waits for a slot has filled several batches, so an answer need not wait for a fence.
+  if (!lone || reader_.starts_batch()) notify(true);
   used_ = true;
   burst_ = burst_start_;
   if (reader_.volume() >= next_growth_) [[unlikely]] {
     next_growth_ = reader_.volume() + volume_to_grow;
     owner_.on_busy(*this);
-  }
-  if (!polling_ && shared_.fences && ++streak_ >= streak_to_poll) [[unlikely]] {
-    polling_ = true;
-    reader_.control().attention.store(Attention::polling, std::memory_order_relaxed);
   }
   return true;
 }
@@ -389,12 +382,10 @@ bool ShmChannel::advance_attach() {
   return true;
 }
 
-bool ShmChannel::look_away() {
+void ShmChannel::look_away() {
   if (reminder_.is_set()) page_peer();
-  streak_ = 0;
   reader_.control().expectant.store(unsettled_ ? 1 : 0, std::memory_order_relaxed);
   reader_.control().attention.store(Attention::cold, std::memory_order_release);
-  return std::exchange(polling_, false);
 }
 
 bool ShmChannel::has_work() {
@@ -404,7 +395,7 @@ bool ShmChannel::has_work() {
 }
 
 void ShmChannel::look_back() {
-  if (!polling_) reader_.control().attention.store(Attention::wary, std::memory_order_relaxed);
+  reader_.control().attention.store(Attention::wary, std::memory_order_relaxed);
 }
 
 bool ShmChannel::idle() { return !std::exchange(used_, false) && !unsettled_; }

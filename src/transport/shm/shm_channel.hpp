@@ -61,8 +61,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
 
   // A reader stops watching in three steps: look_away(), one fence for all channels, and has_work().
 
-  /// True if the fence must reach the peer's process.
-  bool look_away();
+  void look_away();
   [[nodiscard]] bool has_work();
   void look_back();
 
@@ -98,25 +97,22 @@ class ShmChannel final : public transport::Channel, os::Watcher {
 
   /// After publishing a frame, or something that only an expectant peer waits for.
   void notify(bool only_expectant) {
-    // The peer's process-wide fence orders the store before this load, provided that the compiler does.
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (writer_.control().attention.load(std::memory_order_relaxed) != Attention::polling) [[unlikely]]
-      ring_if_cold(only_expectant);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (writer_.control().attention.load() == Attention::cold) [[unlikely]]
+      ring(only_expectant);
   }
-  [[gnu::noinline]] void ring_if_cold(bool only_expectant);
+  [[gnu::noinline]] void ring(bool only_expectant);
 
   Reader reader_;
   Writer writer_;
   bool unsettled_ = false;  ///< More than new frames can give poll() work.
   bool hung_up_ = false;
-  bool polling_ = false;  ///< Our attention is Attention::polling.
   bool used_ = false;
   bool streaming_ = false;              ///< This payload goes around our cache.
   bool mid_payload_ = false;            ///< The rest of this payload takes the ring.
   bool pauses_;                         ///< It heeds Receiver::stop_polling.
   std::int64_t burst_start_;            ///< 0, or so low that burst_ never asks for a prefetch.
   std::int64_t burst_ = burst_start_;   ///< Frames written since the last one was read.
-  std::uint32_t streak_ = 0;            ///< Polls that found frames since we last looked away.
   std::optional<std::size_t> refused_;  ///< The size for which the ring had no room.
   std::uint64_t next_growth_ = volume_to_grow;
   Owner& owner_;

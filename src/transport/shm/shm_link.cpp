@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <list>
 
-#include "os/barrier.hpp"
 #include "transport/shm/shm_channel.hpp"
 
 namespace sennit::transport {
@@ -214,9 +213,7 @@ class ShmLink final : public Link, ShmChannel::Owner {
   }
 
   static void look_away(std::span<ShmChannel* const> channels) {
-    bool unfenced_writers = false;
-    for (ShmChannel* channel : channels) unfenced_writers |= channel->look_away();
-    if (unfenced_writers) os::fence_processes();
+    for (ShmChannel* channel : channels) channel->look_away();
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 

@@ -23,6 +23,9 @@ constexpr std::size_t lone_stripe_size = 256 * KiB;
 constexpr std::size_t max_payload = 4 * MiB;
 constexpr std::size_t bulk_read_ahead = 256;
 constexpr std::size_t max_segments = 256;
+/// After a write of this many frames, the next two wait for a poll. Otherwise the first frame of each burst
+/// would leave alone, and a window of sends that is refilled as receipts come would crumble into single ones.
+constexpr unsigned least_burst = 8;
 constexpr unsigned reads_per_poll = 8;
 
 wire::Header payload_header(std::size_t size) {
@@ -134,7 +137,8 @@ std::byte* TcpChannel::reserve(std::size_t size) {
 }
 
 bool TcpChannel::gathering(bool more) const {
-  return more || (common_.gathers && (common_.polling || sent_in_poll_ == common_.polls));
+  return more ||
+         (common_.gathers && (common_.polling || sent_in_poll_ == common_.polls || expects_burst_ > 0));
 }
 
 void TcpChannel::hold() {
@@ -152,6 +156,7 @@ void TcpChannel::stop_holding() {
 void TcpChannel::commit(wire::Header header, bool more) {
   store(output_->bytes.data() + end_, header);
   end_ += header_size + header.size;
+  ++gathered_;
   // A frame that announces payload must not leave without it, however full the buffer is.
   if (gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
     hold();
@@ -199,6 +204,7 @@ std::size_t TcpChannel::write_payload(memory::Segments segments, bool more) {
   }
   const memory::Segments payload = memory::Cursor(segments, total).peek(std::span(parts).subspan(1), owed_);
   const std::size_t held = end_ - begin_;
+  gathered_ = expects_burst_ = 0;
   parts[0] = {held > 0 ? output_->bytes.data() + begin_ : nullptr, held};
   const std::size_t sent = send(std::span(parts).first(payload.size() + 1));
   stop_holding();
@@ -258,6 +264,8 @@ void TcpChannel::flush() {
   if (!pending_control_.empty()) [[unlikely]]
     append_control_frames();
   if (begin_ == end_ || full_) return;
+  if (expects_burst_ > 0) --expects_burst_;
+  if (std::exchange(gathered_, 0) >= least_burst && common_.remembers_bursts) expects_burst_ = 2;
   const iovec held{output_->bytes.data() + begin_, end_ - begin_};
   consume(send({&held, 1}));
 }

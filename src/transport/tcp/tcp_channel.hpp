@@ -20,6 +20,7 @@ struct Common {
 
   Host& host;
   const bool gathers = !host.settings().forces(Force::no_gathering);
+  const bool remembers_bursts = !host.settings().forces(Force::no_burst_memory);
   const bool lands = !host.settings().forces(Force::no_landing);
   std::uint64_t polls = 1;
   bool polling = false;
@@ -115,6 +116,8 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   std::size_t owed_ = 0;     ///< Payload that a header has announced, but that the socket has not taken.
   std::size_t dropped_ = 0;  ///< Output that came after a write had failed.
   std::uint64_t sent_in_poll_ = 0;
+  unsigned gathered_ = 0;       ///< Frames since the last write.
+  unsigned expects_burst_ = 0;  ///< For this many more writes.
 
   std::vector<std::byte> partial_;  ///< The start of a frame whose end has not arrived.
   std::size_t payload_left_ = 0;

@@ -46,6 +46,10 @@ void run(Geometry geometry, Geometry later) {
       copy_bytes(body, &pattern[frame % 251], size);
       writer.commit({size, wire::Type::message, static_cast<std::uint8_t>(frame)});
       if (frame == frame_count / 2) writer.move_to(later);
+      // None of these may touch a frame that is still to be read.
+      if (writer.starts_batch()) writer.prepare_batch();
+      writer.prepare_answer();
+      writer.prepare_body(size);
     }
   });
 
