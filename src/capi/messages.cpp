@@ -149,20 +149,22 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
 [[gnu::flatten]] sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer,
                                            size_t capacity, uint64_t tag, uint64_t ignore,
                                            sennit_request* request) {
-  const auto post_plain = [&] {
+  const auto post_from = [&](sennit_peer* from) {
     engine::MessageReceiver& receiver = endpoint->engine().receiver();
     if (request == nullptr || !endpoint->usual() || buffer == nullptr || endpoint->receives.watches() ||
-        (request->flags & SENNIT_LAZY) != 0 || !receiver.can_post_plain(inner(peer), Space::tagged) ||
-        !renew_quickly(*endpoint, *request, peer)) {
+        (request->flags & SENNIT_LAZY) != 0 || !receiver.can_post_plain(inner(from), Space::tagged) ||
+        !renew_quickly(*endpoint, *request, from)) {
       return false;
     }
     Task& task = task_of(*request);
     task.kind = Task::Kind::receive;
-    describe_receive(task, peer, {buffer, capacity}, tag, ignore);
+    describe_receive(task, from, {buffer, capacity}, tag, ignore);
     endpoint->receives.number(task);
-    task.id = receiver.post_plain(inner(peer), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
+    task.id = receiver.post_plain(inner(from), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
     return true;
   };
+  // Each of the two is compiled knowing whether it has a peer.
+  const auto post_plain = [&] { return peer != nullptr ? post_from(peer) : post_from(nullptr); };
   if (endpoint != nullptr && endpoint->worker().post_quickly(post_plain)) [[likely]] {
     return SENNIT_OK;
   }
