@@ -1,9 +1,8 @@
-"""One end of one stack in the scatter comparison. It answers each line of input with a line of JSON.
+"""One end of one stack in the scatter comparison.
 
 usage: side.py STACK target|initiator read|write BLOCKS
 """
 
-import json
 import os
 import sys
 import time
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from processes import serve, take_output
 
 BLOCK = 8192
 WORDS = BLOCK // 8
@@ -154,8 +154,7 @@ def open_stack(name: str, role: str, blocks: int) -> Stack:
 
 
 def main(name: str, role: str, direction: str, blocks: int) -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # The peers log to standard output.
+    answers = take_output()
     stack = open_stack(name, role, blocks)
     writes = direction == "write"
     rows = stack.memory.reshape(blocks, WORDS)
@@ -188,15 +187,7 @@ def main(name: str, role: str, direction: str, blocks: int) -> None:
             intact &= not rows[at : at + 32].any()
         return intact
 
-    commands: dict[str, Callable[[Any], object]] = {
-        "card": lambda _: stack.card(),
-        "connect": stack.connect,
-        "move": move,
-        "check": check,
-    }
-    for line in sys.stdin:
-        command, argument = json.loads(line)
-        print(json.dumps(commands[command](argument)), file=answers)
+    serve({"card": lambda _: stack.card(), "connect": stack.connect, "move": move, "check": check}, answers)
 
 
 if __name__ == "__main__":
