@@ -29,7 +29,12 @@ endif()
 
 add_subdirectory(src)
 add_subdirectory(frontends)
-if(NOT SKBUILD)
+if(SKBUILD)
+  install(TARGETS sennit)
+  if(SENNIT_LICENSES) # Of the libraries that tools/wheel builds in.
+    install(DIRECTORY ${SENNIT_LICENSES}/ DESTINATION share/licenses)
+  endif()
+else()
   include(cmake/Package.cmake)
 endif()
 if(SENNIT_TESTS OR SENNIT_EXAMPLES)

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -42,7 +43,7 @@ std::uint64_t pid_namespace() noexcept {
   return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 
-pid_t this_thread() noexcept { return gettid(); }
+pid_t this_thread() noexcept { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
 bool may_be_running(pid_t process, pid_t thread) noexcept {
   return std::string_view("?RD").find(state_of_thread(process, thread)) != std::string_view::npos;
