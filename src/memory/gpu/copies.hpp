@@ -21,7 +21,7 @@ struct Move {
 struct Route {
   /// A null end is an address that Driver::pin returned. At least one end is device memory.
   Route(const Placement* destination, const Placement* source);
-  auto operator<=>(const Route&) const = default;
+  auto operator<=>(const Route&) const = default;  // NOLINT(modernize-use-nullptr)
 
   /// Whose queue runs the copies.
   [[nodiscard]] void* context() const { return to != nullptr ? to : from; }
