@@ -6,6 +6,7 @@ VENV ?= build/venv
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MPIRUN ?= mpirun
+OPENMPI ?=
 SANITIZE ?= address,undefined
 
 comma := ,
@@ -13,6 +14,7 @@ sanitized := build/$(subst $(comma),-,$(SANITIZE))
 configure = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS) \
 	$(if $(shell command -v ccache),-DCMAKE_C_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 cuda = -DSENNIT_CUDA_INCLUDE="$$(tools/cuda-headers build/cuda-headers)"
+openmpi = -DSENNIT_OPENMPI="$(OPENMPI);$$(tools/openmpi-headers build/openmpi-headers)"
 compile = cmake --build $(BUILD) -j $(JOBS)
 ctest = ctest --output-on-failure --no-tests=error -j $(JOBS)
 
@@ -28,7 +30,7 @@ help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s%s\n", $$1, $$2 }'
 
 run: packages-build packages-mpi ## Run an MPI program over shared memory and over TCP
-	$(configure) -B $(BUILD) $(cuda) -DSENNIT_EXAMPLES=ON
+	$(configure) -B $(BUILD) $(cuda) $(openmpi) -DSENNIT_EXAMPLES=ON
 	$(compile) --target sennit_command sennit-fi mpi_tour
 	@examples/mpi/run $(BUILD) $(MPIRUN)
 
@@ -118,11 +120,11 @@ wheel: packages-build ## Make the manylinux wheels in dist/; needs micromamba
 clean: ## Remove everything that was built
 	rm -rf build dist
 
-configure: packages-build
-	$(configure) -B $(BUILD)
+configure: packages-build packages-mpi
+	$(configure) -B $(BUILD) $(openmpi)
 
 configure-tests: packages-build packages-mpi packages-test
-	$(configure) -B $(BUILD) $(cuda) -DSENNIT_TESTS=ON
+	$(configure) -B $(BUILD) $(cuda) $(openmpi) -DSENNIT_TESTS=ON
 
 configure-python: packages-python configure-tests $(VENV)/ready
 	$(configure) -B $(BUILD) -DSENNIT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python

@@ -1,3 +1,4 @@
+add_subdirectory(openmpi)
 if(libfabric_FOUND)
   add_subdirectory(libfabric)
 endif()

@@ -20,6 +20,20 @@ PAIR_CASES = [
     *(Case("stream", size) for size in (8, 4 * K, 64 * K, 4 * M)),
     Case("deep", 8),
 ]
+EVERYDAY_CASES = [
+    Case("barrier", 0),
+    *(Case("allreduce", size) for size in (8, 64 * K, 8 * M)),
+    Case("bcast", M),
+    *(Case("alltoall", size) for size in (K, 256 * K)),
+    Case("column", 8 * K),
+    Case("rows", 2 * M),
+    Case("blocking", 8),
+    Case("mprobe", 64),
+    Case("ssend", 8),
+    *(Case("put_get", size) for size in (8, M)),
+    Case("fetch_add", 0),
+    Case("busy_get", 4 * K),
+]
 PINNED = "--bind-to core"
 # MPICH otherwise gives a provider no traffic within a host.
 NO_LOCAL = "MPIR_CVAR_NOLOCAL=1"
@@ -42,6 +56,14 @@ def compare(request: Request, cases: Sequence[Case] = PAIR_CASES) -> bool:
 def blocking(request: Request) -> bool:
     """The same for a loop of blocking sends against one of blocking receives"""
     return compare(request, [Case("blocking", size) for size in (8, 4 * K, 64 * K, M)])
+
+
+def everyday(request: Request) -> bool:
+    """The same for collectives, strided halos, matched probes and windows"""
+    mpi = Mpi.installed("openmpi")
+    stacks = open_mpi_stacks(request.build, mpi, request.link, PINNED)
+    stacks.pop("ofi-tcp", None)  # It has no windows.
+    return show(measure(mpi, stacks, EVERYDAY_CASES, request.rounds, goal_s=0.01))
 
 
 def sweep(request: Request) -> bool:
@@ -158,6 +180,7 @@ PARTS = {
     "floors": Part(program("floors", "What the machine itself can do: cache lines, copies and bare TCP")),
     "compare": Part(compare, BOTH, needs_peers=True),
     "blocking": Part(blocking, BOTH, needs_peers=True),
+    "everyday": Part(everyday, BOTH, needs_peers=True),
     "sweep": Part(sweep, BOTH, rounds=11, needs_peers=True),
     "mpich": Part(mpich, BOTH, needs_peers=True),
     "crowd": Part(crowd, hosts="twohosts", needs_peers=True),

@@ -7,7 +7,7 @@ from pathlib import Path
 BENCH = Path(__file__).resolve().parent.parent
 SENNIT = "sennit"
 
-_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self"
+_UCX = "--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self"
 _OFI = "--mca pml cm --mca mtl ofi --mca btl self --mca opal_common_ofi_provider_include"
 # The fastest settings that were found for each peer.
 OPEN_MPI_PEERS = {
@@ -16,12 +16,13 @@ OPEN_MPI_PEERS = {
         "ucx": f"{_UCX} -x UCX_TLS=sm,self",
     },
     "tcp": {
-        "ompi-tcp": "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include test0",
+        "ompi-tcp": "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include test0 --mca osc rdma",
         "ucx-tuned": f"{_UCX} -x UCX_TLS=tcp,self -x UCX_NET_DEVICES=test0"
         " -x UCX_TCP_TX_SEG_SIZE=256k -x UCX_TCP_RX_SEG_SIZE=256k",
         "ofi-tcp": f"{_OFI} tcp",
     },
 }
+COMPONENT = "OMPI_MCA_pml=sennit"
 # For ranks that outnumber the cores.
 YIELDING = "--bind-to none --mca mpi_yield_when_idle 1"
 
@@ -56,4 +57,4 @@ def over_sennit(build: Path, line: Line, link: str = "shm", *variables: str) -> 
 
 def open_mpi_stacks(build: Path, mpi: Mpi, link: str, placement: str) -> dict[str, Line]:
     peers = {name: mpi.line(f"{placement} {flags}") for name, flags in OPEN_MPI_PEERS[link].items()}
-    return peers | {SENNIT: over_sennit(build, mpi.line(placement), link)}
+    return peers | {SENNIT: over_sennit(build, mpi.line(placement), link, COMPONENT)}

@@ -37,7 +37,9 @@ class Case(NamedTuple):
     size: int
 
     def __str__(self) -> str:
-        return "deep_match" if self.pattern == "deep" else f"{self.pattern}_{size_name(self.size)}"
+        if self.pattern == "deep":
+            return "deep_match"
+        return f"{self.pattern}_{size_name(self.size)}" if self.size else self.pattern
 
 
 class Batch(NamedTuple):

@@ -54,14 +54,14 @@ static int exchange(int size, int round) {
 // Every other rank sends the last a window of messages, each from and to its own buffer, and is acknowledged.
 static int stream(int size, int round) {
   const int last = ranks - 1;
-  const int window = MAX_BYTES / size / last < WINDOW ? MAX_BYTES / size / last : WINDOW;
-  const int count = rank == last ? window * last : window;
+  const int depth = MAX_BYTES / size / last < WINDOW ? MAX_BYTES / size / last : WINDOW;
+  const int count = rank == last ? depth * last : depth;
   for (int i = 0; i < count; i++) {
     const size_t at = (size_t)i * size;
     if (rank == last) {
-      MPI_Irecv(in + at, size, MPI_BYTE, i / window, 2, MPI_COMM_WORLD, requests + i);
+      MPI_Irecv(in + at, size, MPI_BYTE, i / depth, 2, MPI_COMM_WORLD, requests + i);
     } else {
-      stamp(out + at, size, round + rank * window + i);
+      stamp(out + at, size, round + rank * depth + i);
       MPI_Isend(out + at, size, MPI_BYTE, last, 2, MPI_COMM_WORLD, requests + i);
     }
   }
@@ -72,7 +72,7 @@ static int stream(int size, int round) {
   } else {
     MPI_Recv(NULL, 0, MPI_BYTE, last, 3, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   }
-  return window * last;
+  return depth * last;
 }
 
 // The plainest program: a loop of blocking sends against one of blocking receives.
@@ -122,11 +122,129 @@ static int allreduce(int size, int round) {
   return 1;
 }
 
+static int barrier(int size, int round) {
+  (void)size, (void)round;
+  return MPI_Barrier(MPI_COMM_WORLD) == MPI_SUCCESS;
+}
+
+static int bcast(int size, int round) {
+  if (rank == round % ranks) stamp(in, size, round);
+  MPI_Bcast(in, size, MPI_BYTE, round % ranks, MPI_COMM_WORLD);
+  check(in, size, round);
+  return 1;
+}
+
+// Each rank passes pieces of `piece` bytes, `stride` apart, to the next.
+static int halo(MPI_Datatype* type, int size, int piece, int stride, int round) {
+  if (*type == MPI_DATATYPE_NULL) {
+    MPI_Type_vector(size / piece, piece / 8, stride / 8, MPI_DOUBLE, type);
+    MPI_Type_commit(type);
+  }
+  const int span = (size / piece - 1) * stride + piece;
+  stamp(out, span, round);
+  MPI_Sendrecv(out, 1, *type, (rank + 1) % ranks, 6, in, 1, *type, (rank + ranks - 1) % ranks, 6,
+               MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  check(in, span, round);
+  return 1;
+}
+
+static int column(int size, int round) {
+  static MPI_Datatype type = MPI_DATATYPE_NULL;
+  return halo(&type, size, 8, 1024, round);
+}
+
+static int rows(int size, int round) {
+  static MPI_Datatype type = MPI_DATATYPE_NULL;
+  return halo(&type, size, 4096, 8192, round);
+}
+
+static int mprobe(int size, int round) {
+  MPI_Message message;
+  stamp(out, size, round);
+  if (rank == 0) MPI_Send(out, size, MPI_BYTE, 1, 7, MPI_COMM_WORLD);
+  MPI_Mprobe(MPI_ANY_SOURCE, 7, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
+  MPI_Mrecv(in, size, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+  if (rank == 1) MPI_Send(out, size, MPI_BYTE, 0, 7, MPI_COMM_WORLD);
+  check(in, size, round);
+  return 2;
+}
+
+static int ssend(int size, int round) {
+  stamp(out, size, round);
+  if (rank == 0) return MPI_Ssend(out, size, MPI_BYTE, 1, 8, MPI_COMM_WORLD) == MPI_SUCCESS;
+  MPI_Recv(in, size, MPI_BYTE, 0, 8, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  check(in, size, round);
+  return 1;
+}
+
+// It is made when it is first used, since a window may change how a stack makes progress.
+static MPI_Win window = MPI_WIN_NULL;
+static int next_in_window(void) {
+  enum { BYTES = 2 << 20 };
+  if (window == MPI_WIN_NULL) {
+    MPI_Win_create(calloc(BYTES, 1), BYTES, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_lock_all(0, window);
+  }
+  return (rank + 1) % ranks;
+}
+
+static int put_get(int size, int round) {
+  const int next = next_in_window();
+  stamp(out, size, round);
+  MPI_Put(out, size, MPI_BYTE, next, 8, size, MPI_BYTE, window);
+  MPI_Win_flush(next, window);
+  MPI_Get(in, size, MPI_BYTE, next, 8, size, MPI_BYTE, window);
+  MPI_Win_flush(next, window);
+  check(in, size, round);
+  return 1;
+}
+
+static int fetch_add(int size, int round) {
+  static long count;
+  const int next = next_in_window();
+  const long one = 1;
+  long before = -1;
+  (void)size, (void)round;
+  MPI_Fetch_and_op(&one, &before, MPI_LONG, next, 0, MPI_SUM, window);
+  MPI_Win_flush(next, window);
+  require(before == count++, "wrong data");
+  return 1;
+}
+
+// Rank 0 reads for as long as rank 1 computes, which is 1 ms.
+static int busy_get(int size, int round) {
+  const int next = next_in_window();
+  int gets = 0;
+  (void)round;
+  MPI_Barrier(MPI_COMM_WORLD);
+  for (const double end = MPI_Wtime() + 1e-3; MPI_Wtime() < end; gets++) {
+    if (rank != 0) continue;
+    MPI_Get(in, size, MPI_BYTE, next, 8, size, MPI_BYTE, window);
+    MPI_Win_flush(next, window);
+  }
+  return rank == 0 ? gets : 1;
+}
+
 static const struct pattern {
   const char* name;
   int (*step)(int, int);
-} patterns[] = {{"latency", latency},   {"exchange", exchange},   {"stream", stream},     {"deep", deep},
-                {"alltoall", alltoall}, {"allreduce", allreduce}, {"blocking", blocking}, {NULL, NULL}};
+} patterns[] = {{"latency", latency},
+                {"exchange", exchange},
+                {"stream", stream},
+                {"deep", deep},
+                {"alltoall", alltoall},
+                {"allreduce", allreduce},
+                {"blocking", blocking},
+                {"barrier", barrier},
+                {"bcast", bcast},
+                {"column", column},
+                {"rows", rows},
+                {"mprobe", mprobe},
+                {"ssend", ssend},
+                {"put_get", put_get},
+                {"fetch_add", fetch_add},
+                {"busy_get", busy_get},
+                {NULL, NULL}};
 
 // One-way microseconds for a cache line between two ranks' cores, just now. More ranks have no one placement.
 static double line_latency(void) {
@@ -175,6 +293,10 @@ int main(int count, char** arguments) {
     for (const struct pattern* pattern = patterns; pattern->name; pattern++) {
       if (strcmp(name, pattern->name) == 0) run_batch(pattern, size, steps, answers);
     }
+  }
+  if (window != MPI_WIN_NULL) {
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
   }
   return MPI_Finalize();
 }

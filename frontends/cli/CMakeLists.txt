@@ -9,7 +9,8 @@ if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
 endif()
 
 sennit_layer(cli SOURCES bench.cpp bypass.cpp doctor.cpp doctor_trials.cpp info.cpp launch.cpp nixl.cpp run.cpp setup.cpp
-             USES sennit_internal sennit_nixl $<TARGET_NAME_IF_EXISTS:sennit_libfabric> nlohmann_json::nlohmann_json)
+             USES sennit_internal sennit_nixl sennit_openmpi_variables $<TARGET_NAME_IF_EXISTS:sennit_libfabric>
+                  nlohmann_json::nlohmann_json)
 
 # The measurements are optimised, and go through the shared library as a user's program would.
 add_library(sennit_bench_cases STATIC bench_cases.cpp)
@@ -22,6 +23,7 @@ set_target_properties(sennit_command PROPERTIES OUTPUT_NAME sennit INSTALL_RPATH
 target_link_libraries(sennit_command PRIVATE sennit_cli CLI11::CLI11)
 # It has the provider's headers, but must start where there is no libfabric.
 target_link_options(sennit_command PRIVATE LINKER:--as-needed)
+add_dependencies(sennit_command sennit-openmpi) # `sennit run` would take the slower way without it.
 install(TARGETS sennit_command)
 
 # Parsing and printing run once, and optimising their libraries would be the longest step of the build.

@@ -1,13 +1,8 @@
 #include "cli/bypass.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <cstdio>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <span>
 
 #include "base/error.hpp"
@@ -30,24 +25,10 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> ch
 /// Launchers take their flags with one dash or two.
 std::string with_one_dash(const std::string& word) { return word.substr(word.starts_with("--") ? 1 : 0); }
 
-/// The file that a shell would run for this word, with links followed; empty if there is none.
-fs::path find_program(const std::string& word) {
-  const bool is_path = word.find('/') != std::string::npos;
-  for (const std::string& folder : split(is_path ? "." : variable("PATH"), ':')) {
-    std::error_code error;
-    fs::path program = fs::canonical(fs::path(folder) / word, error);
-    if (!error && fs::is_regular_file(program, error) && access(program.c_str(), X_OK) == 0) return program;
-  }
-  return {};
-}
-
 /// Such as "ch4:ucx ofi"; empty if the program does not say.
 std::string mpich_device(const fs::path& mpichversion) {
-  const std::string line = shell_quoted(mpichversion) + " --device 2>/dev/null";
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(line.c_str(), "r"), pclose);
-  std::array<char, 256> text{};
-  if (!output || std::fgets(text.data(), text.size(), output.get()) == nullptr) return {};
-  const std::string_view answer(text.data());
+  const std::string output = output_of(shell_quoted(mpichversion) + " --device");
+  const std::string_view answer = std::string_view(output).substr(0, output.find('\n'));
   return answer.starts_with("MPICH Device:") ? std::string(trim(answer.substr(answer.find(':') + 1))) : "";
 }
 

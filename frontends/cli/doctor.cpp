@@ -8,9 +8,11 @@
 #include "base/text.hpp"
 #include "cli/command.hpp"
 #include "cli/doctor_trials.hpp"
+#include "cli/launch.hpp"
 #include "cli/nixl.hpp"
 #include "cli/setup.hpp"
 #include "memory/placement.hpp"
+#include "openmpi/variables.hpp"
 #include "wireup/key_file.hpp"
 #include "wireup/listeners.hpp"
 #if __has_include("libfabric/limits.hpp")
@@ -31,6 +33,7 @@ struct DoctorArguments {
   bool listen = false;
   std::string port;
   bool json = false;
+  std::string mpirun = "mpirun";
 };
 
 /// The status is "ok", "warning" (it works, but not at its best), "absent" or "failed".
@@ -82,6 +85,15 @@ Finding judge_attach(const Trial& trial) {
                              "SYS_PTRACE. FI_SENNIT_ATTACH=off stops Sennit from trying.");
 }
 
+Finding judge_open_mpi(const std::string& launcher) {
+  const std::optional<std::string> answer = ask_open_mpi(launcher);
+  if (!answer) return finding("absent", launcher + " is not Open MPI's, or has no ompi_info beside it");
+  if (answer == openmpi::fits)
+    return finding("ok", "with OMPI_MCA_pml=sennit, " + launcher + " gets Sennit's own component");
+  return finding("warning", fmt::format("{}: {}, {}", launcher, *answer, openmpi::consequence),
+                 answer == openmpi::no_hook ? openmpi::no_hook_fix : openmpi::mismatch_fix);
+}
+
 Finding judge_host_memory(const Trial& trial) {
   return trial.mapped ? finding("ok", "peers on this host map the memory that an endpoint allocates")
                       : finding("warning", "peers reach it by messages, over " + trial.path.link,
@@ -116,10 +128,11 @@ class Doctor {
  public:
   explicit Doctor(bool json) : json_(json) {}
 
-  void examine_host() {
+  void examine_host(const std::string& mpirun) {
     check("settings", "", [&] { return read_settings(); });
     check("provider", "Build Sennit with libfabric's headers, and install it whole.",
           [&] { return provider(); });
+    check("openmpi", "", [&] { return judge_open_mpi(mpirun); });
     check("nixl", "", judge_nixl);
     check("descriptors", "", descriptors);
     check("addresses", "", [&] { return addresses(); });
@@ -353,6 +366,7 @@ void define_doctor(Command& command) {
   command.flag("--listen", arguments->listen, "Print an address, and wait for a doctor on another host");
   command.option("--port", arguments->port,
                  "With --listen: be reached as HOST:PORT, by a host with the same key file");
+  command.option("--mpirun", arguments->mpirun, "The launcher whose Open MPI is checked");
   command.flag("--json", arguments->json, "Print JSON for programs");
   command.footer(
       "To try the path between two hosts:\n"
@@ -365,7 +379,7 @@ void define_doctor(Command& command) {
            "give --listen, with or without --port, on one host and its address on the other");
     if (arguments->listen) return wait_for_doctor(*arguments);
     Doctor doctor(arguments->json);
-    doctor.examine_host();
+    doctor.examine_host(arguments->mpirun);
     if (!arguments->address.empty()) doctor.examine_path(arguments->address);
     return doctor.conclude();
   });

@@ -8,6 +8,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "cli/setup.hpp"
+#include "openmpi/variables.hpp"
 
 namespace sennit::cli {
 namespace {
@@ -19,6 +20,8 @@ struct Choice {
   const char* risk;  ///< What may follow from another value.
 };
 
+/// Open MPI 5 would pass the short name on to PMIx, which complains of the folders.
+constexpr const char* component_path = "OMPI_MCA_opal_mca_base_component_path";
 constexpr const char* messages_bypass = "Open MPI's messages may go around Sennit";
 
 constexpr std::array choices{
@@ -34,8 +37,7 @@ constexpr std::array choices{
     // Open MPI watches the allocator to keep registrations, and ends a program that frees a window's memory
     // before the window. Sennit's registrations pin nothing, so they need not be kept.
     Choice{"OMPI_MCA_memory", "^patcher", "Open MPI may end a program that frees a window's memory early"},
-    // Naming a component that a release lacks is an error, so this names the unwanted ones.
-    Choice{"OMPI_MCA_osc", "^ucx,portals4", "Open MPI's one-sided traffic may go around Sennit"},
+    Choice{"OMPI_MCA_osc", openmpi::undecided_osc, "Open MPI's one-sided traffic may go around Sennit"},
     Choice{"MPIR_CVAR_CH4_NETMOD", "ofi", "MPICH's traffic may go around Sennit"},
     Choice{"I_MPI_FABRICS", "ofi", "Intel MPI's traffic within a host may go around Sennit"},
     Choice{"I_MPI_OFI_PROVIDER", "sennit", "Intel MPI's traffic may go around Sennit"},
@@ -84,6 +86,17 @@ void choose_components(Launch& launch) {
   }
 }
 
+void offer_component(Launch& launch) {
+  constexpr const char* name = component_path;
+  const std::string folder = installed_path("lib/sennit-openmpi");
+  // Asked for by its name, it would stop an Open MPI that cannot load it.
+  if (std::string& pml = launch.variables["OMPI_MCA_pml"]; pml == "sennit") pml = openmpi::undecided_pml;
+  if (access(folder.c_str(), R_OK) != 0) return;
+  const std::string theirs = variable(variable(name).empty() ? "OMPI_MCA_mca_base_component_path" : name);
+  launch.variables[name] =
+      merged({folder}, split(theirs.empty() ? "SYSTEM_DEFAULT:USER_DEFAULT" : theirs, ':'), ':');
+}
+
 // MPICH's launcher and Slurm pass the whole environment to other hosts; Open MPI passes only OMPI_* unasked.
 // Its documented list, mca_base_env_list, makes 4.1 refuse the user's own -x, so each release gets another.
 void forward_variables(Launch& launch) {
@@ -104,13 +117,33 @@ Launch plan_launch(const std::string& provider_folder) {
   Launch launch;
   choose_provider(launch, provider_folder);
   choose_components(launch);
+  offer_component(launch);
   forward_variables(launch);
   return launch;
+}
+
+std::optional<std::string> ask_open_mpi(const std::string& launcher) {
+  const std::filesystem::path program = find_program(launcher);
+  const std::filesystem::path info = program.parent_path() / "ompi_info";
+  if (program.empty() || program.filename() == "mpiexec.hydra" || access(info.c_str(), X_OK) != 0)
+    return std::nullopt;
+  Launch launch;
+  offer_component(launch);
+  const std::string output =
+      output_of(fmt::format("{}=1 {}={} {} --parsable", openmpi::inquiry, component_path,
+                            shell_quoted(launch.variables[component_path]), shell_quoted(info)));
+  const std::string_view mark = openmpi::verdict;
+  for (const std::string& line : split(output, '\n')) {
+    if (line.starts_with(mark)) return line.substr(mark.size());
+  }
+  return openmpi::no_hook;
 }
 
 std::string risk_of(const std::string& name, const std::string& value) {
   if (value.empty()) return {};
   if (name == "FI_PROVIDER") return lists_provider(value) ? "" : "libfabric will not offer Sennit";
+  if (name == "OMPI_MCA_pml" && (value == "sennit" || value == "ob1" || value == openmpi::undecided_pml))
+    return {};
   if (name == "OMPI_MCA_pml" && value == "cm")
     return "Open MPI can reach Sennit only by its mtl ofi, which loses data and must be named too";
   const auto* choice = std::ranges::find(choices, name, &Choice::name);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,9 @@ struct Launch {
 };
 
 Launch plan_launch(const std::string& provider_folder);
+
+/// Whether Sennit's component `fits` this launcher's Open MPI, or why not. Nothing if it has no Open MPI.
+std::optional<std::string> ask_open_mpi(const std::string& launcher);
 
 /// What may follow if a job gets this value for the variable; empty if it is ours, or harmless.
 std::string risk_of(const std::string& name, const std::string& value);

@@ -2,7 +2,6 @@
 #include "cli/nixl.hpp"
 
 #include <algorithm>
-#include <cstdio>
 #include <memory>
 
 #include "base/error.hpp"
@@ -28,12 +27,7 @@ std::string python() {
 
 /// Empty if there is no such Python.
 std::vector<std::string> import_path() {
-  const std::string command = shell_quoted(python()) + R"( -c 'import sys; print(*sys.path, sep="\n")' 2>&-)";
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"), pclose);
-  std::string text;
-  for (int letter = 0; output && (letter = std::fgetc(output.get())) != EOF;)
-    text += static_cast<char>(letter);
-  return split(text, '\n');
+  return split(output_of(shell_quoted(python()) + R"( -c 'import sys; print(*sys.path, sep="\n")')"), '\n');
 }
 
 NixlFolder folder_at(const fs::path& path) {

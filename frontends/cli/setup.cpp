@@ -1,8 +1,11 @@
 #include "cli/setup.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
-#include <filesystem>
+#include <memory>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -24,6 +27,25 @@ Settings checked_settings() {
 std::string variable(const std::string& name) {
   const char* value = std::getenv(name.c_str());
   return value == nullptr ? "" : value;
+}
+
+std::filesystem::path find_program(const std::string& word) {
+  const bool is_path = word.find('/') != std::string::npos;
+  for (const std::string& folder : split(is_path ? "." : variable("PATH"), ':')) {
+    std::error_code error;
+    std::filesystem::path program = std::filesystem::canonical(std::filesystem::path(folder) / word, error);
+    if (!error && std::filesystem::is_regular_file(program, error) && access(program.c_str(), X_OK) == 0)
+      return program;
+  }
+  return {};
+}
+
+std::string output_of(const std::string& command) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen((command + " 2>/dev/null").c_str(), "r"), pclose);
+  std::string text;
+  for (int letter = 0; output && (letter = std::fgetc(output.get())) != EOF;)
+    text += static_cast<char>(letter);
+  return text;
 }
 
 std::vector<std::string> split(const std::string& text, char separator) {

@@ -1,6 +1,7 @@
 // What every subcommand needs to know of this installation and its environment.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,12 @@ Settings checked_settings();
 
 /// The variable's value; empty if it is not set.
 std::string variable(const std::string& name);
+
+/// The file that a shell would run for this word, with links followed; empty if there is none.
+std::filesystem::path find_program(const std::string& word);
+
+/// What a shell command prints on its standard output.
+std::string output_of(const std::string& command);
 
 /// The parts that are not empty.
 std::vector<std::string> split(const std::string& text, char separator);

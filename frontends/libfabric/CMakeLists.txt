@@ -1,7 +1,7 @@
 sennit_layer(libfabric
   SOURCES address_vector.cpp atomic.cpp completion_queue.cpp counter.cpp domain.cpp endpoint.cpp entry.cpp
           event_queue.cpp info.cpp messages.cpp names.cpp registration.cpp rma.cpp
-  USES sennit_internal PkgConfig::libfabric)
+  USES sennit_internal sennit_openmpi_variables PkgConfig::libfabric)
 target_compile_definitions(sennit_libfabric PRIVATE SENNIT_VERSION_MAJOR=${PROJECT_VERSION_MAJOR}
                                                    SENNIT_VERSION_MINOR=${PROJECT_VERSION_MINOR})
 # libfabric 2 deprecates names that programs written for 1.17 still pass.

@@ -176,6 +176,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
   try {
     runtime::WorkerOptions options = options_for(domain, info);
     if (open_mpi_ != OpenMpi::no) options.on_lost = [this](const Error& reason) { report_loss(reason); };
+    if (open_mpi_ != OpenMpi::no) warn_if_the_hook_never_ran();
     worker_ = runtime::Worker::open(std::move(options), *this, domain.regions);
   } catch (const Error& error) {
     // An error number cannot name the setting or the limit that is at fault.

@@ -5,8 +5,10 @@
 
 #include <cstdlib>
 
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "libfabric/limits.hpp"
+#include "openmpi/variables.hpp"
 
 namespace sennit::provider {
 
@@ -25,6 +27,17 @@ inline OpenMpi recognise_open_mpi(const fi_info& info) {
   const char* tolerant = std::getenv("OMPI_MCA_mpi_ft_enable");
   return tolerant != nullptr && parse_switch(tolerant).value_or(false) ? OpenMpi::tolerant
                                                                        : OpenMpi::ordinary;
+}
+
+/// Sennit's hook would have replaced this value, and given its own reason.
+inline void warn_if_the_hook_never_ran() {
+  const auto has = [](const char* name, std::string_view value) {
+    const char* found = std::getenv(name);
+    return found != nullptr && found == value;
+  };
+  if (!has("OMPI_MCA_pml", openmpi::undecided_pml) || !has("PMIX_RANK", "0")) return;
+  warn_once("component",
+            fmt::format("{}, {}. {}", openmpi::no_hook, openmpi::consequence, openmpi::no_hook_fix));
 }
 
 }  // namespace sennit::provider

@@ -311,7 +311,7 @@ typedef struct sennit_outgoing {
   uint64_t tag;
   uint64_t value; /* Unless it is 0, the receive's `value` is set to it. */
   sennit_until until;
-  uint32_t unused;
+  uint32_t copy; /* Not 0: the bytes are copied during the call, so the segments are free at once. */
 } sennit_outgoing;
 sennit_status sennit_send_segments(sennit_endpoint* endpoint, sennit_peer* peer,
                                    const sennit_outgoing* message, sennit_request* request);

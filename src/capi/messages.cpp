@@ -126,16 +126,17 @@ sennit_status sennit_send_segments(sennit_endpoint* endpoint, sennit_peer* peer,
     if (until >= options.size()) fail(Errc::invalid_argument, "{} is no sennit_until", until);
     const memory::Segments segments = checked_segments(message->segments, message->count);
     request->tag = message->tag;
-    accept(endpoint->engine().sender().send(
-        {.peer = &given(inner(peer), "peer").actual(),
-         .segments = segments,
-         .size = memory::total_size(segments),
-         .context = request,
-         .tag = message->tag,
-         .data = message->value,
-         .options = options[until] | (message->value != 0 ? option::has_data : 0),
-         .space = Space::tagged,
-         .id = &task.id}));
+    accept(endpoint->engine().sender().send({.peer = &given(inner(peer), "peer").actual(),
+                                             .segments = segments,
+                                             .size = memory::total_size(segments),
+                                             .context = request,
+                                             .tag = message->tag,
+                                             .data = message->value,
+                                             .options = options[until] |
+                                                        (message->value != 0 ? option::has_data : 0) |
+                                                        (message->copy != 0 ? option::inject : 0),
+                                             .space = Space::tagged,
+                                             .id = &task.id}));
   });
 }
 

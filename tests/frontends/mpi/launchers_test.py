@@ -77,6 +77,16 @@ class Mpis(Case):
             with self.subTest(mpi):
                 self.expect(launch(mpi, "results", 4), "the results are right", links)
 
+    def test_open_mpis_component_keeps_the_rules(self):
+        for name in ("messages", "windows", "threads"):
+            with self.subTest(name):
+                result = launch("openmpi", name, 4, OMPI_MCA_pml="sennit")
+                self.expect(result, "are right", {"shm", "tcp"})
+                self.assertNotIn("libfabric provider", result.stderr)
+        self.expect(
+            launch("openmpi", "jobs", 2, OMPI_MCA_pml="sennit"), "the results are right", {"shm", "tcp"}
+        )
+
     def test_a_million_receives_can_be_posted(self):
         for mpi in ("openmpi", "mpich", "intel"):
             with self.subTest(mpi):
@@ -91,8 +101,9 @@ class Mpis(Case):
                 self.assertRegex(result.stderr, "sennit: .*FI_SENNIT_INTERFACES")
 
     def test_under_fault_tolerance_the_other_ranks_outlive_one_that_dies(self):
-        result = launch("openmpi", "survivors", 4, "--with-ft", "ulfm")
-        self.assertIn("3 survivors are right", result.stdout, result.stderr)
+        for pml in ("sennit", "ob1"):
+            result = launch("openmpi", "survivors", 4, "--with-ft", "ulfm", OMPI_MCA_pml=pml)
+            self.assertIn("3 survivors are right", result.stdout, result.stderr)
 
     def test_open_mpi_leaves_a_provider_alone_that_merely_lies_on_its_path(self):
         line = (

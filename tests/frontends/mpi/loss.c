@@ -1,4 +1,4 @@
-// Two ranks meet. Rank 1 then runs a shell command that takes it away, while rank 0 waits for its message.
+// Two ranks meet. Rank 1 then runs a shell command that takes it away, while both wait for any message.
 #include <mpi.h>
 #include <stdlib.h>
 
@@ -8,6 +8,6 @@ int main(int count, char** arguments) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == 1 && system(arguments[1]) != 0) MPI_Abort(MPI_COMM_WORLD, 2);
-  MPI_Recv(NULL, 0, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  MPI_Recv(NULL, 0, MPI_BYTE, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   return MPI_Finalize();
 }

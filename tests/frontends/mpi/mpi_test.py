@@ -15,12 +15,17 @@ MPIRUN = ["mpirun.openmpi", "--bind-to", "none", "--mca", "mpi_yield_when_idle",
 TOUR_BLOCK = 4 << 20
 
 
-class Jobs(unittest.TestCase):
+SLOWER = "so the job uses the slower libfabric provider"
+
+
+class Provider(unittest.TestCase):
+    PML = ""
+
     def attempt(self, *words, hosts="testhost", cwd=None, **variables):
         spread = ["--oversubscribe"] if hosts == "testhost" else []
         return subprocess.run(
             [ROOT / "tools" / hosts, BUILD / "bin/sennit", "run", *MPIRUN, *spread, *words],
-            env=os.environ | {"FI_SENNIT_STATS": "1"} | variables,
+            env=os.environ | {"FI_SENNIT_STATS": "1", "OMPI_MCA_pml": self.PML} | variables,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -32,6 +37,7 @@ class Jobs(unittest.TestCase):
         """Gives the job's output, and the bytes that Sennit says each link carried."""
         result = self.attempt(*words, **options)
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        self.assertNotIn(SLOWER, result.stderr)
         carried = Counter()
         for link, size in re.findall(
             r"^sennit: peer \S+ link (\w+) messages \d+ bytes (\d+)", result.stderr, re.M
@@ -66,11 +72,15 @@ class Jobs(unittest.TestCase):
         self.assertEqual(carried.keys(), {"shm", "tcp"})
 
     def test_results_are_those_of_any_other_transport(self):
-        for hosts, ranks in (("testhost", "2"), ("twohosts", "4")):
+        self.check_rules("results")
+
+    def check_rules(self, program):
+        """On two hosts, each rank's partner is on the other."""
+        for hosts, ranks, link in (("testhost", "2", "shm"), ("twohosts", "4", "tcp")):
             with self.subTest(hosts):
-                output, carried = self.launch("-n", ranks, BUILD / "bin/mpi_results", hosts=hosts)
+                output, carried = self.launch("-n", ranks, BUILD / f"bin/mpi_{program}", hosts=hosts)
                 self.assertIn("the results are right", output)
-                self.assertTrue(carried)
+                self.assertIn(link, carried)
 
     def test_a_million_receives_can_be_posted(self):
         output, carried = self.launch("-n", "2", BUILD / "bin/mpi_receives")
@@ -122,6 +132,56 @@ class Jobs(unittest.TestCase):
         _, carried = self.launch("-n", "4", "hpcc", hosts="twohosts", cwd=folder)
         self.assertIn("\nSuccess=1\n", (folder / "hpccoutf.txt").read_text())
         self.assertEqual(carried.keys(), {"shm", "tcp"})
+
+
+class Component(Provider):
+    PML = "sennit"
+
+    def test_the_rules_of_messages_hold(self):
+        self.check_rules("messages")
+
+    def test_the_rules_of_windows_hold(self):
+        self.check_rules("windows")
+
+    def test_buffers_may_be_device_memory(self):
+        if not (BUILD / "bin/mpi_devices").exists():
+            self.skipTest("this build has no CUDA")
+        self.check_rules("devices")
+
+    def test_spawned_jobs_and_sessions_get_their_messages(self):
+        for link in ("shm", "tcp"):
+            with self.subTest(link):
+                output, carried = self.launch("-n", "2", BUILD / "bin/mpi_jobs", FI_SENNIT_LINKS=link)
+                self.assertIn("the results are right", output)
+                self.assertEqual(carried.keys(), {link})
+
+    def test_it_is_chosen_unless_the_command_line_names_another(self):
+        words = ("--mca", "pml_base_verbose", "10", "-n", "1", BUILD / "bin/mpi_threads")
+        for flags, chosen in (((), "sennit"), (("--mca", "pml", "ob1"), "ob1")):
+            self.assertIn(f"component {chosen} selected", self.attempt(*flags, *words).stderr)
+
+    def test_an_open_mpi_that_does_not_fit_gets_the_provider_and_one_line(self):
+        for program, variables, reason in (
+            ("unfit", {}, "its ompi_win_t has"),
+            ("results", {"OMPI_MCA_hook": "^sennit"}, "loads no components"),
+        ):
+            with self.subTest(reason):
+                result = self.attempt("-n", "2", BUILD / f"bin/mpi_{program}", **variables)
+                self.assertIn("the results are right", result.stdout, result.stderr)
+                self.assertRegex(result.stderr, "sennit: peer . link shm")
+                (line,) = (line for line in result.stderr.splitlines() if SLOWER in line)
+                self.assertIn(reason, line)
+
+    def test_the_doctor_says_what_an_mpirun_would_get(self):
+        # This pair stands for an Open MPI that loads no components.
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory(dir=BUILD)))
+        for name in ("mpirun", "ompi_info"):
+            shutil.copy("/bin/true", folder / name)
+        for launcher, status in ((MPIRUN[0], "ok .* component"), (folder / "mpirun", "warning .* provider")):
+            line = ("env", "FI_SENNIT_LINKS=shm", BUILD / "bin/sennit", "doctor", "--mpirun", launcher)
+            self.assertRegex(
+                subprocess.run(line, capture_output=True, text=True).stdout, f"openmpi +{status}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,15 +1,11 @@
 // What a program computes must not depend on the transport. Each check passes on an MPI's own transports, and
-// fails under some way of choosing a libfabric provider. Ranks work in pairs, so their number is even.
-#include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+// fails under some way of choosing a libfabric provider.
+#include "checks.h"
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
 #endif
 
 enum { SMALL = 2, LARGE = 100000 };
-static int rank, ranks, partner, sends;
 static int out[LARGE], in[2 * LARGE];
 
 static int matched_receive_fills_a_strided_type(int count) {
@@ -159,20 +155,9 @@ static int revocation_holds_or_is_refused(void) {
 }
 #endif
 
-static int wrong;
-static void note(int right, const char* check) {
-  if (!right) fprintf(stderr, "rank %d is wrong: %s\n", rank, check);
-  wrong |= !right;
-  MPI_Barrier(MPI_COMM_WORLD);
-}
-#define CHECK(call) note(call, #call)
-
 int main(int count, char** arguments) {
   MPI_Init(&count, &arguments);
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  sends = rank < ranks / 2;
-  partner = (rank + ranks / 2) % ranks;
+  begin_checks();
   const int sizes[] = {SMALL, 4096, LARGE};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
     CHECK(matched_receive_fills_a_strided_type(sizes[i]));
@@ -187,7 +172,5 @@ int main(int count, char** arguments) {
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
   CHECK(revocation_holds_or_is_refused());
 #endif
-  if (rank == 0 && !wrong) puts("the results are right");
-  MPI_Finalize();
-  return wrong;
+  return end_checks();
 }

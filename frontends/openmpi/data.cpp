@@ -1,0 +1,76 @@
+#include "openmpi/data.hpp"
+
+namespace sennit::openmpi {
+
+Convertor::Convertor(const Data& data, Use use) {
+  OBJ_CONSTRUCT(&state_, opal_convertor_t);
+  const auto prepare =
+      use == packing ? opal_convertor_copy_and_prepare_for_send : opal_convertor_copy_and_prepare_for_recv;
+  prepare(ompi_mpi_local_convertor, &data.type->super, data.count, data.address, 0, &state_);
+}
+
+Convertor::~Convertor() { OBJ_DESTRUCT(&state_); }
+
+std::size_t Convertor::pack(void* to, std::size_t room) {
+  iovec piece{to, room};
+  std::uint32_t pieces = 1;
+  if (opal_convertor_pack(&state_, &piece, &pieces, &room) < 0) throw Failure{MPI_ERR_TYPE};
+  return room;
+}
+
+void Convertor::unpack(const void* from, std::size_t size) {
+  size = std::min(size, state_.local_size - state_.bConverted);
+  if (size == 0) return;
+  iovec piece{const_cast<void*>(from), size};
+  std::uint32_t pieces = 1;
+  if (opal_convertor_unpack(&state_, &piece, &pieces, &size) < 0) throw Failure{MPI_ERR_TYPE};
+}
+
+Bytes pack(const Data& data) {
+  Bytes bytes = allocate(data.size());
+  if (data.size() > 0) Convertor(data, Convertor::packing).pack(bytes.get(), data.size());
+  return bytes;
+}
+
+Blocks::Blocks(const Data& data) {
+  if (data.contiguous()) {
+    batch_[count_++] = {data.start(), data.size()};
+  } else {
+    convertor_ = std::make_unique<Convertor>(data, Convertor::packing);
+  }
+}
+
+iovec Blocks::peek() {
+  for (;;) {
+    while (next_ < count_ && batch_[next_].iov_len == 0) ++next_;
+    if (next_ < count_) return batch_[next_];
+    if (!convertor_) return {};
+    next_ = 0;
+    count_ = batch_.size();
+    std::size_t size = SIZE_MAX;
+    if (opal_convertor_raw(&convertor_->state_, batch_.data(), &count_, &size) != 0) convertor_.reset();
+  }
+}
+
+void Blocks::skip(std::size_t size) {
+  iovec& block = batch_[next_];
+  block = {reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(block.iov_base) + size),
+           block.iov_len - size};
+}
+
+std::vector<iovec> long_blocks(const Data& data) {
+  constexpr std::size_t least_mean = 1024;
+  constexpr std::size_t grace = 16;
+  std::vector<iovec> all;
+  Blocks blocks(data);
+  std::size_t size = 0;
+  for (iovec block = blocks.peek(); block.iov_len > 0; block = blocks.peek()) {
+    all.push_back(block);
+    blocks.skip(block.iov_len);
+    size += block.iov_len;
+    if (all.size() > grace + size / least_mean) return {};
+  }
+  return all;
+}
+
+}  // namespace sennit::openmpi

@@ -1,0 +1,127 @@
+#include "openmpi/calls.hpp"
+
+namespace sennit::openmpi {
+namespace {
+
+/// Open MPI's own loop around a poll is long, and would notice an answer late.
+constexpr unsigned quick_polls = 64;
+
+ompi_request_fns_t usual_waits;
+
+/// Under the lock. Returns how many operations have ended.
+template <bool alone>
+[[gnu::always_inline]] inline int poll(unsigned rounds) {
+  std::array<sennit_request*, 64> ended;
+  const std::size_t count = sennit_spin(network->endpoint(), ended.data(), ended.size(), rounds);
+  for (std::size_t i = 0; i < count; ++i) {
+    auto* request = static_cast<Request*>(ended[i]->context);
+    if (!alone || request == nullptr || !request->end_quickly()) static_cast<Operation*>(ended[i])->on_end();
+  }
+  return static_cast<int>(count);
+}
+
+[[gnu::always_inline]] inline int progress_alone(unsigned rounds) {
+  const int count = poll<true>(rounds);
+  return requests->any_finished() ? count + requests->report() : count;
+}
+
+[[gnu::noinline]] int progress_among_threads(unsigned rounds) {
+  int count = 0;
+  {
+    // Whoever has it will report what it finishes, or leave that to the next call.
+    const Lock lock(std::try_to_lock);
+    if (!lock.held() || network == nullptr) return 0;
+    count = poll<false>(rounds);
+    if (!requests->any_finished()) return count;
+  }
+  return count + requests->report();
+}
+
+[[gnu::always_inline]] inline void keep_waiting_alone() {
+  if (opal_progress_yield_when_idle || progress_alone(quick_polls) == 0) opal_progress();
+}
+
+[[gnu::noinline]] void await_carefully(ompi_request_t& request) {
+  ompi_request_wait_completion(&request);
+  // After a failure, a receive from any source stays open, but this caller has no handle to keep.
+  if (!REQUEST_COMPLETE(&request)) {
+    request.req_status.MPI_ERROR = peer_error();
+    ompi_request_cancel(&request);
+  }
+  while (!REQUEST_COMPLETE(&request)) opal_progress();
+}
+
+/// As MPI says, it leaves the error alone.
+void copy_status(const ompi_status_public_t& from, ompi_status_public_t* to) {
+  if (to != MPI_STATUS_IGNORE)
+    *to = {from.MPI_SOURCE, from.MPI_TAG, to->MPI_ERROR, from._cancelled, from._ucount};
+}
+
+/// Waits for a request and frees it. False if Open MPI must do that, as for all once any has failed.
+[[gnu::always_inline]] inline bool wait_quickly(ompi_request_t*& handle, ompi_status_public_t* status) {
+  ompi_request_t& request = *handle;
+  if (&request == &ompi_request_empty) {
+    copy_status(request.req_status, status);
+  } else {
+    if (request.req_free != free_request || request.req_persistent) return false;
+    while (!REQUEST_COMPLETE(&request) && !requests->any_failed()) keep_waiting_alone();
+    if (requests->any_failed()) return false;
+    copy_status(request.req_status, status);
+    requests->drop(Request::of(&request));
+  }
+  handle = MPI_REQUEST_NULL;
+  return true;
+}
+
+int wait_one(ompi_request_t** handle, ompi_status_public_t* status) {
+  return !opal_using_threads() && wait_quickly(*handle, status) ? OMPI_SUCCESS
+                                                                : usual_waits.req_wait(handle, status);
+}
+
+int wait_all(std::size_t count, ompi_request_t** handles, ompi_status_public_t* statuses) {
+  if (opal_using_threads()) return usual_waits.req_wait_all(count, handles, statuses);
+  for (; count > 0 && wait_quickly(*handles, statuses); --count, ++handles) {
+    if (statuses != MPI_STATUSES_IGNORE) (statuses++)->MPI_ERROR = MPI_SUCCESS;
+  }
+  return count == 0 ? OMPI_SUCCESS : usual_waits.req_wait_all(count, handles, statuses);
+}
+
+}  // namespace
+
+int progress(unsigned rounds) noexcept {
+  if (opal_using_threads()) return progress_among_threads(rounds);
+  return network == nullptr ? 0 : progress_alone(rounds);
+}
+
+void keep_waiting() noexcept { opal_using_threads() ? void(opal_progress()) : keep_waiting_alone(); }
+
+void Lock::pause() {
+  if (shared_) mutex_.unlock();
+  keep_waiting();
+  lock();
+}
+
+void Lock::poll() {
+  if (shared_) mutex_.unlock();
+  opal_progress();
+  lock();
+}
+
+int await(ompi_request_t& request, ompi_status_public_t* status) noexcept {
+  if (opal_using_threads() || tolerant()) [[unlikely]]
+    await_carefully(request);
+  while (!REQUEST_COMPLETE(&request)) keep_waiting_alone();
+  copy_status(request.req_status, status);
+  return request.req_status.MPI_ERROR;
+}
+
+void take_over_waits() {
+  usual_waits = ompi_request_functions;
+  if (tolerant()) return;
+  ompi_request_functions.req_wait = wait_one;
+  ompi_request_functions.req_wait_all = wait_all;
+}
+
+void give_waits_back() { ompi_request_functions = usual_waits; }
+
+}  // namespace sennit::openmpi

@@ -1,0 +1,185 @@
+#include <chrono>
+#include <span>
+
+#include "openmpi/calls.hpp"
+
+namespace sennit::openmpi {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Programs count on Open MPI to buffer messages of up to this size, though MPI does not promise it.
+constexpr std::size_t customary_buffering = 4096;
+
+/// True if the message has left, with no request.
+bool send_now(const Data& data, int rank, std::uint64_t flags, int tag, ompi_communicator_t* comm) {
+  if (!data.contiguous()) [[unlikely]]
+    return false;
+  Communicator& ours = Communicator::of(comm);
+  return sennit_try_inject(network->endpoint(), ours.peer(rank), data.start(), data.size(),
+                           ours.tag(tag) | flags) == SENNIT_OK;
+}
+
+bool send_now(const Data& data, int rank, int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) {
+  const Lock lock;
+  return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && send_now(data, rank, 0, tag, comm);
+}
+
+void begin(Held& held, const Data& data, int rank, int tag, mca_pml_base_send_mode_t mode,
+           ompi_communicator_t* comm) {
+  Lock lock;
+  held.take(requests->make(data, rank, tag, comm, MCA_PML_REQUEST_SEND)).mode = mode;
+  held->send(lock);
+}
+
+void send_buffered(const Data& data, int rank, int tag, ompi_communicator_t* comm) {
+  Held held;
+  if (data.size() <= customary_buffering)
+    return begin(held, data, rank, tag, MCA_PML_BASE_SEND_BUFFERED, comm);
+  Attached attached;
+  // A try that fails makes progress, which may free room.
+  for (int tries = 0; tries < 2 && !attached; ++tries)
+    attached.reset(mca_pml_base_bsend_request_alloc_buf(data.size()));
+  if (!attached) throw Failure{MPI_ERR_BUFFER};
+  Convertor(data, Convertor::packing).pack(attached.get(), data.size());
+  Lock lock;
+  held.take(requests->make({attached.get(), data.size(), MPI_BYTE}, rank, tag, comm, MCA_PML_REQUEST_SEND))
+      .mode = MCA_PML_BASE_SEND_STANDARD;
+  held->attached = std::move(attached);
+  held->send(lock);
+}
+
+/// It waits a little, which slows a sender that its receiver cannot follow, and then lets a copy go on alone.
+int send_small(const Data& data, int rank, int tag, ompi_communicator_t* comm) {
+  Held held;
+  begin(held, data, rank, tag, MCA_PML_BASE_SEND_BUFFERED, comm);
+  const auto start = std::chrono::steady_clock::now();
+  while (!REQUEST_COMPLETE(&held->req_ompi)) {
+    keep_waiting();
+    const Lock lock;
+    if (std::chrono::steady_clock::now() - start > (requests->abandoned() == 0 ? 2000us : 10us) &&
+        !REQUEST_COMPLETE(&held->req_ompi) && network->connected(Communicator::of(comm).peer(rank))) {
+      return MPI_SUCCESS;
+    }
+  }
+  return await(held->req_ompi, MPI_STATUS_IGNORE);
+}
+
+[[gnu::noinline]] int send_slowly(const Data& data, int rank, int tag, mca_pml_base_send_mode_t mode,
+                                  ompi_communicator_t* comm) {
+  if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, rank, tag, comm), MPI_SUCCESS;
+  if (mode != MCA_PML_BASE_SEND_SYNCHRONOUS && data.size() <= customary_buffering && !tolerant())
+    return send_small(data, rank, tag, comm);
+  Held held;
+  begin(held, data, rank, tag, mode, comm);
+  return await(held->req_ompi, MPI_STATUS_IGNORE);
+}
+
+[[gnu::noinline]] ompi_request_t* isend_slowly(const Data& data, int rank, int tag,
+                                               mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) {
+  if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, rank, tag, comm), &ompi_request_empty;
+  Held held;
+  begin(held, data, rank, tag, mode, comm);
+  return held.pass();
+}
+
+void start_send(Request& request) {
+  ompi_request_t& handle = request.req_ompi;
+  ompi_communicator_t* comm = handle.req_mpi_object.comm;
+  if (!send_now(request.data(), request.req_peer, request.req_tag, request.mode, comm)) {
+    if (request.mode != MCA_PML_BASE_SEND_BUFFERED) {
+      Lock lock;
+      return request.send(lock);
+    }
+    send_buffered(request.data(), request.req_peer, request.req_tag, comm);
+  }
+  handle.req_status = {ompi_comm_rank(comm), request.req_tag, MPI_SUCCESS, 0, request.data().size()};
+  handle.req_state = OMPI_REQUEST_ACTIVE;
+  ompi_request_complete(&handle, false);
+}
+
+}  // namespace
+
+void Request::send(Lock& lock) {
+  const Data all = data();
+  ompi_communicator_t* comm = req_ompi.req_mpi_object.comm;
+  req_ompi.req_status = {ompi_comm_rank(comm), req_tag, MPI_SUCCESS, 0, all.size()};
+  // This takes one round trip, where a send until its match takes two.
+  if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS && send_now(all, req_peer, receipt_bit, req_tag, comm)) {
+    Communicator& ours = Communicator::of(comm);
+    receiver_ = ours.peer(req_peer);
+    check(sennit_recv(network->endpoint(), receiver_, this, 0, ours.tag(req_tag) | own_bit | receipt_bit, 0,
+                      this));
+    return activate(Stage::awaiting_receipt, true);
+  }
+  if (all.contiguous()) {
+    const iovec whole{all.start(), all.size()};
+    return post_send(lock, &whole, 1);
+  }
+  if (all.size() <= most_packed) {
+    packed_ = pack(all);
+    const iovec whole{packed_.get(), all.size()};
+    return post_send(lock, &whole, 1);
+  }
+  const std::vector<iovec> blocks = long_blocks(all);
+  post_send(lock, blocks.data(), blocks.size(), blocks.empty() ? Stream::announce(all.size()) : 0);
+}
+
+void Request::post_send(Lock& lock, const iovec* segments, std::size_t count, std::uint64_t announcement) {
+  Communicator& ours = Communicator::of(req_ompi.req_mpi_object.comm);
+  receiver_ = ours.peer(req_peer);
+  const bool until_matched = mode == MCA_PML_BASE_SEND_SYNCHRONOUS || announcement != 0;
+  const sennit_outgoing message{sizeof message,
+                                segments,
+                                count,
+                                ours.tag(req_tag),
+                                announcement,
+                                until_matched ? SENNIT_UNTIL_MATCHED : SENNIT_UNTIL_SENT,
+                                mode == MCA_PML_BASE_SEND_BUFFERED && !packed_};
+  post_patiently(lock, [&] { return sennit_send_segments(network->endpoint(), receiver_, &message, this); });
+  value = announcement;
+  activate(announcement != 0 ? Stage::announcing : Stage::sending,
+           announcement == 0 && !packed_ && !attached);
+}
+
+[[gnu::flatten]] int send(const void* buffer, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+                          mca_pml_base_send_mode_t mode, ompi_communicator_t* comm) {
+  return send_now({buffer, count, type}, rank, tag, mode, comm)
+             ? MPI_SUCCESS
+             : send_slowly({buffer, count, type}, rank, tag, mode, comm);
+}
+
+[[gnu::flatten]] int isend(const void* buffer, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+                           mca_pml_base_send_mode_t mode, ompi_communicator_t* comm,
+                           ompi_request_t** handle) {
+  *handle = send_now({buffer, count, type}, rank, tag, mode, comm)
+                ? &ompi_request_empty
+                : isend_slowly({buffer, count, type}, rank, tag, mode, comm);
+  return MPI_SUCCESS;
+}
+
+int isend_init(const void* buffer, std::size_t count, ompi_datatype_t* type, int rank, int tag,
+               mca_pml_base_send_mode_t mode, ompi_communicator_t* comm, ompi_request_t** handle) {
+  const Lock lock;
+  Request& request = requests->make({buffer, count, type}, rank, tag, comm, MCA_PML_REQUEST_SEND, true);
+  request.mode = mode;
+  request.req_ompi.req_status = ompi_status_empty;
+  *handle = &request.req_ompi;
+  return MPI_SUCCESS;
+}
+
+int start(std::size_t count, ompi_request_t** handles) {
+  for (ompi_request_t* handle : std::span(handles, count)) {
+    if (handle == nullptr || handle->req_type != OMPI_REQUEST_PML) continue;
+    Request& request = Request::of(handle);
+    if (request.req_type == MCA_PML_REQUEST_SEND) {
+      start_send(request);
+    } else {
+      const Lock lock;
+      request.receive();
+    }
+  }
+  return MPI_SUCCESS;
+}
+
+}  // namespace sennit::openmpi

@@ -1,0 +1,115 @@
+#include <algorithm>
+#include <cstring>
+
+#include "openmpi/window.hpp"
+
+namespace sennit::openmpi {
+namespace {
+
+/// A lock's word counts its shared holders below this.
+constexpr std::uint64_t exclusive_unit = 1ULL << 32;
+
+struct Awaited final : Operation {
+  template <typename Post>
+  Awaited(Lock& lock, Post&& post) {
+    post_patiently(lock, [&] { return post(this); });
+    while (!ended) lock.pause();
+    check(result_of(*this));
+  }
+  void on_end() noexcept override { ended = true; }
+
+  bool ended = false;
+};
+
+}  // namespace
+
+Exposure::Exposure(const sennit_region& region) {
+  sennit_region_info info{.struct_size = sizeof info};
+  check(sennit_region_query(&region, &info));
+  if (info.handle_size > handle.size()) throw Failure{MPI_ERR_INTERN};
+  address = reinterpret_cast<std::uintptr_t>(info.memory);
+  size = info.size;
+  on_device = info.kind != SENNIT_HOST ? 1 : 0;
+  handle_size = static_cast<std::uint32_t>(info.handle_size);
+  std::memcpy(handle.data(), info.handle, info.handle_size);
+}
+
+Target::Target(Lock& lock, sennit_peer* peer, const Introduction& introduction, bool dynamic)
+    : peer_(peer), introduction_(introduction) {
+  // A look for a message that never comes starts the connection, and tells if that fails.
+  while (!network->connected(peer)) {
+    const sennit_status status = sennit_peek(network->endpoint(), peer, UINT64_MAX, 0, &network->sight());
+    if (status != SENNIT_NO_MESSAGE) check(status);
+    lock.pause();
+  }
+  words_ = attach(introduction.words);
+  if (dynamic) {
+    table_ = attach(introduction.memory);
+  } else if (introduction.memory.size > 0) {
+    Exposure from_zero = introduction.memory;
+    from_zero.address = 0;
+    pieces_.emplace(from_zero.size, Piece{from_zero});
+  }
+}
+
+Remote Target::attach(const Exposure& exposure) const {
+  sennit_remote* remote = nullptr;
+  check(sennit_attach(network->endpoint(), peer_, exposure.handle.data(), exposure.handle_size, 0, &remote));
+  return Remote(remote);
+}
+
+Place Target::locate(std::uint64_t address) {
+  const auto found = pieces_.upper_bound(address);
+  if (found == pieces_.end() || address < found->second.exposure.address) throw Failure{MPI_ERR_RMA_RANGE};
+  auto& [exposure, remote] = found->second;
+  if (!remote) remote = attach(exposure);
+  return {remote.get(), address - exposure.address, found->first - address, exposure.on_device != 0};
+}
+
+void Target::refresh(Lock& lock) {
+  if (!table_) return;
+  const auto changes = [&] { return apply(lock, SENNIT_FETCH, offsetof(Words, attachments), 0); };
+  for (std::uint64_t seen = changes(); seen > attachments_;) {
+    std::vector<Exposure> table(std::min<std::size_t>((seen + 1) / 2, Window::most_attachments));
+    const std::size_t size = table.size() * sizeof(Exposure);
+    const sennit_blocks all{sizeof all, table.data(), size, table_.get(), 1, {}, {}, {nullptr, size}};
+    const Awaited read(
+        lock, [&](sennit_request* request) { return sennit_move(SENNIT_READ, &all, 1, nullptr, request); });
+    const std::uint64_t before = std::exchange(seen, changes());
+    if (before != seen || seen % 2 != 0 || seen <= attachments_) continue;
+    attachments_ = seen;
+    // What is still attached stays where it is, since another thread may be using it.
+    std::erase_if(pieces_, [&](const auto& piece) {
+      return std::ranges::count(table, piece.second.exposure.handle, &Exposure::handle) == 0;
+    });
+    for (const Exposure& entry : table) {
+      if (entry.size > 0) pieces_.try_emplace(entry.address + entry.size, Piece{entry});
+    }
+  }
+}
+
+std::uint64_t Target::apply(Lock& lock, sennit_operator operation, std::size_t word, std::uint64_t operand) {
+  return Awaited(lock,
+                 [&](sennit_request* request) {
+                   return sennit_atomic(words_.get(), operation, introduction_.words_offset + word, operand,
+                                        0, request);
+                 })
+      .value;
+}
+
+void Target::acquire(Lock& lock, std::size_t word, bool exclusive) {
+  if (exclusive) {
+    while (apply(lock, SENNIT_COMPARE_EXCHANGE, word, exclusive_unit) != 0) lock.pause();
+    return;
+  }
+  while (apply(lock, SENNIT_FETCH_ADD, word, 1) >= exclusive_unit) {
+    release(lock, word, false);
+    while (apply(lock, SENNIT_FETCH, word, 0) >= exclusive_unit) lock.pause();
+  }
+}
+
+void Target::release(Lock& lock, std::size_t word, bool exclusive) {
+  apply(lock, SENNIT_FETCH_ADD, word, -(exclusive ? exclusive_unit : 1));
+}
+
+}  // namespace sennit::openmpi

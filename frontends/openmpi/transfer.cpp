@@ -1,0 +1,145 @@
+// Puts and gets, and the life of any access.
+#include <algorithm>
+
+#include "openmpi/access.hpp"
+
+namespace sennit::openmpi {
+namespace {
+
+int free_access_request(ompi_request_t** handle) {
+  const Lock lock;  // Its end may still be under way.
+  if (!REQUEST_COMPLETE(*handle)) return MPI_ERR_REQUEST;
+  OMPI_REQUEST_FINI(*handle)
+  release(std::exchange(*handle, MPI_REQUEST_NULL));
+  return OMPI_SUCCESS;
+}
+
+std::uint64_t number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+/// Blocks for one region, with their local addresses.
+struct BlockList {
+  void add(std::uint64_t here, std::uint64_t there, std::uint64_t size) {
+    local.push_back(here);
+    remote.push_back(there);
+    sizes.push_back(size);
+    lowest = std::min(lowest, here);
+    end = std::max(end, here + size);
+  }
+
+  [[nodiscard]] sennit_blocks blocks() {
+    for (std::uint64_t& address : local) address -= lowest;
+    return {sizeof(sennit_blocks), reinterpret_cast<void*>(lowest),
+            end - lowest,          region,
+            sizes.size(),          {local.data()},
+            {remote.data()},       {sizes.data()}};
+  }
+
+  sennit_remote* region = nullptr;
+  std::vector<std::uint64_t> local, remote, sizes;
+  std::uint64_t lowest = UINT64_MAX;
+  std::uint64_t end = 0;
+};
+
+}  // namespace
+
+Access::Access(Window& window, Target& target, ompi_request_t** request) : window_(window), target_(target) {
+  if (request != nullptr) {
+    if ((request_ = OBJ_NEW(ompi_request_t)) == nullptr) throw std::bad_alloc();
+    OMPI_REQUEST_INIT(request_, false)
+    request_->req_type = OMPI_REQUEST_WIN;
+    request_->req_state = OMPI_REQUEST_ACTIVE;
+    request_->req_status = ompi_status_empty;
+    request_->req_free = free_access_request;
+    request_->req_mpi_object.win = &window.handle;
+    *request = request_;
+  }
+  ++window_.open;
+  ++target_.open;
+}
+
+Access::~Access() {
+  if (collected_) {
+    try {
+      if (error_ == MPI_SUCCESS)
+        Convertor(results_, Convertor::unpacking).unpack(collected_.get(), results_.size());
+    } catch (...) {
+      error_ = current_failure();
+    }
+    release(results_.type);
+  }
+  window_.note_error(error_);
+  --window_.open;
+  --target_.open;
+  if (request_ == nullptr) return;
+  request_->req_status.MPI_ERROR = error_;
+  ompi_request_complete(request_, true);
+}
+
+void Access::Part::on_end() noexcept {
+  --access->parts_;
+  if (access->error_ == MPI_SUCCESS) access->error_ = result_of(*this);
+  delete this;
+}
+
+void Access::finish_parts(Lock& lock) {
+  while (parts_ > 0) lock.pause();
+  check(error_);
+}
+
+char* Access::collect(const Data& results) {
+  if (results.contiguous()) return results.start();
+  collected_ = allocate(results.size());
+  results_ = results;
+  OBJ_RETAIN(results.type);
+  return collected_.get();
+}
+
+void Access::move(Lock& lock, sennit_direction direction, const Data& local, const Data& remote) {
+  const auto post = [&](const sennit_blocks& blocks) {
+    add_part(lock, [&](sennit_request* part) { return sennit_move(direction, &blocks, 1, nullptr, part); });
+  };
+  const std::size_t total = std::min(local.size(), remote.size());
+  if (total == 0) return;
+  if (local.contiguous() && remote.contiguous()) {
+    if (const Place place = target_.locate(number_of(remote.start())); place.room >= total) {
+      return post({sizeof(sennit_blocks),
+                   local.start(),
+                   total,
+                   place.remote,
+                   1,
+                   {},
+                   {nullptr, place.offset},
+                   {nullptr, total}});
+    }
+  }
+  constexpr std::size_t most_blocks = 16384;
+  Blocks here(local);
+  Blocks there(remote);
+  BlockList list;
+  for (std::size_t done = 0; done < total;) {
+    const iovec near = here.peek();
+    const iovec far = there.peek();
+    const Place place = target_.locate(number_of(far.iov_base));
+    if (!list.sizes.empty() && (place.remote != list.region || list.sizes.size() == most_blocks)) {
+      post(list.blocks());
+      list = {};
+    }
+    const std::size_t size = std::min({near.iov_len, far.iov_len, place.room});
+    list.region = place.remote;
+    list.add(number_of(near.iov_base), place.offset, size);
+    here.skip(size);
+    there.skip(size);
+    done += size;
+  }
+  post(list.blocks());
+}
+
+void transfer(Window& window, sennit_direction direction, const Data& local, const Destination& destination,
+              ompi_request_t** request) {
+  Lock lock;
+  Target& target = window.target_for_access(lock, destination.rank);
+  std::make_shared<Access>(window, target, request)
+      ->move(lock, direction, local, data_at(target, destination));
+}
+
+}  // namespace sennit::openmpi

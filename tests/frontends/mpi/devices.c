@@ -1,0 +1,55 @@
+// Messages and windows in device memory, which faults if the processor touches it.
+#include <cuda.h>
+
+#include "checks.h"
+
+enum { LARGE = 1 << 18 };
+static int host[2 * LARGE];
+static CUdeviceptr out, in;
+
+static void upload(int count) {
+  fill_runs(host, count, 0, rank);
+  cuMemcpy(out, (CUdeviceptr)host, count * sizeof(int));
+  cuCtxSynchronize();
+}
+
+static int came_from_the_partner(int count) {
+  memset(host, 0, sizeof host);
+  cuMemcpy((CUdeviceptr)host, in, count * sizeof(int));
+  cuMemcpy(in, (CUdeviceptr)(host + count), count * sizeof(int));
+  cuCtxSynchronize();
+  return holds_runs(host, count, 0, partner);
+}
+
+static int a_message_arrives(int count) {
+  upload(count);
+  MPI_Sendrecv((void*)out, count, MPI_INT, partner, 0, (void*)in, count, MPI_INT, partner, 0, WORLD,
+               MPI_STATUS_IGNORE);
+  return came_from_the_partner(count);
+}
+
+static int a_put_arrives(int count) {
+  upload(count);
+  MPI_Win window;
+  MPI_Win_create((void*)in, LARGE * sizeof(int), sizeof(int), MPI_INFO_NULL, WORLD, &window);
+  MPI_Win_fence(0, window);
+  MPI_Put((void*)out, count, MPI_INT, partner, 0, count, MPI_INT, window);
+  MPI_Win_fence(0, window);
+  MPI_Win_free(&window);
+  return came_from_the_partner(count);
+}
+
+int main(int count, char** arguments) {
+  MPI_Init(&count, &arguments);
+  begin_checks();
+  CUcontext context = NULL;
+  CHECK(cuInit(0) == CUDA_SUCCESS && cuDevicePrimaryCtxRetain(&context, 0) == CUDA_SUCCESS &&
+        cuCtxPushCurrent(context) == CUDA_SUCCESS && cuMemAlloc(&out, sizeof host) == CUDA_SUCCESS &&
+        cuMemAlloc(&in, sizeof host) == CUDA_SUCCESS);
+  const int sizes[] = {2, 4096, LARGE};
+  for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+    CHECK(a_message_arrives(sizes[i]));
+    CHECK(a_put_arrives(sizes[i]));
+  }
+  return end_checks();
+}
