@@ -1,5 +1,6 @@
 add_subdirectory(base)
 add_subdirectory(os)
+add_subdirectory(tls)
 add_subdirectory(wire)
 add_subdirectory(memory)
 add_subdirectory(transport)

@@ -55,6 +55,7 @@ std::string json_text(const Finding& value, int indent = -1) {
 
 Finding measured(Finding found, const Trial& trial) {
   found["link"] = trial.path.link;
+  found["encrypted"] = trial.path.encrypted;
   found["latency_us"] = trial.latency_us;
   found["gigabytes_per_s"] = trial.gigabytes_per_s;
   return found;

@@ -228,7 +228,7 @@ inline sennit_peer_info Peer::query() const noexcept {
 
 inline Path Peer::path() const {
   const sennit_peer_info info = query();
-  return {info.link, info.reason, info.staging};
+  return {info.link, info.reason, info.staging, info.encrypted != 0};
 }
 
 inline Statistics Peer::statistics() const noexcept {

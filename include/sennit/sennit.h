@@ -274,6 +274,7 @@ typedef struct sennit_peer_info {
   /* Bytes that left or reached device memory at this end: with no stop in host memory, and with one. */
   uint64_t device_direct_bytes;
   uint64_t device_staged_bytes;
+  uint64_t encrypted; /* 1 if all that passes between the two is, and otherwise 0. */
 } sennit_peer_info;
 sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, sennit_peer_info* info);
 

@@ -80,6 +80,7 @@ struct Path {
   std::string link;     ///< "self", "shm", "ofi" or "tcp".
   std::string reason;   ///< Why that link, for people.
   std::string staging;  ///< Why device memory last went through host memory; empty if it never has.
+  bool encrypted = false;
 };
 
 /// Reads, writes and atomics count as messages. The owner of mapped memory is not told of them.

@@ -27,6 +27,8 @@ struct Ip {
   [[nodiscard]] bool is_any() const;
   [[nodiscard]] bool is_loopback() const;
   [[nodiscard]] bool is_link_local() const;
+  /// Neither loopback, link-local nor private (RFC 1918 and RFC 4193).
+  [[nodiscard]] bool is_public() const;
   /// The 4 or 16 bytes in network order.
   [[nodiscard]] Bytes bytes() const;
   [[nodiscard]] bool in_network(const Ip& network, std::size_t prefix_bits) const;

@@ -155,6 +155,17 @@ std::string show_ports(const Settings& settings) {
   return first == 0 ? "any" : fmt::format("{}-{}", first, last);
 }
 
+bool read_encrypt(Settings& settings, std::string_view text) {
+  const std::optional<bool> on = parse_switch(text);
+  if (!on && lowercase(text) != "auto") return false;
+  settings.encrypt = !on ? Encrypt::automatic : *on ? Encrypt::on : Encrypt::off;
+  return true;
+}
+
+std::string show_encrypt(const Settings& settings) {
+  return std::array{"off", "on", "auto"}[static_cast<std::size_t>(settings.encrypt)];
+}
+
 /// In the order of Force.
 std::vector<std::string> force_names() {
   return split_list(
@@ -206,6 +217,12 @@ constexpr std::array table{
                                  "A directory through which containers on one host find shared memory."),
     word<&Settings::key_file>("key_file", "a file",
                               "The key for endpoints on a chosen port. Unset: ~/.config/sennit/key."),
+    SettingInfo{"encrypt", "on, off or auto",
+                "Encrypt TCP connections. With auto, all but those within a private or attached network.",
+                read_encrypt, show_encrypt,
+                [](std::string_view text) {
+                  return lowercase(text).starts_with('a') ? "auto" : suggest_switch(text);
+                }},
     duration<&Settings::connect_timeout>("connect_timeout", "How long to try to reach a peer."),
     duration<&Settings::peer_timeout>("peer_timeout",
                                       "How long a network may be cut before the peer is lost."),

@@ -37,6 +37,8 @@ enum class Force : std::uint8_t {
   no_patience,
 };
 
+enum class Encrypt : std::uint8_t { off, on, automatic };
+
 struct Settings {
   std::vector<std::string> links{"shm", "ofi", "tcp"};
   bool stats = false;
@@ -46,6 +48,7 @@ struct Settings {
   std::vector<std::string> advertise;
   std::string runtime_dir;
   std::string key_file;
+  Encrypt encrypt = Encrypt::automatic;
   std::chrono::milliseconds connect_timeout{20'000};
   std::chrono::milliseconds peer_timeout{30'000};
   std::chrono::milliseconds close_timeout{5'000};

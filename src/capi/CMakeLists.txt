@@ -15,6 +15,8 @@ target_compile_features(sennit INTERFACE cxx_std_20)
 configure_file(exports.map.in exports.map @ONLY)
 target_link_options(sennit PRIVATE LINKER:--as-needed LINKER:--no-undefined LINKER:-Bsymbolic-functions
                                    LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+# OpenSSL keeps pointers into it, for each thread's end and for the exit.
+target_link_options(sennit PRIVATE LINKER:-z,nodelete)
 if(SKBUILD)
   # A process may also load the system's library, through libfabric, and that one may have other links built in.
   set_target_properties(sennit PROPERTIES OUTPUT_NAME sennit-python)

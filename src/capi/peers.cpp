@@ -143,6 +143,7 @@ sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, se
              counts.bytes_received,
              counts.direct_bytes,
              device_direct_bytes(counts),
-             device_staged_bytes(counts)};
+             device_staged_bytes(counts),
+             record.encrypted ? 1U : 0U};
   });
 }

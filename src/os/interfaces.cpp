@@ -102,6 +102,12 @@ struct Assignment {
   std::optional<Ip> mask;
 };
 
+std::size_t bits_in(const Ip& mask) {
+  std::size_t bits = 0;
+  for (const std::byte octet : mask.bytes()) bits += std::popcount(std::to_integer<unsigned>(octet));
+  return bits;
+}
+
 /// For sandboxes that forbid netlink, on which getifaddrs() relies.
 std::vector<Assignment> assignments_without_netlink() {
   const auto probe = Descriptor::open("list the network interfaces",
@@ -231,11 +237,19 @@ std::string network_of(const Ip& ip) {
     if (!mask || interface.ip.octets != ip.octets) continue;
     Ip network;
     std::ranges::transform(ip.octets, mask->octets, network.octets.begin(), std::bit_and<>());
-    int bits = 0;
-    for (const std::byte octet : mask->bytes()) bits += std::popcount(std::to_integer<unsigned>(octet));
-    return fmt::format("{}/{}", network.text(), bits);
+    return fmt::format("{}/{}", network.text(), bits_in(*mask));
   }
   return {};
+}
+
+bool is_attached(const Ip& ip) try {
+  // The mask of a point-to-point link says nothing of who is at its other end.
+  return std::ranges::any_of(list_assignments(), [&](const Assignment& own) {
+    return (own.flags & (IFF_UP | IFF_POINTOPOINT)) == IFF_UP && own.mask && !own.mask->is_any() &&
+           ip.in_network(own.interface.ip, bits_in(*own.mask));
+  });
+} catch (const Error&) {
+  return false;
 }
 
 bool is_own_address(const Ip& ip) {

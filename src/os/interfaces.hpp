@@ -27,6 +27,9 @@ bool names_this_host(const std::string& name, std::span<const Ip> ips);
 /// The network of one of this host's addresses, as in "10.3.0.0/16". Empty if no interface has it.
 std::string network_of(const Ip& ip);
 
+/// Whether that address is in the network of an interface that is up. False if that cannot be told.
+bool is_attached(const Ip& ip);
+
 /// Whether packets for that address stay on this host.
 bool is_own_address(const Ip& ip);
 

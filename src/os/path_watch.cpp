@@ -82,9 +82,10 @@ void PathWatch::listen(const TcpState& state, Time now) {
   peer_probes_ |= now - std::exchange(probed_at_, now) < 2 * keepalive_.idle + margin;
 }
 
-Time PathWatch::heartbeat_at() const {
+Time PathWatch::heartbeat_at(bool each_way) const {
   const auto period = std::clamp<milliseconds>(timeout_ / 3, 1s, 10s);
-  return last_.queued ? never : looked_at_ + period - std::min(last_.since_sending, last_.since_receiving);
+  const auto idle = each_way ? last_.since_sending : std::min(last_.since_sending, last_.since_receiving);
+  return last_.queued ? never : looked_at_ + period - idle;
 }
 
 /// How long ago the first segment left that has had no answer, at the least.

@@ -58,8 +58,9 @@ class PathWatch {
   /// The kernel has had to repeat bytes, and has had no answer yet.
   [[nodiscard]] bool stalled() const { return stall_ && stall_->tried; }
   /// When to write a heartbeat if nothing else is written; never while bytes are queued. Proxies drop a
-  /// connection that carries no bytes, whatever the kernels' probes say.
-  [[nodiscard]] Time heartbeat_at() const;
+  /// connection that carries no bytes, whatever the kernels' probes say. With `each_way`, the other end's
+  /// bytes do not count.
+  [[nodiscard]] Time heartbeat_at(bool each_way = false) const;
 
   /// As of the last look.
   [[nodiscard]] const TcpState& state() const { return last_; }

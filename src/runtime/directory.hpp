@@ -31,6 +31,8 @@ struct Record : ListHook<> {
   std::uint8_t links = 0;  ///< Those that both ends have and that are still to be tried.
   std::string_view link;   ///< This and the reason outlive the channel.
   std::string reason;
+  std::string privacy;  ///< The end of the reason, for a peer that is not reached by a Unix socket.
+  bool encrypted = false;
   os::Time deadline = os::never;  ///< For a link's handshake, or for the receives of a peer that has closed.
   std::uint64_t last_label = engine::Peer::no_label;  ///< For errors, once the front end has let go.
   unsigned holds = 0;

@@ -21,6 +21,10 @@ std::string device_text(const engine::Statistics& counts) {
   return parts.empty() ? "" : "; GPU bytes: " + join(parts, ", ");
 }
 
+std::string reason_of(const Record& record, const transport::Channel& channel) {
+  return channel.traits().reason + (record.privacy.empty() ? "" : "; " + record.privacy);
+}
+
 }  // namespace
 
 engine::Peer& Worker::hold(const wire::Address& address) {
@@ -113,6 +117,7 @@ void Worker::on_event(wireup::Connected& event) {
   }
   Record& record = peering_->on_event(event, os::now());
   record.links = event.details.links;
+  record.privacy = std::move(event.privacy);
   reserve_memory_for_errors();
   event.connection.serial = record.serial;
   if (!event.connection.local) {
@@ -124,6 +129,8 @@ void Worker::on_event(wireup::Connected& event) {
               "FI_SENNIT_RUNTIME_DIR";
     if (!ofi_ || (record.links & wire::link_bit::ofi) == 0) {
       event.connection.remarks += "; " + (ofi_ ? "the peer has no RDMA NIC in use" : ofi_remark_);
+    } else if (event.connection.session) {
+      event.connection.remarks += "; the NIC link cannot encrypt";
     }
   }
   adopt(record, std::move(event.connection));
@@ -131,9 +138,10 @@ void Worker::on_event(wireup::Connected& event) {
 
 /// Both ends try the links that they share in the same order.
 void Worker::adopt(Record& record, transport::Connection connection) {
+  const bool clear = !connection.session;
   const std::array<std::pair<std::uint8_t, transport::Link*>, 3> order{
-      {{wire::link_bit::shm, connection.local ? shm_.get() : nullptr},
-       {wire::link_bit::ofi, ofi_.get()},
+      {{wire::link_bit::shm, connection.local && clear ? shm_.get() : nullptr},
+       {wire::link_bit::ofi, clear ? ofi_.get() : nullptr},
        {wire::link_bit::tcp, tcp_.get()}}};
   try {
     for (const auto& [bit, link] : order) {
@@ -158,7 +166,8 @@ void Worker::on_channel(std::uint64_t serial, transport::Channel& channel) {
   Record* record = directory_.find(serial);
   if (record == nullptr || record->peer.state() == State::ended) return channel.close();
   record->link = channel.traits().link;
-  record->reason = channel.traits().reason;
+  record->reason = reason_of(*record, channel);
+  record->encrypted = channel.traits().encrypted;
   if (settings_.verbose || has_log()) {
     inform(fmt::format("{} uses {}: {}", name_of(record->peer), record->link, record->reason).c_str(),
            settings_.verbose);
@@ -181,7 +190,7 @@ void Worker::on_failed(std::uint64_t serial, const Error& reason) {
 
 void Worker::on_ended(engine::Peer& peer) {
   Record& record = Record::of(peer);
-  if (peer.channel() != nullptr) record.reason = peer.channel()->traits().reason;
+  if (peer.channel() != nullptr) record.reason = reason_of(record, *peer.channel());
   if (!peering_) return;
   peering_->on_ended(record, os::now());
   if (dials_->unsettled()) request_chore(Chore::read_inbox);

@@ -1,1 +1,1 @@
-sennit_layer(wire SOURCES address.cpp greeting.cpp USES sennit_base PkgConfig::sodium)
+sennit_layer(wire SOURCES address.cpp greeting.cpp USES sennit_tls PkgConfig::sodium)

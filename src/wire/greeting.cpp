@@ -23,9 +23,14 @@ struct Opening {
   std::uint64_t mode;  ///< Hello: 1 if keyed, or stream_mode. Challenge: a Verdict.
   Identity sender;
   Identity target;
-  std::array<std::byte, 16> nonce;
+  StreamToken token;
 };
 static_assert(sizeof(Opening) == 64);
+
+struct Challenge {
+  Opening opening;
+  std::array<std::byte, 32> unused;
+};
 
 struct DetailsHead {
   std::uint64_t features;
@@ -35,35 +40,29 @@ struct DetailsHead {
   std::uint8_t links;
   std::uint8_t ips;
   std::uint8_t name_size;
-  std::array<std::uint8_t, 5> unused;
+  std::uint8_t wants_encryption;
+  std::array<std::uint8_t, 4> unused;
 };
 static_assert(sizeof(DetailsHead) == 24);
 
 using Octets = decltype(Ip::octets);
 
-Opening opening(std::uint64_t mode, const Identity& sender, const Identity& target) {
-  Opening opening{magic, version, mode, sender, target};
-  fill_random(opening.nonce);
-  return opening;
+/// More than any record of a greeting holds.
+constexpr std::size_t max_record = 2304;
+static_assert(sizeof(DetailsHead) + Details::max_ips * sizeof(Octets) + Details::max_offer +
+                  Details::max_name + tls::record_overhead <=
+              max_record);
+
+Challenge challenge_of(Verdict verdict, const Identity& sender = {}, const Identity& target = {}) {
+  return {{magic, version, static_cast<std::uint64_t>(verdict), sender, target}};
 }
 
-Key key_of(const Secret& secret) {
-  Key key{};
-  std::ranges::copy(secret, key.begin());
-  return key;
+/// Inlined, it draws a false warning from GCC 12.
+[[gnu::noinline]] void append(std::vector<std::byte>& to, Bytes bytes) {
+  to.insert(to.end(), bytes.begin(), bytes.end());
 }
-
-void append(std::vector<std::byte>& to, Bytes bytes) { to.insert(to.end(), bytes.begin(), bytes.end()); }
 
 }  // namespace
-
-StreamToken token_of_stream(const StreamToken& invitation, std::uint64_t stream) {
-  StreamToken token{};
-  crypto_generichash(reinterpret_cast<unsigned char*>(token.data()), token.size(),
-                     reinterpret_cast<const unsigned char*>(&stream), sizeof stream,
-                     reinterpret_cast<const unsigned char*>(invitation.data()), invitation.size());
-  return token;
-}
 
 bool same_token(const StreamToken& one, const StreamToken& other) {
   return sodium_memcmp(one.data(), other.data(), one.size()) == 0;
@@ -76,8 +75,8 @@ std::vector<std::byte> stream_opening(const StreamToken& token) {
 }
 
 std::vector<std::byte> refusal_when_full() {
-  std::vector<std::byte> bytes(sizeof(Opening) + crypto_auth_BYTES);
-  store(bytes.data(), Opening{magic, version, static_cast<std::uint64_t>(Verdict::full)});
+  std::vector<std::byte> bytes(sizeof(Challenge));
+  store(bytes.data(), challenge_of(Verdict::full));
   return bytes;
 }
 
@@ -86,82 +85,68 @@ bool is_valid_name(std::string_view name) {
          std::ranges::none_of(name, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; });
 }
 
-Greeting::Greeting(const Credentials& own) : own_(own), dialer_(false) {
-  expect(Stage::hello, sizeof(Opening));
-}
+Greeting::Greeting(const Credentials& own, bool wants_encryption)
+    : own_(own),
+      dialer_(false),
+      wants_encryption_(wants_encryption),
+      secret_(own.secret),
+      wanted_(sizeof(Opening)) {}
 
-Greeting::Greeting(const Credentials& own, const Address& target)
+Greeting::Greeting(const Credentials& own, bool wants_encryption, const Address& target)
     : own_(own),
       dialer_(true),
+      wants_encryption_(wants_encryption),
       keyed_(target.keyed),
-      key_(keyed_ ? own.key.value() : key_of(target.secret)),
-      peer_(keyed_ ? Identity{} : Identity::of(target.secret)) {
-  say(bytes_of(opening(keyed_ ? 1 : 0, own_.identity, peer_)));
-  expect(Stage::challenge, sizeof(Opening) + sizeof(Proof));
+      secret_(target.secret),
+      peer_(keyed_ ? Identity{} : Identity::of(target.secret)),
+      stage_(Stage::challenge),
+      wanted_(sizeof(Challenge)) {
+  start_session(tls::Session::Role::dialer,
+                bytes_of(Opening{magic, version, keyed_ ? 1U : 0U, own_.identity, peer_}));
+  shake({});
 }
 
-void Greeting::expect(Stage stage, std::size_t size) {
+void Greeting::start_session(tls::Session::Role role, Bytes said) {
+  session_ = std::make_unique<tls::Session>(role, keyed_ ? Bytes(own_.key.value()) : Bytes(secret_), said);
+  append(output_, said);
+}
+
+/// In any stage that reads at all, a record comes next.
+void Greeting::expect(Stage stage) {
   stage_ = stage;
-  wanted_ = size;
-  input_.clear();
-}
-
-void Greeting::say(Bytes bytes) {
-  append(output_, bytes);
-  append(transcript_, bytes);
-}
-
-// Each proof covers a transcript of another length that holds both nonces, so none can stand in for another.
-Greeting::Proof Greeting::prove() const {
-  Proof proof{};
-  crypto_auth(reinterpret_cast<unsigned char*>(proof.data()),
-              reinterpret_cast<const unsigned char*>(transcript_.data()), transcript_.size(),
-              reinterpret_cast<const unsigned char*>(key_.data()));
-  return proof;
-}
-
-void Greeting::check(Bytes signed_bytes, Bytes proof) {
-  append(transcript_, signed_bytes);
-  if (sodium_memcmp(prove().data(), proof.data(), proof.size()) != 0) {
-    throw Error(Errc::denied, keyed_
-                                  ? "it has another key: copy one key file to both hosts (FI_SENNIT_KEY_FILE)"
-                                  : "it does not know the address's secret");
-  }
-  append(transcript_, proof);
+  wanted_ = stage <= Stage::details || stage == Stage::choice ? tls::record_header_size : 0;
 }
 
 void Greeting::feed(Bytes bytes) {
   append(input_, bytes);
-  if (stage_ == Stage::hello || stage_ == Stage::challenge) {
+  if (heard_.empty()) {
     const std::size_t known = std::min(input_.size(), magic.size());
     if (!std::ranges::equal(Bytes(input_).first(known), bytes_of(magic).first(known))) {
       fail(Errc::protocol, "something other than Sennit answered");
     }
   }
   if (wanted() > 0) return;
-  switch (stage_) {
-    case Stage::hello:
-      return on_hello();
-    case Stage::challenge:
-      return on_challenge();
-    case Stage::details_head:
-      return on_details_head();
-    case Stage::details_body:
-      return on_details_body();
-    case Stage::choice:
-      return expect(input_[0] == std::byte{1} ? Stage::chosen : Stage::passed_over, 0);
-    default:
-      return;
+  if (heard_.empty()) return on_opening();
+  if (wanted_ == tls::record_header_size) return on_record_header();
+  on_record(std::exchange(input_, {}));
+}
+
+void Greeting::on_opening() {
+  heard_ = std::exchange(input_, {});
+  expect(stage_);
+  if (dialer_) return on_challenge();
+  const auto hello = load<Opening>(heard_.data());
+  if (hello.version != version) {
+    answer_hello();
+  } else if (hello.mode == stream_mode) {
+    token_ = hello.token;
+    expect(Stage::stream);
   }
 }
 
-void Greeting::on_hello() {
-  const auto hello = load<Opening>(input_.data());
-  if (hello.version == version && hello.mode == stream_mode) {
-    token_ = hello.nonce;
-    return expect(Stage::stream, 0);
-  }
-  append(transcript_, input_);
+/// It comes once all that the dialer sends is here. To close with bytes unread could destroy a refusal.
+void Greeting::answer_hello() {
+  const auto hello = load<Opening>(heard_.data());
   keyed_ = hello.mode == 1;
   peer_ = hello.sender;
   Verdict verdict = Verdict::go_on;
@@ -170,16 +155,14 @@ void Greeting::on_hello() {
   } else if (keyed_ ? !own_.accepts_key : hello.target != own_.identity) {
     verdict = keyed_ ? Verdict::no_key : Verdict::other_endpoint;
   }
-  const bool welcome = verdict == Verdict::go_on;
-  if (welcome) key_ = keyed_ ? own_.key.value() : key_of(own_.secret);
-  say(bytes_of(opening(static_cast<std::uint64_t>(verdict), welcome ? own_.identity : Identity{}, peer_)));
-  say(bytes_of(welcome ? prove() : Proof{}));
-  if (!welcome) fail(Errc::denied, "it was turned away");
-  expect(Stage::details_head, sizeof(DetailsHead));
+  if (verdict == Verdict::go_on)
+    return start_session(tls::Session::Role::listener, bytes_of(challenge_of(verdict, own_.identity, peer_)));
+  append(output_, bytes_of(challenge_of(verdict, {}, peer_)));
+  fail(Errc::denied, "it was turned away");
 }
 
 void Greeting::on_challenge() {
-  const auto challenge = load<Opening>(input_.data());
+  const auto challenge = load<Opening>(heard_.data());
   if (challenge.version != version) {
     fail(Errc::version,
          "it speaks wire version {} and this Sennit speaks {}: run the same release at both ends",
@@ -193,53 +176,95 @@ void Greeting::on_challenge() {
   if (static_cast<Verdict>(challenge.mode) != Verdict::go_on || (!keyed_ && challenge.sender != peer_)) {
     fail(Errc::unreachable, "another endpoint answered");
   }
-  check(Bytes(input_).first(sizeof challenge), Bytes(input_).subspan(sizeof challenge));
   peer_ = challenge.sender;
-  say_details();
-  expect(Stage::details_head, sizeof(DetailsHead));
+}
+
+void Greeting::on_record_header() {
+  const auto octet = [&](std::size_t at) { return std::to_integer<std::size_t>(input_[at]); };
+  const std::size_t size = octet(3) << 8 | octet(4);
+  // Bytes 1 and 2 are TLS's legacy version.
+  if (octet(1) != 3 || octet(2) > 3 || size == 0 || size > max_record)
+    fail(Errc::protocol, "its greeting is no TLS record of a sound length");
+  wanted_ += size;
+}
+
+/// True once the other end is proved.
+bool Greeting::shake(Bytes record) try {
+  if (!session_->shake(record, output_)) return false;
+  if (!session_->was_claimed(heard_)) fail(Errc::protocol, "its opening was changed on the way");
+  return true;
+} catch (const Error& error) {
+  if (error.code() != Errc::denied || heard_.empty()) throw;
+  throw Error(Errc::denied, keyed_
+                                ? "it has another key: copy one key file to both hosts (FI_SENNIT_KEY_FILE)"
+                                : "it does not know the address's secret");
+}
+
+void Greeting::on_record(Bytes record) {
+  if (stage_ == Stage::hello) {
+    answer_hello();
+    shake(record);
+    // Only a dialer that knows the secret, or has recorded one that does, may keep a session waiting.
+    if (output_.size() == sizeof(Challenge)) fail(Errc::protocol, "its first record is no whole ClientHello");
+    return expect(Stage::proof);
+  }
+  if (stage_ == Stage::challenge || stage_ == Stage::proof) {
+    if (!shake(record)) return expect(stage_);
+    if (dialer_) say_details();
+    return expect(Stage::details);
+  }
+  std::array<std::byte, max_record> room{};
+  const std::size_t size = session_->open(record, room).value_or(0);
+  if (size == 0) fail(Errc::protocol, "its greeting was changed on the way");
+  if (stage_ == Stage::details) return on_details(Bytes(room).first(size));
+  expect(room[0] == std::byte{1} ? Stage::chosen : Stage::passed_over);
+}
+
+void Greeting::say(Bytes message) {
+  if (!session_->seal(message, output_)) throw std::bad_alloc();
 }
 
 void Greeting::say_details() {
   const Details& details = own_.details;
   const auto ips = std::span(details.ips).first(std::min(details.ips.size(), Details::max_ips));
-  say(bytes_of(DetailsHead{details.features, details.peer_timeout_ms, details.port,
-                           static_cast<std::uint16_t>(details.offer.size()), details.links,
-                           static_cast<std::uint8_t>(ips.size()),
-                           static_cast<std::uint8_t>(details.name.size())}));
-  for (const Ip& ip : ips) say(bytes_of(ip.octets));
-  say(details.offer);
-  say(std::as_bytes(std::span(details.name)));
-  say(bytes_of(prove()));
+  std::vector<std::byte> message;
+  append(message, bytes_of(DetailsHead{details.features, details.peer_timeout_ms, details.port,
+                                       static_cast<std::uint16_t>(details.offer.size()), details.links,
+                                       static_cast<std::uint8_t>(ips.size()),
+                                       static_cast<std::uint8_t>(details.name.size()),
+                                       static_cast<std::uint8_t>(wants_encryption_)}));
+  for (const Ip& ip : ips) append(message, bytes_of(ip.octets));
+  append(message, details.offer);
+  append(message, std::as_bytes(std::span(details.name)));
+  say(message);
 }
 
-void Greeting::on_details_head() {
-  const auto head = load<DetailsHead>(input_.data());
+void Greeting::on_details(Bytes message) {
+  Reader reader(message);
+  const auto head = reader.take<DetailsHead>();
   if (head.ips > Details::max_ips || head.offer_size > Details::max_offer ||
       head.name_size > Details::max_name) {
     fail(Errc::protocol, "its greeting is too long");
   }
-  stage_ = Stage::details_body;
-  wanted_ += head.ips * sizeof(Octets) + head.offer_size + head.name_size + sizeof(Proof);
-}
-
-void Greeting::on_details_body() {
-  check(Bytes(input_).first(input_.size() - sizeof(Proof)), Bytes(input_).last(sizeof(Proof)));
-  Reader reader(input_);
-  const auto head = reader.take<DetailsHead>();
   peer_details_ = {head.links, head.peer_timeout_ms, head.port};
   for (unsigned i = 0; i < head.ips; ++i) peer_details_.ips.push_back({reader.take<Octets>()});
   append(peer_details_.offer, reader.take(head.offer_size));
   peer_details_.features = head.features;
   for (const std::byte letter : reader.take(head.name_size)) peer_details_.name += static_cast<char>(letter);
+  peer_wants_encryption_ = head.wants_encryption != 0;
   if (!is_valid_name(peer_details_.name)) fail(Errc::protocol, "its name has a control character");
   if (peer_ == own_.identity) fail(Errc::protocol, "it claims to be this endpoint");
   if (!dialer_) say_details();
-  expect(leader() ? Stage::choosing : Stage::choice, leader() ? 0 : 1);
+  expect(leader() ? Stage::choosing : Stage::choice);
 }
 
 void Greeting::choose(bool chosen) {
-  output_.push_back(static_cast<std::byte>(chosen));
-  stage_ = chosen ? Stage::chosen : Stage::passed_over;
+  say(bytes_of(static_cast<std::byte>(chosen)));
+  expect(chosen ? Stage::chosen : Stage::passed_over);
+}
+
+std::unique_ptr<tls::Session> Greeting::take_session() {
+  return wants_encryption_ || peer_wants_encryption_ ? std::move(session_) : nullptr;
 }
 
 }  // namespace sennit::wire

@@ -1,23 +1,26 @@
 // The greeting, by which two ends of a new connection prove that they share a secret. It does no I/O.
+// It is a TLS 1.3 handshake, behind an opening that says which secret is meant.
 //
 //   dialer                         listener
-//   Hello             ->
-//                     <-           Challenge, with the listener's proof
-//   Details and proof ->
-//                     <-           Details and proof
+//   Opening, ClientHello ->
+//                        <-        Opening, ServerHello to Finished
+//   Finished, Details    ->
+//                        <-        Details
 //   the end with the lower identity sends one byte: whether this is the pair's connection
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "tls/session.hpp"
 #include "wire/address.hpp"
 
 namespace sennit::wire {
 
 /// Of everything that two endpoints exchange: greeting, frames and shared memory.
-constexpr std::uint16_t version = 2;
+constexpr std::uint16_t version = 3;
 
 using Key = std::array<std::byte, 32>;
 
@@ -55,10 +58,8 @@ struct Credentials {
 
 /// Lets one further connection join a pair's. The listener makes it up and sends it on the main connection.
 using StreamToken = std::array<std::byte, 16>;
-/// The token of one of several streams that were invited together.
-StreamToken token_of_stream(const StreamToken& invitation, std::uint64_t stream);
 bool same_token(const StreamToken& one, const StreamToken& other);
-/// All that such a connection says in place of a greeting.
+/// What such a connection says first, in place of a greeting.
 std::vector<std::byte> stream_opening(const StreamToken& token);
 
 /// All that a listener says when it has no descriptor left. The dialer's feed() throws Errc::again.
@@ -67,15 +68,15 @@ std::vector<std::byte> refusal_when_full();
 class Greeting {
  public:
   /// Listens.
-  explicit Greeting(const Credentials& own);
+  Greeting(const Credentials& own, bool wants_encryption);
   /// Dials.
-  Greeting(const Credentials& own, const Address& target);
+  Greeting(const Credentials& own, bool wants_encryption, const Address& target);
 
   enum class Stage {
     hello,
     challenge,
-    details_head,
-    details_body,
+    proof,
+    details,
     choosing,  ///< Both ends are proved, and this one must call choose().
     choice,
     chosen,
@@ -96,32 +97,39 @@ class Greeting {
   [[nodiscard]] const Details& peer_details() const { return peer_details_; }
   [[nodiscard]] const StreamToken& token() const { return token_; }
   [[nodiscard]] bool leader() const { return own_.identity < peer_; }
+  [[nodiscard]] bool wants_encryption() const { return wants_encryption_; }
+  [[nodiscard]] bool peer_wants_encryption() const { return peer_wants_encryption_; }
+  /// Once it is chosen: the session with which to go on, or null if both ends are content with the clear.
+  std::unique_ptr<tls::Session> take_session();
 
  private:
-  using Proof = std::array<std::byte, 32>;
-
-  void expect(Stage stage, std::size_t size);
-  void say(Bytes bytes);
-  [[nodiscard]] Proof prove() const;
-  void check(Bytes signed_bytes, Bytes proof);
-  void on_hello();
+  void expect(Stage stage);
+  void on_opening();
   void on_challenge();
+  void on_record_header();
+  void on_record(Bytes record);
+  void answer_hello();
+  void start_session(tls::Session::Role role, Bytes said);
+  bool shake(Bytes record);
+  void say(Bytes message);
   void say_details();
-  void on_details_head();
-  void on_details_body();
+  void on_details(Bytes message);
 
   const Credentials& own_;
   bool dialer_;
+  bool wants_encryption_;
+  bool peer_wants_encryption_ = false;
   bool keyed_ = false;
-  Key key_{};
+  Secret secret_;  ///< The listener's, unless it is keyed.
   Identity peer_;
   Details peer_details_;
   StreamToken token_{};
   Stage stage_ = Stage::hello;
   std::size_t wanted_ = 0;
+  std::vector<std::byte> heard_;  ///< The other end's opening, once it is whole.
   std::vector<std::byte> input_;
   std::vector<std::byte> output_;
-  std::vector<std::byte> transcript_;  ///< All that both ends have said; each proof covers it.
+  std::unique_ptr<tls::Session> session_;
 };
 
 }  // namespace sennit::wire

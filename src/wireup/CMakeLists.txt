@@ -1,3 +1,3 @@
 sennit_layer(wireup
-  SOURCES connector.cpp dialer.cpp itinerary.cpp key_file.cpp listeners.cpp refuser.cpp
+  SOURCES connector.cpp dialer.cpp itinerary.cpp key_file.cpp listeners.cpp privacy.cpp refuser.cpp
   USES sennit_transport_contract sennit_os)

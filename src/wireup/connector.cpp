@@ -10,6 +10,7 @@
 #include "os/process.hpp"
 #include "os/socket.hpp"
 #include "wireup/key_file.hpp"
+#include "wireup/privacy.hpp"
 
 namespace sennit::wireup {
 namespace {
@@ -83,7 +84,8 @@ class Connector::Attempt final : os::Watcher {
         local(is_local),
         deadline(os::now() + connector.settings_.connect_timeout),
         connector_(connector),
-        greeting_(std::in_place, connector.own_) {
+        greeting_(std::in_place, connector.own_,
+                  wants_encryption(connector.settings_, os::remote_address(socket.get()))) {
     connector_.poller_.add(socket.get(), EPOLLIN, this);
   }
   Attempt(Connector& connector, os::Descriptor opened, Dial& for_dial, Place& tried)
@@ -106,8 +108,10 @@ class Connector::Attempt final : os::Watcher {
     // A listener that starts late may have made the key only now.
     if (dial->target.address.keyed && !connector_.own_.key)
       connector_.own_.key = load_key(connector_.settings_);
+    greeting_.emplace(connector_.own_, wants_encryption(connector_.settings_, place->address),
+                      dial->target.address);
     // If this fails, reading tells why: a listener that refuses does not wait for the hello.
-    os::send_bytes(socket.get(), greeting_.emplace(connector_.own_, dial->target.address).take_output());
+    os::send_bytes(socket.get(), greeting_->take_output());
     connector_.poller_.change(socket.get(), EPOLLIN, this);
     deadline = os::never;
   }
@@ -488,7 +492,7 @@ bool Connector::identify(Attempt& attempt) {
 }
 
 void Connector::conclude(Attempt& attempt) {
-  const wire::Greeting& greeting = attempt.greeting();
+  wire::Greeting& greeting = attempt.greeting();
   if (greeting.stage() == Stage::stream) return report_(StreamOffered{greeting.token(), attempt.leave()});
   if (greeting.stage() == Stage::passed_over) {
     // The chosen connection is about to end this dial, unless the peer has yet to notice that it is dead.
@@ -499,6 +503,9 @@ void Connector::conclude(Attempt& attempt) {
       std::min(settings_.peer_timeout, std::chrono::milliseconds(details.peer_timeout_ms));
   if (!attempt.local) os::tune_tcp(attempt.socket.get(), peer_timeout);
   const std::optional<SocketAddress> remote = os::remote_address(attempt.socket.get());
+  std::string privacy = attempt.local ? ""
+                                      : describe_privacy(settings_, greeting.wants_encryption(),
+                                                         greeting.peer_wants_encryption());
   connected_.insert(greeting.peer());
   const bool dialled = attempt.dial != nullptr;
   if (dialled) attempt.dial->itinerary.withdraw(*attempt.place);
@@ -511,8 +518,10 @@ void Connector::conclude(Attempt& attempt) {
                      .leader = greeting.leader(),
                      .dialled = dialled,
                      .peer_offer = details.offer,
-                     .peer_timeout = peer_timeout},
-                    same_network});
+                     .peer_timeout = peer_timeout,
+                     .session = greeting.take_session()},
+                    same_network,
+                    std::move(privacy)});
 }
 
 }  // namespace sennit::wireup

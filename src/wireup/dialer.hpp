@@ -35,6 +35,7 @@ struct Connected {
   std::optional<SocketAddress> remote;  ///< Missing for a Unix socket.
   transport::Connection connection;
   bool same_network = false;  ///< It shares our network namespace.
+  std::string privacy;        ///< Whether it is encrypted, and why. Empty for a Unix socket.
 };
 
 /// The dial has ended because its endpoint has been reported as Connected, and not been forgotten since.

@@ -10,6 +10,7 @@
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
+#include "base/ip.hpp"
 #include "base/list.hpp"
 #include "base/pool.hpp"
 #include "base/settings.hpp"
@@ -68,6 +69,15 @@ std::string refusal(std::string_view name, std::string_view value) {
   return "accepted";
 }
 
+TEST(Ip, IsPublicOutsideTheLocalRanges) {
+  for (const char* local : {"127.0.0.2", "10.255.0.1", "172.16.0.1", "172.31.255.255", "192.168.1.1",
+                            "169.254.0.9", "::1", "fe80::1", "fc00::1", "fdff::1"})
+    EXPECT_FALSE(Ip::parse(local).value().is_public()) << local;
+  for (const char* distant : {"11.0.0.1", "172.15.255.255", "172.32.0.1", "192.169.0.1", "100.64.0.1",
+                              "2001:db8::1", "fe00::1", "64:ff9b::10.0.0.1"})
+    EXPECT_TRUE(Ip::parse(distant).value().is_public()) << distant;
+}
+
 TEST(Settings, EachAcceptsItsOwnDefault) {
   for (const SettingInfo& setting : setting_table()) {
     Settings settings;
@@ -78,7 +88,8 @@ TEST(Settings, EachAcceptsItsOwnDefault) {
 }
 
 TEST(Settings, ARefusalNamesTheVariableAndTheFix) {
-  const std::array<std::array<const char*, 3>, 12> cases{{
+  const std::array<std::array<const char*, 3>, 13> cases{{
+      {"encrypt", "automatic", "Did you mean auto?"},
       {"links", "shm,tpc", "Did you mean tcp?"},
       {"link", "shm", "Did you mean FI_SENNIT_LINKS?"},
       {"stats", "maybe", "FI_SENNIT_STATS cannot be 'maybe'. It accepts on or off."},

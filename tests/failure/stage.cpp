@@ -79,12 +79,13 @@ Options defaults() { return {.links = ""}; }
 Options use_link(const std::string& link) {
   if (link == "ofi") set("RAIL", "tcp");
   if (link == "shm-copying") set("ATTACH", "off");
+  if (link == "tcp-encrypted") set("ENCRYPT", "on");
   return {.links = link.substr(0, 3)};
 }
 
 std::vector<Scene> on_each_link(const std::function<void(const Options&)>& body) {
   std::vector<Scene> scenes;
-  for (const char* link : {"shm", "shm-copying", "tcp", "ofi"})
+  for (const char* link : {"shm", "shm-copying", "tcp", "tcp-encrypted", "ofi"})
     scenes.push_back({link, [=] { body(use_link(link)); }});
   return scenes;
 }

@@ -41,7 +41,8 @@ std::string printed();
 /// Options for an endpoint with no setting changed.
 Options defaults();
 
-/// One scene for each link: shm with and without cross-memory attach, tcp, and ofi over libfabric's tcp.
+/// One scene for each link: shm with and without cross-memory attach, tcp with and without encryption, and
+/// ofi over libfabric's tcp.
 std::vector<Scene> on_each_link(const std::function<void(const Options&)>& body);
 /// Sets what the link needs in the environment.
 Options use_link(const std::string& link);

@@ -64,7 +64,11 @@ void stripe_messages(unsigned dialer_allows, unsigned listener_allows) {
 TEST(Streams, CarryMessagesWholeAndAreAsManyAsBothEndsAllow) {
   together({{"equal", [] { stripe_messages(4, 4); }},
             {"the dialer allows fewer", [] { stripe_messages(2, 4); }},
-            {"the listener allows fewer", [] { stripe_messages(8, 3); }}});
+            {"the listener allows fewer", [] { stripe_messages(8, 3); }},
+            {"encrypted", [] {
+               set("ENCRYPT", "on");
+               stripe_messages(4, 4);
+             }}});
 }
 
 std::string congestion_control_of(int socket) {

@@ -9,7 +9,6 @@ namespace sennit::fuzz {
 namespace {
 
 namespace option = engine::option;
-using Blob = std::vector<std::byte>;
 
 class Stage final : engine::Environment, engine::Listener, transport::Channel {
  public:

@@ -4,10 +4,15 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
+#include <vector>
 
 #include "base/bytes.hpp"
 
 namespace sennit::fuzz {
+
+using Blob = std::vector<std::byte>;
+
+inline void append(Blob& to, Bytes bytes) { to.insert(to.end(), bytes.begin(), bytes.end()); }
 
 /// The fuzzer's bytes, taken from the front. After their end come zeros.
 class Input {
@@ -30,6 +35,14 @@ class Input {
     return value;
   }
 
+  /// A few bytes and perhaps a run of filler, which lets a short input hold large frames.
+  Blob stretch() {
+    Blob bytes;
+    append(bytes, take(number() % 32));
+    if (number() % 4 == 0) bytes.resize(bytes.size() + number<std::uint16_t>(), std::byte{0x5a});
+    return bytes;
+  }
+
   Bytes rest() { return take(SIZE_MAX); }
 
   std::string_view text() {
@@ -48,5 +61,11 @@ inline void require(bool holds, const char* complaint) {
 }
 
 void frames(Input input);
+void tcp(Input input);
+void lanes(Input input);
+void ring(Input input);
+void shm_setup(Input input);
+void attach(Input input);
+void ticket(Input input);
 
 }  // namespace sennit::fuzz

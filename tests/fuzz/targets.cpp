@@ -1,21 +1,11 @@
 // One libFuzzer program for all of Sennit's decoders; SENNIT_FUZZ names the one to feed.
 // A decoder may throw Error. Any other exception, and anything that a sanitizer sees, is a fault.
-#include <sodium.h>
-#include <sys/socket.h>
-
 #include "capi/handle.hpp"
 #include "input.hpp"
-#include "os/socket.hpp"
-#include "transport/shm/ring.hpp"
-#include "transport/tcp/tcp_link.hpp"
 #include "wireup/key_file.hpp"
 
 namespace sennit::fuzz {
 namespace {
-
-using Blob = std::vector<std::byte>;
-
-void append(Blob& to, Bytes bytes) { to.insert(to.end(), bytes.begin(), bytes.end()); }
 
 void address(Input input) {
   const bool as_text = input.number() % 2 == 0;
@@ -49,166 +39,36 @@ void feed(wire::Greeting& greeting, Bytes bytes, std::size_t piece) {
   }
 }
 
-/// A stranger at either end, or a dialer that knows the secret and signs whatever details it likes.
+/// A stranger at either end, or a dialer that knows the secret and says whatever it likes.
 void greeting(Input input) {
+  using Stage = wire::Greeting::Stage;
   const std::uint8_t role = input.number() % 4;
   const std::size_t piece = 1 + input.number();
   const wire::Address target{.secret = {std::byte{1}}};
   const wire::Credentials host{target.secret, wire::Identity::of(target.secret), wire::Key{}, true};
   const wire::Credentials guest;
-  wire::Greeting listener(host);
-  wire::Greeting dialer(guest, target);
-  Blob transcript = dialer.take_output();
-  if (role >= 2) feed(listener, transcript, piece);
+  wire::Greeting listener(host, false);
+  wire::Greeting dialer(guest, false, target);
+  Blob said = dialer.take_output();
   if (role < 3) {
+    if (role == 2) feed(listener, said, piece);
     wire::Greeting& own = role == 0 ? dialer : listener;
     feed(own, input.rest(), piece);
-    using Stage = wire::Greeting::Stage;
-    const Stage stage = own.stage();
-    return require(stage != Stage::choosing && stage != Stage::choice && stage != Stage::chosen,
-                   "a stranger was let in");
+    return require(own.stage() < Stage::details || own.stage() == Stage::stream, "a stranger was let in");
   }
-  append(transcript, listener.take_output());
-  const std::size_t said = transcript.size();
-  append(transcript, input.rest());
-  std::array<unsigned char, crypto_auth_KEYBYTES> key{1};
-  std::array<unsigned char, crypto_auth_BYTES> proof{};
-  crypto_auth(proof.data(), reinterpret_cast<const unsigned char*>(transcript.data()), transcript.size(),
-              key.data());
-  append(transcript, bytes_of(proof));
-  feed(listener, Bytes(transcript).subspan(said), piece);
-}
-
-/// The peer overwrites any word of a ring at any time. Both sides must stay inside its memory.
-void ring(Input input) {
-  using namespace transport::shm;
-  constexpr Geometry geometry{64, 32 * KiB};
-  struct alignas(page) Page {
-    std::array<std::byte, page> bytes;
-  };
-  std::vector<Page> pages(geometry.size() / page);
-  auto* memory = reinterpret_cast<std::byte*>(pages.data());
-  const auto check = [&](const std::byte* body, std::size_t size) {
-    require(body >= memory + Geometry::slots_offset && body + size <= memory + geometry.size(),
-            "a body is outside its ring");
-  };
-  Reader reader(memory, geometry);
-  Writer writer(memory, geometry);
-  for (std::uint16_t taken = 0; !input.empty();) {
-    wire::Header header{input.number<std::uint32_t>(), wire::Type::message, 0,
-                        static_cast<std::uint16_t>(taken + 1)};
-    switch (const std::uint8_t action = input.number(); action % 4) {
-      case 0:
-        store(memory + Geometry::slots_offset + taken * Geometry::stride % geometry.slots * sizeof(Slot),
-              header);
-        break;
-      case 1:
-        (action < 128 ? writer.control().slots_read : writer.control().bytes_read) =
-            input.number<std::uint64_t>();
-        break;
-      case 2:
-        header.size %= geometry.max_body() + 1;
-        if (const std::byte* body = writer.reserve(header.size)) {
-          check(body, header.size);
-          writer.commit(header);
-        }
-        break;
-      default:
-        if (!reader.peek(header)) break;
-        const std::byte* body = reader.take(header);
-        if (body == nullptr) return;
-        check(body, header.size);
-        reader.release();
-        ++taken;
-    }
-  }
-}
-
-/// The TCP link on a socket pair. It writes down what it is given, in the order given.
-class Listener final : public transport::Host, transport::Receiver {
- public:
-  [[nodiscard]] const Settings& settings() const override { return settings_; }
-  os::Poller& poller() override { return poller_; }
-  void poll_soon() override {}
-  void on_channel(std::uint64_t /*serial*/, transport::Channel& channel) override {
-    channel.attach(*this);
-    max_body = channel.traits().max_body;
-  }
-  void on_declined(transport::Connection /*connection*/) override {}
-  void on_failed(std::uint64_t /*serial*/, const Error& /*reason*/) override {}
-
-  Blob heard;
-  std::size_t max_body = 0;
-  bool closed = false;
-
- private:
-  void on_frame(wire::Header header, const std::byte* body) override {
-    require(header.size <= max_body, "a frame over the limit was delivered");
-    append(heard, bytes_of(header.type));
-    append(heard, {body, header.size});
-  }
-  void on_payload(Bytes bytes) override { append(heard, bytes); }
-  memory::Segments landing(std::span<iovec> room, std::size_t limit) override {
-    landing_ = Blob(std::min<std::size_t>(limit, heard.size() % 5 * 9000));
-    room[0] = {landing_.data(), landing_.size()};
-    return room.first(landing_.empty() ? 0 : 1);
-  }
-  void on_landed(std::size_t size) override { append(heard, Bytes(landing_).first(size)); }
-  void on_pulled(transport::PullId /*pull*/, bool /*succeeded*/) override {}
-  void on_closed(const Error& /*reason*/) override {
-    require(!std::exchange(closed, true), "a channel ended twice");
-  }
-
-  Settings settings_;
-  os::Poller poller_;
-  Blob landing_;
-};
-
-/// What the stream means, read in one piece, as far as the first frame that belongs to the link.
-Blob parse_whole(Input stream, std::size_t max_body) {
-  Blob meaning;
-  for (Bytes head; (head = stream.take(sizeof(wire::Header))).size() == sizeof(wire::Header);) {
-    const auto header = load<wire::Header>(head.data());
-    const Bytes body = stream.take(header.size);
-    if (header.type != wire::Type::payload) {
-      if (header.type >= wire::Type::first_private || header.size > max_body || body.size() < header.size)
-        break;
-      append(meaning, bytes_of(header.type));
-    }
-    append(meaning, body);
-  }
-  return meaning;
-}
-
-void tcp(Input input) {
-  std::uint32_t cuts = input.number<std::uint32_t>();
-  // Runs of filler let a short input hold large frames.
-  Blob stream;
-  while (!input.empty() && stream.size() < 256 * KiB) {
-    append(stream, input.take(input.number() % 32));
-    if (input.number() % 4 == 0)
-      stream.resize(stream.size() + input.number<std::uint16_t>(), std::byte{0x5a});
-  }
-  std::array<int, 2> pair{};
-  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair.data()) == 0, "no socket pair");
-  os::Descriptor far = os::Descriptor::try_open([&] { return pair[0]; });
-  Listener listener;
-  const auto link = transport::make_tcp_link(listener);
-  link->adopt(
-      {.socket = os::Descriptor::try_open([&] { return pair[1]; }), .local = true, .dialled = cuts % 2 == 0});
-  for (Bytes left = stream; !left.empty() && !listener.closed; cuts = cuts * 69069 + 1) {
-    const std::size_t piece = 1 + (cuts >> 8) % (std::size_t{1} << (cuts >> 28));
-    left = left.subspan(
-        std::max<ssize_t>(0, os::send_bytes(far.get(), left.first(std::min(piece, left.size())))));
-    link->poll();
-  }
-  far.reset();
-  for (int polls = 0; polls < 1000 && !listener.closed; ++polls) link->poll();
-  require(listener.closed, "the end of the stream was not reported");
-  const Blob meaning = parse_whole(Input(stream), listener.max_body);
-  require(meaning.size() <= listener.heard.size() &&
-              (meaning.empty() || std::memcmp(meaning.data(), listener.heard.data(), meaning.size()) == 0),
-          "the stream was read wrongly");
+  constexpr std::size_t hello_size = 64;
+  constexpr std::size_t challenge_size = 96;
+  said.resize(hello_size);
+  tls::Session session(tls::Session::Role::dialer, target.secret, said);
+  Bytes heard;
+  session.shake(heard, said);
+  feed(listener, std::exchange(said, {}), piece);
+  const Blob answer = listener.take_output();
+  heard = Bytes(answer).subspan(challenge_size);
+  require(session.shake(heard, said), "the secret did not let its holder in");
+  for (Bytes message; !(message = input.take(1 + input.number<std::uint16_t>())).empty();)
+    session.seal(message, said);
+  feed(listener, said, piece);
 }
 
 using Target = void (*)(Input);
@@ -217,8 +77,9 @@ Target target_in_use = nullptr;
 
 Target chosen_target() {
   constexpr std::pair<std::string_view, Target> targets[] = {
-      {"frames", frames},   {"tcp", tcp},           {"ring", ring},     {"greeting", greeting},
-      {"address", address}, {"key_file", key_file}, {"handle", handle}, {"settings", settings}};
+      {"frames", frames},   {"lanes", lanes},       {"shm_setup", shm_setup}, {"attach", attach},
+      {"ticket", ticket},   {"tcp", tcp},           {"ring", ring},           {"greeting", greeting},
+      {"address", address}, {"key_file", key_file}, {"handle", handle},       {"settings", settings}};
   const char* name = std::getenv("SENNIT_FUZZ");
   for (const auto& [known, target] : targets) {
     if (name != nullptr && known == name) return target;

@@ -1,7 +1,6 @@
 // The formats of docs/wire.md, as literal bytes. A change that fails here needs a new version number.
-// The hashes and proofs were computed from that page with Python's hashlib and hmac.
+// The hashes were computed from that page with Python's hashlib.
 #include <gtest/gtest.h>
-#include <sodium.h>
 
 #include <algorithm>
 #include <functional>
@@ -162,35 +161,57 @@ class WireGreeting : public testing::Test {
     }
   }
 
-  Talker dial(const Address& address = sample) { return {Greeting(guest, address)}; }
-  Talker listen() { return {Greeting(host)}; }
+  Talker dial(const Address& address = sample) { return {Greeting(guest, false, address)}; }
+  Talker listen() { return {Greeting(host, false)}; }
 
   wire::Credentials host = credentials(0);
   wire::Credentials guest = credentials(16);
 };
 
+// The test plays the listener, with a session of its own.
 TEST_F(WireGreeting, HasItsPinnedBytes) {
-  ASSERT_GE(sodium_init(), 0);
-  randombytes_implementation fixed = randombytes_sysrandom_implementation;
-  fixed.buf = [](void* bytes, std::size_t size) { std::memset(bytes, 0xaa, size); };
-  randombytes_set_implementation(&fixed);
-  Talker dialer = dial();
-  Talker listener = listen();
-  talk(dialer, listener);
-  randombytes_set_implementation(&randombytes_sysrandom_implementation);
-
-  const std::string opening = "53454e4e4954 0200 0000000000000000";
+  const std::string opening = "53454e4e4954 0300 0000000000000000";
   const std::string guest_name = "e8ef26e28eacd44fca3322a371e98124";
   const std::string host_name = "f9477b91722fe719f946834577e0e8a2";
-  const std::string nonce(32, 'a');
-  const std::string details =
-      "0100000000000080 30750000 fda0 0200 03 01 02 0000000000 00000000000000000000ffff0a000007 c0de 6b76";
-  EXPECT_EQ(hex(dialer.said), squeeze(opening + guest_name + host_name + nonce + details +
-                                      "264d7bc0871921d69f86cd02fcf2252a8544755c0124c7be115177957e51cc47 01"));
-  EXPECT_EQ(hex(listener.said),
-            squeeze(opening + host_name + guest_name + nonce +
-                    "70558bd564fa55aabfc85f149ce8a998e42c3580ccd9306e26ed78edce8e4466" + details +
-                    "05f8b35ae737235d7c4b5a611c04aa6627e31d0e4f921c0afd6639df1aa3c768"));
+  const Blob hello = unhex(opening + guest_name + host_name + std::string(32, '0'));
+  const Blob challenge = unhex(opening + host_name + guest_name + std::string(96, '0'));
+  const Blob details = unhex(
+      "0100000000000080 30750000 fda0 0200 03 01 02 01 00000000 00000000000000000000ffff0a000007 c0de 6b76");
+  Talker dialer{Greeting(guest, true, sample)};
+  tls::Session session(tls::Session::Role::listener, host.secret, challenge);
+
+  Blob said = dialer.speak();
+  ASSERT_EQ(hex(Bytes(said).first(hello.size())), hex(hello));
+  EXPECT_NE(hex(said).find(squeeze("002d 0002 01 01")), std::string::npos) << "psk_dhe_ke is the only mode";
+  EXPECT_NE(hex(said).find(squeeze("ff53 0040") + hex(hello)), std::string::npos);
+  Talker listener = listen();
+  listener.hear(said);
+  EXPECT_EQ(hex(Bytes(listener.speak()).first(challenge.size())), hex(challenge));
+
+  Bytes input = Bytes(said).subspan(hello.size());
+  Blob answer = challenge;
+  EXPECT_FALSE(session.shake(input, answer));
+  dialer.hear(std::exchange(answer, {}));
+  input = said = dialer.speak();
+  ASSERT_TRUE(session.shake(input, answer) && session.was_claimed(hello));
+  Blob room(100);
+  const auto next = [&] { return hex(Bytes(room).first(session.open(input, room).value())); };
+  EXPECT_EQ(next(), hex(details));
+  session.seal(details, answer);
+  dialer.hear(answer);
+  input = said = dialer.speak();
+  EXPECT_EQ(next(), "01");
+  EXPECT_TRUE(dialer.agreed() && dialer.greeting.peer_wants_encryption());
+}
+
+TEST_F(WireGreeting, KeepsItsSessionIfEitherEndWantsEncryption) {
+  for (const int wishes : {0, 1, 2, 3}) {
+    Talker dialer{Greeting(guest, (wishes & 1) != 0, sample)};
+    Talker listener{Greeting(host, (wishes & 2) != 0)};
+    talk(dialer, listener);
+    ASSERT_TRUE(dialer.agreed() && listener.agreed());
+    for (Talker* end : {&dialer, &listener}) EXPECT_EQ(end->greeting.take_session() != nullptr, wishes != 0);
+  }
 }
 
 TEST_F(WireGreeting, SucceedsInPiecesOfAnySize) {
@@ -271,7 +292,7 @@ TEST_F(WireGreeting, NamesWhatIsWrong) {
   refused.hear(wire::refusal_when_full());
   EXPECT_EQ(refused.error, Errc::again);
   EXPECT_EQ(hex(wire::refusal_when_full()),
-            squeeze("53454e4e4954 0200 0400000000000000") + std::string(160, '0'));
+            squeeze("53454e4e4954 0300 0400000000000000") + std::string(160, '0'));
 
   Talker stranger = listen();
   stranger.hear(unhex("47"));
@@ -296,16 +317,16 @@ TEST_F(WireGreeting, TellsAnotherVersionOurs) {
   Blob answer = listener.speak();
   EXPECT_EQ(listener.error, Errc::denied);
   ASSERT_EQ(answer.size(), 96U);
-  EXPECT_EQ(hex(answer).substr(0, 64), squeeze("53454e4e4954 0200 0100000000000000") + std::string(32, '0'));
+  EXPECT_EQ(hex(answer).substr(0, 64), squeeze("53454e4e4954 0300 0100000000000000") + std::string(32, '0'));
   answer[6] = std::byte{1};
   dialer.hear(answer);
   EXPECT_EQ(dialer.error, Errc::version);
 }
 
 TEST_F(WireGreeting, ALaneHasItsPinnedOpening) {
-  const Blob opening = wire::stream_opening(wire::token_of_stream(secret_from(0), 1));
-  const std::string token = "ad158ff06ac3034027d395a3780150d0";
-  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0200 0200000000000000") + std::string(64, '0') + token);
+  const Blob opening = wire::stream_opening(secret_from(0));
+  const std::string token = "000102030405060708090a0b0c0d0e0f";
+  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0300 0200000000000000") + std::string(64, '0') + token);
   Talker listener = listen();
   listener.hear(opening, 1);
   EXPECT_TRUE(listener.greeting.stage() == Greeting::Stage::stream && listener.speak().empty());

@@ -17,6 +17,8 @@ class Path:
     """Why that link."""
     staging: str
     """Why device memory last went through host memory; empty if it never has."""
+    encrypted: bool
+    """Whether all that passes between the two is encrypted."""
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,8 @@ void define_peer(nb::module_& module) {
       .def_prop_ro("path",
                    [](const PyPeer& self) {
                      const Path path = self.peer.path();
-                     return call("sennit._records", "Path", path.link, path.reason, path.staging);
+                     return call("sennit._records", "Path", path.link, path.reason, path.staging,
+                                 path.encrypted);
                    })
       .def_prop_ro("statistics",
                    [](const PyPeer& self) {

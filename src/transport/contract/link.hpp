@@ -28,6 +28,8 @@ struct Connection {
   std::string remarks;                ///< Why better links were passed over; part of Traits::reason.
   /// The shorter of the two ends' settings, since each end's probes are the other's sign of life.
   std::chrono::milliseconds peer_timeout = Settings().peer_timeout;
+  /// Set if all further bytes are to be its records. Only the tcp link gets such a connection.
+  std::unique_ptr<tls::Session> session;
 };
 
 /// What a link may ask of the endpoint that it serves.

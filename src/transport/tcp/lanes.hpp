@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "os/path_watch.hpp"
-#include "transport/contract/link.hpp"
+#include "transport/tcp/stream.hpp"
 
 namespace sennit::transport::tcp {
 
@@ -17,9 +17,30 @@ class Lanes {
  public:
   static constexpr std::size_t most = 8;
 
-  /// `watcher` hears of the events that await_input() and send() ask for.
-  Lanes(Host& host, os::Watcher& watcher, const wire::StreamToken& token, std::size_t count,
+  class Owner {
+   public:
+    virtual void on_lanes_complete() = 0;
+    /// On a lane that await_input() has named.
+    virtual void on_lane_input() = 0;
+    /// A backlog could not be sent.
+    virtual void on_lane_failure(int number) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  /// An invitation is one of these for each lane. The token travels in the clear, and the key never does
+  /// if it is used.
+  struct Pass {
+    wire::StreamToken token;
+    wire::Secret key;
+  };
+
+  Lanes(Common& common, Owner& owner, Bytes invitation, bool encrypted,
         std::chrono::milliseconds peer_timeout);
+  Lanes(const Lanes&) = delete;
+  Lanes& operator=(const Lanes&) = delete;
+  ~Lanes() { close(); }
 
   /// The end that dialled the main connection dials these too, since it may be behind NAT.
   void dial(const SocketAddress& address);
@@ -34,41 +55,46 @@ class Lanes {
     std::uint8_t lane;
     ssize_t count;  ///< Or -errno.
   };
-  /// Writes a prefix to the lane whose turn it is. After a short count, the watcher hears when there is room.
+  /// Writes a prefix to the lane whose turn it is. While that leaves it full(), a poll will report room.
   Sent send(memory::Cursor& cursor);
-  [[nodiscard]] bool full() const { return full_; }
-  void on_room();
+  /// One byte. False if the lane did not take it.
+  bool send_heartbeat(std::size_t lane);
+  [[nodiscard]] bool full() const { return full_ > 0; }
 
-  [[nodiscard]] int socket(std::size_t lane) const { return lanes_[lane]->socket.get(); }
+  Stream& stream(std::size_t lane) { return lanes_[lane]->stream; }
   os::PathWatch& path(std::size_t lane) { return lanes_[lane]->path; }
-  /// The watcher hears of input on this lane, or with `wanted` false no longer.
+  /// The owner hears of input on this lane, or with `wanted` false no longer.
   void await_input(std::size_t lane, bool wanted);
   [[nodiscard]] std::size_t unacknowledged() const;
 
  private:
   struct Lane final : os::Watcher {
-    Lane(Lanes& all, const wire::StreamToken& own) : lanes(all), token(own), path(all.peer_timeout_) {}
-    ~Lane() { watch(0); }
+    enum class State { missing, dialling, shaking, connected };
+
+    Lane(Lanes& all, const Pass& own) : lanes(all), pass(own), stream(all.common_), path(all.peer_timeout_) {}
     void watch(std::uint32_t wanted);
+    void set_full(bool full);
+    void open(os::Descriptor socket, tls::Session::Role role);
+    void set_up();
     void on_ready(std::uint32_t ready) override;
 
     Lanes& lanes;
-    wire::StreamToken token;
-    os::Descriptor socket;
+    Pass pass;
+    Stream stream;
     os::PathWatch path;
     std::uint32_t events = 0;
-    bool connected = false;
+    State state = State::missing;
+    bool is_full = false;
   };
 
-  void tune(int socket) const;
-
-  Host& host_;
+  Common& common_;
+  Owner& owner_;
+  bool encrypted_;
   std::chrono::milliseconds peer_timeout_;
-  os::Watcher& watcher_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::size_t turn_ = 0;
   std::size_t sent_in_turn_ = 0;
-  bool full_ = false;
+  unsigned full_ = 0;
 };
 
 }  // namespace sennit::transport::tcp

@@ -36,6 +36,10 @@ wire::Header payload_header(std::size_t size) {
 Error connection_lost(int number) {
   if (number == 0 || number == ECONNRESET || number == EPIPE)
     return {Errc::peer_lost, "its process ended or closed the connection"};
+  if (number == EBADMSG) {
+    return {Errc::peer_lost,
+            "its encrypted bytes were changed on the way. Look for a faulty or hostile device on the path."};
+  }
   if (number == ETIMEDOUT || number == EHOSTUNREACH || number == ENETUNREACH || number == EHOSTDOWN) {
     return make_error(Errc::peer_lost,
                       "the network to it is cut ({}). If it is only slow, raise FI_SENNIT_PEER_TIMEOUT.",
@@ -48,37 +52,37 @@ Error connection_lost(int number) {
 
 TcpChannel::TcpChannel(Common& common, Connection connection)
     : common_(common),
-      socket_(std::move(connection.socket)),
       local_(connection.local),
       dialled_(connection.dialled),
       path_(connection.peer_timeout) {
-  const auto remote = os::remote_address(socket_.get());
+  stream_.open(std::move(connection.socket), std::move(connection.session));
+  const auto remote = os::remote_address(stream_.socket());
   std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
   if (!connection.remarks.empty()) reason += "; " + connection.remarks;
   traits_ = {.link = "tcp",
              .reason = std::move(reason),
              .max_body = max_body,
              .eager_limit = MiB,
-             .host_acknowledges = true};
-  if (!local_) choose_pacing(socket_.get(), common_.host.settings());
-  common_.host.poller().add(socket_.get(), events_, this);
+             .host_acknowledges = true,
+             .encrypted = stream_.encrypted()};
+  if (!local_) choose_pacing(stream_.socket(), common_.host.settings());
+  common_.host.poller().add(stream_.socket(), events_, this);
 }
 
 TcpChannel::~TcpChannel() { close(); }
 
 void TcpChannel::close() {
-  if (!socket_) return;
+  if (!stream_.is_open()) return;
   flush();
   receiver_ = nullptr;
   watched_ = false;
   set_full(false);
   update_events();
   unlink();
-  if (lanes_ && lanes_->full()) --common_.full;
   // The lanes live as long as the channel, since this may run inside an event of theirs.
   if (lanes_) lanes_->close();
   common_.lanes -= lanes_ ? lanes_->count() : 0;
-  socket_.reset();
+  stream_.close();
   common_.retirements = true;
   if (common_.last_heard == this) common_.last_heard = nullptr;
 }
@@ -103,7 +107,7 @@ void TcpChannel::set_full(bool full) {
 
 void TcpChannel::update_events() {
   const std::uint32_t events = (watched_ && !awaiting_lane_ ? EPOLLIN : 0U) | (full_ ? EPOLLOUT : 0U);
-  common_.host.poller().update(socket_.get(), events_, events, this);
+  common_.host.poller().update(stream_.socket(), events_, events, this);
   events_ = events;
 }
 
@@ -225,17 +229,14 @@ std::size_t TcpChannel::send(memory::Segments segments) {
   }
   sent_in_poll_ = common_.polling ? 0 : common_.polls;
   written_ = true;
-  const ssize_t count =
-      segments.size() == 1
-          ? os::send_bytes(socket_.get(), {static_cast<std::byte*>(segments[0].iov_base), total})
-          : os::send_segments(socket_.get(), segments);
+  const ssize_t count = stream_.send(segments, total);
   if (count < 0 && count != -EAGAIN && count != -EINTR) {
     break_off(static_cast<int>(-count));
     dropped_ += total;
     return total;
   }
   const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
-  if (sent < total) {
+  if (sent < total || stream_.backlog() > 0) {
     set_full(true);
     judge_network(true);
   }
@@ -246,7 +247,7 @@ void TcpChannel::break_off(int number) {
   write_error_ = number;
   broken_ = true;
   // After an error of our own, such as a want of memory, the socket is healthy and no read would end.
-  shutdown(socket_.get(), SHUT_RDWR);
+  shutdown(stream_.socket(), SHUT_RDWR);
 }
 
 void TcpChannel::consume(std::size_t size) {
@@ -263,7 +264,11 @@ void TcpChannel::flush() {
   stop_holding();
   if (!pending_control_.empty()) [[unlikely]]
     append_control_frames();
-  if (begin_ == end_ || full_) return;
+  if (full_) return;
+  if (begin_ == end_) {
+    if (stream_.backlog() > 0) send({});
+    return;
+  }
   if (expects_burst_ > 0) --expects_burst_;
   if (std::exchange(gathered_, 0) >= least_burst && common_.remembers_bursts) expects_burst_ = 2;
   const iovec held{output_->bytes.data() + begin_, end_ - begin_};
@@ -276,15 +281,17 @@ std::size_t TcpChannel::undelivered() {
 }
 
 std::size_t TcpChannel::unacknowledged() const {
-  return os::unacknowledged(socket_.get()) + (striping_ ? lanes_->unacknowledged() : 0);
+  return stream_.unacknowledged() + (striping_ ? lanes_->unacknowledged() : 0);
 }
 
 /// Also ends the channel if the path is dead, and says in `check_at_` when to look again.
 bool TcpChannel::needs_heartbeat(os::PathWatch& path, int socket, os::Time now) {
   if (path.is_dead(socket, now)) end(path.failure());
   common_.stalls |= path.stalled();
-  check_at_ = std::min(check_at_, path.state().queued ? now : path.heartbeat_at());
-  return now >= path.heartbeat_at() && begin_ == end_ && owed_ == 0 && !broken_;
+  // Only a later record shows the peer that one was dropped.
+  const os::Time due = path.heartbeat_at(stream_.encrypted());
+  check_at_ = std::min(check_at_, path.state().queued ? now : due);
+  return now >= due && begin_ == end_ && owed_ == 0 && !broken_;
 }
 
 os::Time TcpChannel::check_paths(os::Time now) {
@@ -292,9 +299,12 @@ os::Time TcpChannel::check_paths(os::Time now) {
   if (!written_ && now < check_at_) return check_at_;
   check_at_ = os::never;
   const bool written = written_ && unacknowledged() > 0;
-  if (needs_heartbeat(path_, socket_.get(), now)) tell(payload_header(0), {});
+  if (needs_heartbeat(path_, stream_.socket(), now)) {
+    stream_.next_is_heartbeat();
+    tell(payload_header(0), {});
+  }
   for (std::size_t lane = 0; striping_ && lane < lanes_->count() && !retired(); ++lane) {
-    if (needs_heartbeat(lanes_->path(lane), lanes_->socket(lane), now)) send_lane_heartbeat(lane);
+    if (needs_heartbeat(lanes_->path(lane), lanes_->stream(lane).socket(), now)) send_lane_heartbeat(lane);
   }
   if (retired()) return os::never;
   const bool holds_frames = begin_ < end_ || owed_ > 0;
@@ -307,9 +317,11 @@ os::Time TcpChannel::check_paths(os::Time now) {
 
 bool TcpChannel::read() {
   bool drained = false;
-  // A lane is read past the budget: its marker has left the socket, so no event would bring us back.
-  for (unsigned reads = 0; ((reads < reads_per_poll && !drained) || lane_left_ > 0) && !retired(); ++reads) {
-    if (lane_left_ > 0 && reads >= 4 * reads_per_poll) {
+  // A lane's marker and buffered bytes have left the socket, so no event would bring us back for them.
+  for (unsigned reads = 0;
+       ((reads < reads_per_poll && !drained) || lane_left_ > 0 || stream_.buffered()) && !retired();
+       ++reads) {
+    if (lane_left_ > 0 && reads >= 4 * reads_per_poll && !lanes_->stream(lane_).buffered()) {
       await_lane(true);
       break;
     }
@@ -335,12 +347,13 @@ ssize_t TcpChannel::read_once(bool& drained) {
   std::size_t wanted = ahead.size();
   ssize_t count = 0;
   if (direct == 0) {
-    count = os::receive_bytes(socket_.get(), ahead);
+    const iovec all{ahead.data(), ahead.size()};
+    count = stream_.receive({&all, 1});
   } else {
     if (landing.data() != parts.data()) std::ranges::copy(landing, parts.begin());
     parts[landing.size()] = {input, bulk_read_ahead};
     wanted = direct + bulk_read_ahead;
-    count = os::receive_segments(socket_.get(), std::span(parts).first(landing.size() + 1));
+    count = stream_.receive(std::span(parts).first(landing.size() + 1));
   }
   if (count <= 0) return count;
 

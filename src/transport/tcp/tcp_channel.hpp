@@ -3,39 +3,14 @@
 #include <memory>
 #include <vector>
 
-#include "base/list.hpp"
 #include "transport/tcp/lanes.hpp"
-#include "transport/tcp/placement.hpp"
 
 namespace sennit::transport::tcp {
 
-class TcpChannel;
-
 constexpr std::size_t max_body = 16 * KiB;
-using Storage = std::unique_ptr<StreamBuffer>;
-
-/// What the channels of one link have in common. Buffers are shared, so an idle peer holds none.
-struct Common {
-  explicit Common(Host& served) : host(served) {}
-
-  Host& host;
-  const bool gathers = !host.settings().forces(Force::no_gathering);
-  const bool remembers_bursts = !host.settings().forces(Force::no_burst_memory);
-  const bool lands = !host.settings().forces(Force::no_landing);
-  std::uint64_t polls = 1;
-  bool polling = false;
-  bool retirements = false;
-  bool stalls = false;       ///< The last check found a path that has no answer.
-  std::size_t lanes = 0;     ///< Further sockets that channels have, or have invited.
-  unsigned full = 0;         ///< Sockets that a channel waits to write to.
-  List<TcpChannel> holding;  ///< Channels with bytes to send at the next poll.
-  TcpChannel* last_heard = nullptr;
-  Storage input;
-  std::vector<Storage> spare_outputs;
-};
 
 /// Frames on a stream socket. The first frame after a poll leaves at once; the rest of a burst is gathered.
-class TcpChannel final : public transport::Channel, public ListHook<>, os::Watcher {
+class TcpChannel final : public transport::Channel, public ListHook<>, os::Watcher, Lanes::Owner {
  public:
   TcpChannel(Common& common, Connection connection);
   ~TcpChannel() override;
@@ -81,14 +56,12 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   [[nodiscard]] std::size_t unacknowledged() const;
 
   // tcp_channel_lanes.cpp
-  struct LaneWatcher final : os::Watcher {
-    explicit LaneWatcher(TcpChannel& watched) : channel(watched) {}
-    void on_ready(std::uint32_t events) override;
-    TcpChannel& channel;
-  };
+  void on_lanes_complete() override;
+  void on_lane_input() override { read(); }
+  void on_lane_failure(int number) override { break_off(number); }
   void judge_network(bool full);
   [[nodiscard]] std::size_t lanes_allowed() const;
-  void make_lanes(const wire::StreamToken& token, std::size_t count);
+  void make_lanes(Bytes invitation);
   void drop_lanes();
   void invite_lanes(std::size_t most);
   void start_striping();
@@ -101,7 +74,7 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   void await_lane(bool waiting);
 
   Common& common_;
-  os::Descriptor socket_;
+  Stream stream_{common_};
   bool local_;
   bool dialled_;
   bool watched_ = true;
@@ -124,7 +97,6 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   bool bulk_ = false;  ///< The last frames were large, so reading far ahead would only add a copy.
 
   std::unique_ptr<Lanes> lanes_;
-  LaneWatcher lane_watcher_{*this};
   std::vector<std::byte> pending_control_;  ///< Frames of our own that have yet to join the output.
   bool striping_ = false;
   bool awaiting_lane_ = false;

@@ -4,7 +4,7 @@
 //   lanes_wanted, if it wants -->
 //                             <--    lanes_invited, if either wants
 //   lanes_wanted, if too many -->    and a smaller invitation follows
-//   a connection for each     -->
+//   a connection for each     -->    with a TLS handshake of its own, if the pair encrypts
 //                             <--    lanes_ready; from here on, either end may use them
 #include <algorithm>
 #include <cerrno>
@@ -38,13 +38,13 @@ void TcpChannel::judge_network(bool full) {
   if (local_ || lanes_ || wanted_lanes_ || common_.host.settings().tcp_streams == 1) return;
   const os::Time now = os::now();
   if (full) {
-    full_since_ = os::network_limits(socket_.get()) ? now : os::never;
+    full_since_ = os::network_limits(stream_.socket()) ? now : os::never;
     return;
   }
   const bool limited = full_since_ < now &&
                        (now - full_since_) / 2 >
                            std::min<std::chrono::nanoseconds>(full_since_ - room_since_, longest_filling) &&
-                       os::network_limits(socket_.get());
+                       os::network_limits(stream_.socket());
   room_since_ = now;
   waits_ = limited ? waits_ + 1 : 0;
   waited_ = limited ? waited_ + (now - full_since_) : 0ns;
@@ -63,9 +63,10 @@ std::size_t TcpChannel::lanes_allowed() const {
   return std::min<std::size_t>(common_.host.settings().tcp_streams, budget - std::min(budget, common_.lanes));
 }
 
-void TcpChannel::make_lanes(const wire::StreamToken& token, std::size_t count) {
-  lanes_ = std::make_unique<Lanes>(common_.host, lane_watcher_, token, count, path_.timeout());
-  common_.lanes += count;
+void TcpChannel::make_lanes(Bytes invitation) {
+  Lanes::Owner& owner = *this;
+  lanes_ = std::make_unique<Lanes>(common_, owner, invitation, stream_.encrypted(), path_.timeout());
+  common_.lanes += lanes_->count();
 }
 
 void TcpChannel::drop_lanes() {
@@ -78,18 +79,20 @@ void TcpChannel::invite_lanes(std::size_t most) {
   const std::size_t count = std::min(most, lanes_allowed());
   invited_ = count;
   if (count < 2) return;
-  wire::StreamToken token{};
-  wire::fill_random(token);
-  make_lanes(token, count);
-  tell(header_of(Private::lanes_invited, token.size(), count), token);
+  std::vector<std::byte> invitation(count * sizeof(Lanes::Pass));
+  wire::fill_random(invitation);
+  make_lanes(invitation);
+  tell(header_of(Private::lanes_invited, invitation.size(), count), invitation);
 }
 
 bool TcpChannel::accept_lane(const wire::StreamToken& token, os::Descriptor& socket) {
-  if (retired() || dialled_ || !lanes_ || !lanes_->accept(token, socket)) return false;
-  if (!lanes_->complete()) return true;
+  return !retired() && !dialled_ && lanes_ && lanes_->accept(token, socket);
+}
+
+void TcpChannel::on_lanes_complete() {
+  if (dialled_) return;
   tell(header_of(Private::lanes_ready, 0, 0), {});
   start_striping();
-  return true;
 }
 
 void TcpChannel::start_striping() {
@@ -122,7 +125,7 @@ bool TcpChannel::on_private(wire::Header header, const std::byte* body) {
       return !dialled_;
     case Private::lanes_invited: {
       // Each further invitation is smaller, and replaces the last.
-      if (!dialled_ || striping_ || header.size != sizeof(wire::StreamToken) || number < 2 ||
+      if (!dialled_ || striping_ || header.size != number * sizeof(Lanes::Pass) || number < 2 ||
           number >= std::exchange(invited_, number))
         return false;
       drop_lanes();
@@ -130,8 +133,8 @@ bool TcpChannel::on_private(wire::Header header, const std::byte* body) {
         tell(header_of(Private::lanes_wanted, 0, allowed), {});
         return true;
       }
-      make_lanes(load<wire::StreamToken>(body), number);
-      if (const auto address = os::remote_address(socket_.get())) lanes_->dial(*address);
+      make_lanes({body, header.size});
+      if (const auto address = os::remote_address(stream_.socket())) lanes_->dial(*address);
       return true;
     }
     case Private::lanes_ready:
@@ -162,7 +165,6 @@ std::size_t TcpChannel::stripe(memory::Segments segments, std::size_t total) {
     if (marker == nullptr) break;
     const auto [lane, count] = lanes_->send(cursor);
     if (count < 0) break_off(static_cast<int>(-count));
-    if (lanes_->full()) ++common_.full;
     if (count <= 0) continue;
     store(store(marker, header_of(Private::on_lane, sizeof(std::uint32_t), lane)),
           static_cast<std::uint32_t>(count));
@@ -173,16 +175,7 @@ std::size_t TcpChannel::stripe(memory::Segments segments, std::size_t total) {
 }
 
 void TcpChannel::send_lane_heartbeat(std::size_t lane) {
-  if (os::send_bytes(lanes_->socket(lane), bytes_of(std::byte{})) == 1)
-    tell(header_of(Private::lane_heartbeat, 0, lane), {});
-}
-
-void TcpChannel::LaneWatcher::on_ready(std::uint32_t events) {
-  if ((events & EPOLLOUT) != 0 && channel.lanes_->full()) {
-    channel.lanes_->on_room();
-    --channel.common_.full;
-  }
-  if ((events & EPOLLIN) != 0) channel.read();
+  if (lanes_->send_heartbeat(lane)) tell(header_of(Private::lane_heartbeat, 0, lane), {});
 }
 
 /// Like read_once(), while the next bytes are on a lane. The frames after their marker wait in `partial_`.
@@ -192,9 +185,8 @@ ssize_t TcpChannel::read_lane() {
   const memory::Segments landing =
       lane_heartbeat_ ? memory::Segments() : receiver_->landing(room, lane_left_);
   const bool lands = memory::total_size(landing) > 0;
-  const ssize_t count =
-      lands ? os::receive_segments(lanes_->socket(lane_), landing)
-            : os::receive_bytes(lanes_->socket(lane_), input.first(std::min(input.size(), lane_left_)));
+  const iovec aside{input.data(), std::min(input.size(), lane_left_)};
+  const ssize_t count = lanes_->stream(lane_).receive(lands ? landing : memory::Segments(&aside, 1));
   if (count == -EAGAIN) await_lane(true);
   if (count <= 0) return count;
   const auto size = static_cast<std::size_t>(count);

@@ -46,6 +46,8 @@ class TcpLink final : public Link {
     common_.polling = false;
     if (common_.retirements) [[unlikely]]
       remove_retired();
+    // Their sends may have completed, so the program has no reason to poll for them.
+    if (common_.backlogs > 0) common_.host.poll_soon();
     if (worked || common_.full > 0) quiet_polls_ = 0;
     if (++quiet_polls_ > polls_to_rest && quiet_polls_ % resting_stride != 0 && rests_) return false;
 

@@ -31,7 +31,8 @@ Rig ofi_rig(const std::string& name, const std::string& rail) {
 std::vector<Rig> rigs() {
   std::vector<Rig> all{{.name = "self", .make = transport::make_self_link, .local = true, .self = true},
                        {.name = "shm", .make = transport::make_shm_link, .local = true, .one_sided = true},
-                       {.name = "tcp", .make = transport::make_tcp_link}};
+                       {.name = "tcp", .make = transport::make_tcp_link},
+                       {.name = "tls", .make = transport::make_tcp_link, .encrypted = true}};
 #ifdef SENNIT_HAS_OFI
   if (const char* rail = std::getenv("SENNIT_TEST_RAIL")) return {ofi_rig("nic", rail)};
   all.push_back(ofi_rig("ofi_tcp", "tcp"));

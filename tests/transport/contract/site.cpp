@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "tls/pair.hpp"
+
 namespace sennit::test {
 namespace {
 
@@ -141,7 +143,7 @@ bool End::outcome(transport::PullId pull) {
   return pulled.extract(pull).mapped();
 }
 
-Site::Site(const Rig& rig, Settings settings) : settings_(std::move(settings)) {
+Site::Site(const Rig& rig, Settings settings) : encrypts(rig.encrypted), settings_(std::move(settings)) {
   settings_.rail = rig.rail;
   link = rig.make(*this);
   if (!link) throw std::runtime_error("there is no " + rig.name + " link on this host");
@@ -218,8 +220,15 @@ void idle(std::chrono::milliseconds time) {
 
 Sockets greet(Site& leader, Site& follower, bool local) {
   auto [first, second] = local ? unix_pair() : loopback_pair();
-  return {{.socket = std::move(first), .local = local, .leader = true, .peer_offer = follower.link->offer()},
-          {.socket = std::move(second), .local = local, .leader = false, .peer_offer = leader.link->offer()}};
+  Sockets sockets{
+      {.socket = std::move(first), .local = local, .leader = true, .peer_offer = follower.link->offer()},
+      {.socket = std::move(second), .local = local, .leader = false, .peer_offer = leader.link->offer()}};
+  if (leader.encrypts) {
+    SessionPair pair;
+    sockets.leader.session = std::move(pair.dialer);
+    sockets.follower.session = std::move(pair.listener);
+  }
+  return sockets;
 }
 
 Ends adopt(Site& leader, Site& follower, Sockets sockets) {

@@ -31,6 +31,7 @@ struct Rig {
   std::string rail;
   bool one_sided = false;     ///< It must read and write regions by itself.
   bool needs_target = false;  ///< Its provider is software, which does that only while the target polls.
+  bool encrypted = false;
 
   friend void PrintTo(const Rig& rig, std::ostream* out) { *out << rig.name; }
 };
@@ -104,6 +105,7 @@ class Site final : public transport::Host {
   bool paused = false;   ///< until() leaves it out, like a process that computes.
   bool polling = false;  ///< The link may call receivers now.
   bool poll_requested = false;
+  const bool encrypts;
 
  private:
   Settings settings_;
