@@ -135,7 +135,7 @@ sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, se
              keep(record.name),
              record.features,
              keep(record.link),
-             keep(record.reason),
+             keep(record.peer.channel() != nullptr ? record.peer.channel()->traits().reason : record.reason),
              keep(counts.detour == memory::Detour::none ? "" : memory::describe(counts.detour)),
              counts.messages_sent,
              counts.messages_received,

@@ -3,8 +3,8 @@ if(NOT libfabric_FOUND)
 endif()
 
 sennit_layer(transport/ofi
-  SOURCES bulk.cpp discovery.cpp exposures.cpp flow.cpp lanes.cpp leases.cpp lessor.cpp library.cpp nics.cpp
-          ofi_channel.cpp ofi_link.cpp posts.cpp rail.cpp registry.cpp route_table.cpp topology.cpp transfer.cpp
+  SOURCES bulk.cpp discovery.cpp exposures.cpp failover.cpp flow.cpp lanes.cpp leases.cpp lessor.cpp library.cpp nics.cpp
+          ofi_channel.cpp ofi_link.cpp packets.cpp posts.cpp record_socket.cpp rail.cpp registry.cpp route_table.cpp topology.cpp transfer.cpp
           transfers.cpp
   USES sennit_transport_contract sennit_os)
 target_compile_definitions(sennit_transport_ofi PUBLIC SENNIT_HAS_OFI)

@@ -20,6 +20,7 @@ class Bulk final : Lessor::Tenant {
   ~Bulk() { lessor_.forget(*this); }
 
   Entrances& entrances() { return entrances_; }
+  Lanes& lanes() { return lanes_; }
   Transfers& transfers() { return transfers_; }
 
   /// False if the frame is no notice.

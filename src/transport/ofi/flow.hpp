@@ -1,80 +1,14 @@
-// Frames in registered packets: sequence numbers restore their order, and credits bound how many travel.
+// Frames in packets. Sequence numbers restore their order, credits bound how many travel, and each is kept
+// until the peer has it, so that another carrier can take over at any point.
 #pragma once
 
 #include <array>
 #include <memory>
 #include <vector>
 
-#include "transport/ofi/rail.hpp"
+#include "transport/ofi/carrier.hpp"
 
 namespace sennit::transport::ofi {
-
-struct Packet : Operation, ListHook<> {
-  std::byte* data = nullptr;
-  void* descriptor = nullptr;
-  std::size_t size = 0;
-  std::size_t engine_bytes = 0;  ///< The part of `size` that is the engine's frames.
-  bool essential = false;        ///< If sending it fails, the route is broken.
-};
-
-/// A rail's packet buffers, shared by all of its peers.
-class PacketPool {
- public:
-  /// Registers the buffers and posts the receives, or throws.
-  explicit PacketPool(Rail& rail);
-
-  /// Null if no more memory can be registered.
-  Packet* take();
-  void give(Packet& packet) { spare_.push_back(packet); }
-  /// False if the packet is still the caller's: the NIC is busy, or the route is not open.
-  bool send(Route& route, Packet& packet);
-
-  /// The next packet that came in, to be handed back to repost().
-  Packet* next_arrival() { return arrived_.pop_front(); }
-  void repost(Packet& packet);
-  /// Posts the receives that failed or that the provider had no room for.
-  void replenish();
-  [[nodiscard]] bool has_arrivals() const { return !arrived_.empty(); }
-  [[nodiscard]] bool short_of_receives() const { return !unposted_.empty(); }
-
-  /// One peer's share of the receives, in packets.
-  [[nodiscard]] std::uint32_t window() const { return window_; }
-  void count_peers(int change);
-
- private:
-  struct Slab {
-    std::unique_ptr<std::byte[]> memory;
-    std::unique_ptr<Region> region;
-    std::unique_ptr<Packet[]> packets;
-  };
-  struct Sends final : Operation::Owner {
-    explicit Sends(PacketPool& owner) : pool(owner) {}
-    void on_done(Operation& operation, std::size_t received, int error) override;
-    PacketPool& pool;
-  };
-  struct Receives final : Operation::Owner {
-    explicit Receives(PacketPool& owner) : pool(owner) {}
-    void on_done(Operation& operation, std::size_t received, int error) override;
-    PacketPool& pool;
-  };
-
-  void grow(std::size_t count, Operation::Owner& owner, List<Packet>& list);
-  void add_receives();
-  bool post_receive(Packet& packet);
-
-  Rail& rail_;
-  fid_ep* inbox_;
-  Sends sends_{*this};
-  Receives receives_{*this};
-  std::vector<Slab> slabs_;
-  List<Packet> spare_;
-  List<Packet> arrived_;
-  List<Packet> unposted_;
-  std::size_t receive_count_ = 0;
-  std::size_t sending_ = 0;
-  std::size_t peers_ = 0;
-  std::uint32_t window_ = 0;
-};
 
 /// Both directions of the packets between two ends.
 class Flow {
@@ -88,15 +22,19 @@ class Flow {
     ~Reader() = default;
   };
 
-  Flow(PacketPool& pool, RoutePointer route, std::size_t packet_size);
+  Flow(std::unique_ptr<Carrier> carrier, std::size_t packet_size)
+      : carrier_(std::move(carrier)), capacity_(packet_size) {}
   ~Flow();
 
-  [[nodiscard]] Route& route() const { return *route_; }
+  /// Sends again, by that carrier, all that the peer has not confirmed. If it throws, nothing has changed.
+  void move_to(std::unique_ptr<Carrier> carrier);
+  [[nodiscard]] std::size_t packet_size() const { return capacity_; }
   [[nodiscard]] std::size_t max_body() const { return capacity_ - packet_overhead; }
 
-  /// Takes the token that our packets must carry, and lets the route connect.
-  void begin(Token peer);
-  /// Asks the other end for its first packet. False if the NIC is busy, or has not yet sent the last request.
+  /// Takes the token that our packets must carry.
+  void begin(Token peer) { peer_ = peer; }
+  [[nodiscard]] Token peer() const { return peer_; }
+  /// Asks the other end for its first packet. False if the NIC is busy.
   bool knock();
   /// A packet has come from the other end, so the NIC reaches us.
   [[nodiscard]] bool heard() const { return heard_; }
@@ -130,10 +68,10 @@ class Flow {
   /// Sends whatever waits: frames, credit, a request for credit. True if a blocked writer can go on.
   bool service();
   [[nodiscard]] bool needs_service() const {
-    return open_ != nullptr || starved_ || owes_credit() || owes_ask();
+    return holds_frames() || starved_ || owes_credit() || owes_ask();
   }
 
-  [[nodiscard]] bool holds_frames() const { return open_ != nullptr; }
+  [[nodiscard]] bool holds_frames() const { return open_ != nullptr || next_ != sent_; }
 
   /// Records the peer's count of arrived packets and its limit for sending. False if they are impossible.
   bool acknowledge(std::uint32_t arrived, std::uint32_t limit);
@@ -147,37 +85,39 @@ class Flow {
   /// The bytes of the engine's frames that the peer has not confirmed. service() then asks it to.
   std::size_t unconfirmed();
   /// The bytes of the engine's frames that are not in a send that has succeeded.
-  [[nodiscard]] std::size_t unsent() const { return open_bytes() + route_->bytes_in_doubt; }
+  [[nodiscard]] std::size_t unsent() const { return bytes_from(next_) + carrier_->in_doubt(); }
 
  private:
   static bool before(std::uint32_t first, std::uint32_t second) {
     return static_cast<std::int32_t>(first - second) < 0;
   }
 
-  [[nodiscard]] std::size_t open_bytes() const { return open_ != nullptr ? open_->engine_bytes : 0; }
+  [[nodiscard]] std::size_t bytes_from(std::uint32_t sequence) const;
   [[nodiscard]] bool owes_credit() const {
-    return granted_ - expected_ <= pool_.window() / 2 || (asked_ && !before(expected_, asked_for_));
+    return granted_ - expected_ <= carrier_->window() / 2 || (asked_ && !before(expected_, asked_for_));
   }
   [[nodiscard]] bool owes_ask() const { return confirming_ && confirmed_to_ != sent_; }
 
   bool open_next();
-  bool send(Packet& packet, PacketHeader::Kind kind);
+  template <typename Send>
+  bool send_with(PacketHeader::Kind kind, std::uint32_t sequence, Send&& send);
+  bool send_frames(Packet& packet);
   bool send_control(PacketHeader::Kind kind);
 
-  PacketPool& pool_;
-  RoutePointer route_;
+  std::unique_ptr<Carrier> carrier_;
   const std::size_t capacity_;
   Token peer_{};
 
   Packet* open_ = nullptr;
   std::uint32_t sent_ = 0;
+  std::uint32_t next_ = 0;  ///< For the carrier. It is behind `sent_` after a move.
   std::uint32_t acknowledged_ = 0;
   std::uint32_t limit_ = 0;
   std::uint32_t confirmed_to_ = 0;  ///< The last count that the peer was asked about.
   bool confirming_ = false;
   bool starved_ = false;
   int knocks_ = 0;
-  std::array<std::uint16_t, max_window> sizes_{};  ///< The engine_bytes of each packet that was sent.
+  std::array<Packet*, max_window> kept_{};  ///< From `acknowledged_` to `sent_`.
 
   std::uint32_t expected_ = 0;
   std::uint32_t granted_ = 0;

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <string_view>
 #include <tuple>
 
 #include "base/bytes.hpp"
@@ -49,6 +51,12 @@ struct Offer {
   [[nodiscard]] std::size_t size() const { return offsetof(Offer, rails) + rail_count * sizeof(Rail); }
 };
 
+/// One of an endpoint's NICs.
+struct NicName {
+  std::uint32_t number;
+  std::uint32_t network;
+};
+
 /// All that travels on the socket.
 struct Record {
   enum class Kind : std::uint32_t {
@@ -58,16 +66,30 @@ struct Record {
     status,     ///< So many packets have `arrived`, and those below `limit` may be sent.
     farewell,   ///< The last status: the sender has closed, after it has `sent` so many.
     heartbeat,  ///< Says nothing.
+    detour,     ///< The sender has left its NIC for the socket, for that `reason`.
+    packet,     ///< A packet of `sent` bytes follows.
+    propose,    ///< The leader tries `nic`, in the trial with the number `sent`. `arrived` is the follower's turn.
+    accept,     ///< The follower is ready for that trial.
+    resume,     ///< The leader has moved to the NICs of the last trial.
   };
   Kind kind{};
   std::uint32_t arrived = 0;
   std::uint32_t limit = 0;
-  std::uint32_t refused = 0;  ///< In a hello or a verdict: not zero if `reason` says why the NIC is no use.
+  std::uint32_t refused = 0;  ///< In a hello, a verdict or an accept: not zero if the NIC is no use.
   Token token{};
   std::uint32_t sent = 0;
-  std::array<char, 228> reason{};
+  std::uint32_t detours = 0;  ///< In a hello: not zero if the socket may stand in for the NIC.
+  NicName nic{};
+  Address address;  ///< In a hello, a proposal and an accept: where packets are to go.
+  std::array<char, 256> reason{};
+
+  [[nodiscard]] std::string_view text() const { return {reason.data(), strnlen(reason.data(), reason.size())}; }
+  Record& with(std::string_view text) {
+    text.copy(reason.data(), reason.size());
+    return *this;
+  }
 };
-static_assert(sizeof(Record) == 256);
+static_assert(sizeof(Record) == 384);
 
 /// Counts and limits are sequence numbers, which wrap.
 struct PacketHeader {
@@ -75,6 +97,7 @@ struct PacketHeader {
     frames = 1,  ///< Frames follow, each padded to 8 bytes. Only these packets take credit.
     credit,
     ask,  ///< Asks for a credit packet once `sequence` packets have arrived.
+    probe,  ///< Tries a pair of NICs, in the trial with the number `sequence`.
   };
   Token token;
   Kind kind;
@@ -84,6 +107,8 @@ struct PacketHeader {
 };
 static_assert(sizeof(PacketHeader) == 24);
 
+/// Above this, the providers that have no limit of their own turn a send into a rendezvous.
+constexpr std::size_t largest_packet = 16 * KiB;
 /// The most packets that may be on their way to one peer.
 constexpr std::uint32_t max_window = 64;
 constexpr std::size_t packet_overhead = sizeof(PacketHeader) + sizeof(wire::Header);
@@ -104,12 +129,6 @@ constexpr auto recall = wire::Type{135};     ///< The key of a region that is no
 struct Place {
   std::uint64_t address;
   std::uint64_t key;
-};
-
-/// One of an endpoint's NICs.
-struct NicName {
-  std::uint32_t number;
-  std::uint32_t network;
 };
 
 struct Introduction {

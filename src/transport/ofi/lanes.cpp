@@ -7,7 +7,7 @@
 namespace sennit::transport::ofi {
 namespace {
 
-constexpr std::chrono::seconds retry_lane_after{30};
+constexpr std::chrono::seconds retry_lane_after{5};
 /// A lane also fails when its peer exits. The warning waits this long, by when such a channel has ended.
 constexpr std::chrono::milliseconds notice_of_departure{200};
 
@@ -65,6 +65,25 @@ void Lanes::on_welcome(Lane& lane, const Introduction& welcome) try {
   close(lane, error.what());
 }
 
+void Lanes::doubt(const Nic& nic) {
+  for (Lane& lane : lanes_) {
+    if (&lane.nic != &nic) continue;
+    reset(lane);
+    lane.doubted = true;
+  }
+  // The one warning is that of the packets.
+  complaint_.clear();
+  quiet_ = true;
+}
+
+void Lanes::retry(const Nic& nic) {
+  for (Lane& lane : lanes_) {
+    if (&lane.nic != &nic || lane.state == Lane::State::open) continue;
+    reset(lane);
+    lane.doubted = false;
+  }
+}
+
 void Lanes::advance() {
   for (Lane& lane : lanes_) advance(lane);
 }
@@ -100,7 +119,7 @@ void Lanes::close(Lane& lane, std::string_view reason) {
   reset(lane);
   lane.doubted = true;
   lane.deadline = os::now() + retry_lane_after;
-  if (!complaint_.empty()) return;
+  if (quiet_ || !complaint_.empty()) return;
   complaint_ = fmt::format(
       "the NIC {} cannot read from a peer's NIC ({}), so bulk data takes another NIC or is copied through "
       "packets.",

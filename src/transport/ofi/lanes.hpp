@@ -48,6 +48,11 @@ class Lanes {
   Lane* between(Nic& ours, NicName theirs);
   [[nodiscard]] bool opening() const;
 
+  /// Transfers stop waiting for the lanes of a NIC that has failed, until these have been proved anew.
+  void doubt(const Nic& nic);
+  /// The next transfer tries them, however lately they have failed.
+  void retry(const Nic& nic);
+
   void advance();
   void tick(os::Time now);
   /// The target's notices.
@@ -63,6 +68,7 @@ class Lanes {
   const Settings& settings_;
   Messenger& messenger_;
   std::deque<Lane> lanes_;
+  bool quiet_ = false;
   std::string complaint_;
   os::Time complain_at_ = os::never;
 };

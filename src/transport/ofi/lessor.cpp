@@ -56,7 +56,7 @@ bool Lessor::recall(const memory::Region& region) {
   for (const auto& [nic, registered] : entry.mapped().registrations) {
     if (nic->rail.limits().revokes) continue;
     cut = true;
-    nic->rail.route_table().stop_incoming();
+    nic->rail.stop_incoming();
   }
   for (Tenant* tenant : entry.mapped().tenants) tenant->on_recalled(region.key, cut);
   return cut;

@@ -40,6 +40,15 @@ std::uint32_t network_of(const fi_info& info) {
 
 }  // namespace
 
+bool Nic::revive(os::Time now) {
+  if (now < next_revival || (packets && !packets->unused())) return false;
+  next_revival = now + std::chrono::seconds(1);
+  rail.close_endpoints();
+  packets.reset();
+  rail.reopen();
+  return true;
+}
+
 Nics::Nics(std::string_view rail) : guards_(std::make_unique<std::uint64_t[]>(max_exposures)) {
   Discovery found = discover(rail);
   family_ = found.family;

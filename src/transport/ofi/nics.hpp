@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "transport/ofi/flow.hpp"
+#include "transport/ofi/packets.hpp"
 #include "transport/ofi/posts.hpp"
 #include "transport/ofi/registry.hpp"
 #include "transport/ofi/topology.hpp"
@@ -15,12 +15,20 @@ constexpr std::size_t stripe_size = 512 * KiB;
 
 struct Nic {
   Nic(Info info, NicName name) : rail(std::move(info)), name(name) {}
-  ~Nic() { rail.shut(); }
+  ~Nic() { rail.close_endpoints(); }
 
   /// Whether it can read and write that memory. `device` is null for host memory.
   [[nodiscard]] bool reaches(const memory::Placement* device) const {
-    return rail.limits().access > 0 && rail.failure().empty() && (device == nullptr || rail.limits().device);
+    return rail.limits().access > 0 && (device == nullptr || rail.limits().device);
   }
+
+  /// Throws if it cannot.
+  void open_packets() {
+    if (!packets) packets = std::make_unique<PacketPool>(rail);
+  }
+  /// For one whose rail has failed as a whole. It waits until no peer's packets are left on it. True if it has
+  /// closed the endpoints.
+  bool revive(os::Time now);
 
   Rail rail;
   const NicName name;
@@ -28,6 +36,7 @@ struct Nic {
   /// It is polled until then for the sake of peers' lanes, even if nothing else uses it.
   os::Time wanted_until;
   bool wanted = false;
+  os::Time next_revival;
   // These are made on first use.
   std::unique_ptr<PacketPool> packets;
   std::unique_ptr<Posts> posts;
@@ -40,6 +49,7 @@ class Nics {
   explicit Nics(std::string_view rail);
 
   [[nodiscard]] std::size_t size() const { return slots_.size(); }
+  [[nodiscard]] NicName name_of(std::uint32_t number) const { return {number, slots_[number].network}; }
   /// Opens it on first use. Null if that fails.
   Nic* open(std::size_t number);
   /// Those of the offer come first, in its order.
@@ -55,7 +65,7 @@ class Nics {
     std::size_t count = 0;
     for (std::size_t i = 0; i < order.nics.size() && count < wanted && (count == 0 || i < order.near); ++i) {
       Nic* nic = filter(name_of(order.nics[i])) ? open(order.nics[i]) : nullptr;
-      if (nic != nullptr && nic->reaches(device) && take(*nic)) ++count;
+      if (nic != nullptr && nic->rail.failure().empty() && nic->reaches(device) && take(*nic)) ++count;
     }
     return count;
   }
@@ -90,7 +100,6 @@ class Nics {
     std::size_t near;
   };
 
-  [[nodiscard]] NicName name_of(std::uint32_t number) const { return {number, slots_[number].network}; }
   void sort_by_distance(std::vector<Info>& infos);
   const Order& by_distance(const memory::Placement* device);
   void add_to_offer(Nic& nic);

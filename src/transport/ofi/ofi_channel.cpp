@@ -1,9 +1,6 @@
 #include "transport/ofi/ofi_channel.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 
 #include "base/log.hpp"
@@ -23,8 +20,9 @@ constexpr auto grace = 150ms;
 constexpr auto longest_silence = 1000ms;
 /// A peer that was stopped may answer before it has seen what reached it meanwhile, so one answer is too few.
 constexpr int stalled_answers_needed = 4;
-constexpr std::string_view cut_reason =
-    "the network to it is cut. If it is only slow, raise FI_SENNIT_PEER_TIMEOUT.";
+/// Where packets can take another way, a mistake costs little, so those answers are asked for sooner.
+constexpr auto silence_before_detour = 300ms;
+constexpr int records_per_poll = 64;
 
 template <std::size_t size>
 std::string_view text_of(const std::array<char, size>& text) {
@@ -68,9 +66,7 @@ std::pair<std::size_t, std::size_t> packet_rails(const Offer& leader, const Offe
 }
 
 Record decision(Record::Kind kind, Token token, std::string_view refusal) {
-  Record record{.kind = kind, .refused = !refusal.empty(), .token = token};
-  refusal.copy(record.reason.data(), record.reason.size());
-  return record;
+  return Record{.kind = kind, .refused = !refusal.empty(), .token = token}.with(refusal);
 }
 
 }  // namespace
@@ -90,7 +86,11 @@ OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
   }
   common_.host.poller().add(connection_.socket.get(), EPOLLIN, this);
   watched_ = true;
-  write(decision(Record::Kind::hello, token_, refusal_));
+  Record hello = decision(Record::Kind::hello, token_, refusal_);
+  hello.detours = common.host.settings().allows("tcp") ? 1 : 0;
+  // The offer's is out of date once the NIC has been opened anew.
+  hello.address = address_;
+  write(hello);
   wake();
 }
 
@@ -109,8 +109,8 @@ void OfiChannel::prepare() {
     std::tie(peer_rail_, rail) = packet_rails(peer_, ours);
   }
   nic_ = common_.nics.opened()[rail];
-  if (!nic_->rail.failure().empty()) throw Error(Errc::device, nic_->rail.failure());
-  if (!nic_->packets) nic_->packets = std::make_unique<PacketPool>(nic_->rail);
+  address_ = nic_->rail.route_table().address(Traffic::packets);
+  nic_->open_packets();
   // The leader dials once it has the follower's token.
   if (!connection_.leader)
     open_flow(nic_->rail.route_table().answer(Traffic::packets, peer_.rails[peer_rail_].address, token_));
@@ -119,17 +119,25 @@ void OfiChannel::prepare() {
 void OfiChannel::open_flow(RoutePointer route) {
   const std::size_t size =
       std::min<std::size_t>(nic_->rail.limits().packet, peer_.rails[peer_rail_].packet_size);
-  flow_.emplace(*nic_->packets, std::move(route), size / 8 * 8);
+  nic_->open_packets();
+  auto carrier = std::make_unique<NicCarrier>(*nic_->packets, std::move(route));
+  first_carrier_ = carrier.get();
+  flow_.emplace(std::move(carrier), size / 8 * 8);
 }
 
 void OfiChannel::on_hello(const Record& record) try {
   peer_greeted_ = true;
-  if (record.refused != 0) return refuse(text_of(record.reason));
+  if (record.refused != 0) return refuse(record.text());
   if (!refusal_.empty()) return;
+  detours_ = record.detours != 0 && common_.host.settings().allows("tcp");
+  RouteTable& route_table = nic_->rail.route_table();
   if (connection_.leader) {
-    open_flow(nic_->rail.route_table().dial(Traffic::packets, peer_.rails[peer_rail_].address, record.token));
+    open_flow(route_table.dial(Traffic::packets, record.address, record.token));
+  } else if (!nic_->rail.connected() && record.address != peer_.rails[peer_rail_].address) {
+    open_flow(route_table.answer(Traffic::packets, record.address, token_));
   }
   flow_->begin(record.token);
+  first_carrier_->route().start();
 } catch (const Error& error) {
   refuse(error.what());
 }
@@ -143,7 +151,7 @@ void OfiChannel::refuse(std::string_view reason) {
 void OfiChannel::make_contact() {
   if (flow_->heard()) {
     flow_->service();
-  } else if (connection_.leader && now_ >= next_knock_ && flow_->knock()) {
+  } else if (connection_.leader && now_ >= next_knock_ && first_carrier_->route().posted.empty() && flow_->knock()) {
     next_knock_ = now_ + knock_pause_;
     knock_pause_ *= 2;
   }
@@ -157,7 +165,7 @@ bool OfiChannel::agree() {
     lose_socket("the peer closed its connection or died");
   if (flow_ && peer_greeted_ && refusal_.empty()) make_contact();
   if (!decided_) {
-    if (flow_ && flow_->route().state == Route::State::broken) refuse(flow_->route().failure);
+    if (flow_ && !first_carrier_->failure().empty()) refuse(first_carrier_->failure());
     if (nic_ != nullptr && !nic_->rail.failure().empty()) refuse(nic_->rail.failure());
     const auto timeout = common_.host.settings().connect_timeout / 2;
     if (now_ >= next_shortage_check_ && !(flow_ && flow_->heard())) {
@@ -206,6 +214,9 @@ void OfiChannel::conclude() {
   } else if (stripes > 1) {
     traits_.reason += fmt::format(", and up to {} NICs for bulk data", stripes);
   }
+  first_reason_ = traits_.reason;
+  failover_.emplace(common_.nics, socket_, *flow_, bulk_.lanes(), Failover::Terms{connection_.leader, token_}, *nic_,
+                    *std::exchange(first_carrier_, nullptr));
   traits_.max_body = flow_->max_body();
   traits_.eager_limit = eager_limit;
   traits_.host_acknowledges = nic_->rail.limits().acknowledges;
@@ -219,20 +230,17 @@ void OfiChannel::on_ready(std::uint32_t) {
   wake();
 }
 
-void OfiChannel::read_socket() {
+/// True if a record came.
+bool OfiChannel::read_socket() {
+  int count = 0;
   // What follows the peer's verdict may belong to the next link.
-  while (watched_ && !(state_ == State::agreeing && peer_decided_)) {
-    const ssize_t size =
-        recv(connection_.socket.get(), reinterpret_cast<std::byte*>(&incoming_) + incoming_size_,
-             sizeof incoming_ - incoming_size_, MSG_DONTWAIT);
-    if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    if (size == 0) return lose_socket("the peer closed its connection or died");
-    if (size < 0 && (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH))
-      return lose_socket(cut_reason);
-    if (size < 0) return lose_socket(os::system_error("hear from the peer", errno).what());
-    incoming_size_ = (incoming_size_ + size) % sizeof incoming_;
-    if (incoming_size_ == 0) on_record(incoming_);
+  for (; watched_ && count < records_per_poll && !(state_ == State::agreeing && peer_decided_); ++count) {
+    const Record* record = socket_.read();
+    if (record == nullptr) break;
+    on_record(*record);
   }
+  if (watched_ && !socket_.failure().empty()) lose_socket(socket_.failure());
+  return count > 0;
 }
 
 void OfiChannel::on_record(const Record& record) {
@@ -241,7 +249,7 @@ void OfiChannel::on_record(const Record& record) {
     on_hello(record);
   } else if (agreeing && peer_greeted_ && record.kind == Record::Kind::verdict) {
     peer_decided_ = true;
-    if (record.refused != 0) refuse(text_of(record.reason));
+    if (record.refused != 0) refuse(record.text());
   } else if (!agreeing && record.kind == Record::Kind::query) {
     status_due_ = true;
   } else if (!agreeing && record.kind == Record::Kind::status) {
@@ -250,26 +258,37 @@ void OfiChannel::on_record(const Record& record) {
     flow_->acknowledge(record.arrived, record.limit);
     farewell_ = record.sent;
     end("the peer closed its endpoint");
+  } else if (!agreeing && detours_ && record.kind == Record::Kind::packet) {
+    on_packet(socket_.packet());
+  } else if (!agreeing && detours_ && failover_->on_record(record)) {
+    describe_path();
   } else if (agreeing || record.kind != Record::Kind::heartbeat) {
     lose_socket("the peer sent a record that the ofi link does not expect");
   }
 }
 
 void OfiChannel::write(const Record& record) {
-  // Only a few records are ever unsent, since a heartbeat waits for those before it, so the socket always has
-  // room. If it has ended, reading finds that out, after the records that came before.
-  written_ = true;
-  const ssize_t size = send(connection_.socket.get(), &record, sizeof record, MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (size != sizeof record && (size >= 0 || errno == EAGAIN)) {
-    lose_socket("the peer does not read its connection");
-  }
+  socket_.write(record);
+  if (socket_.backlog() > 0) wake();
+}
+
+void OfiChannel::describe_path() {
+  traits_.reason = failover_->story().empty() ? first_reason_ : first_reason_ + "; " + failover_->story();
+}
+
+void OfiChannel::on_failure(const std::string& failure) {
+  if (!detours_) return end(fmt::format("the NIC {} lost the peer ({})", nic_->rail.name(), failure));
+  failover_->detour(failure);
+  describe_path();
+  stalled_answers_ = 0;
+  wake();
 }
 
 void OfiChannel::lose_socket(std::string_view reason) {
   if (!socket_failure_) socket_failure_.emplace(Errc::peer_lost, std::string(reason));
   unwatch();
   // What our NIC has acknowledged counts as delivered, so none of it may stay queued past the deadline.
-  while (nic_ != nullptr && nic_->rail.reap()) {
+  while (failover_ && failover_->nic().rail.reap()) {
   }
   end(reason);
   deadline_ = os::now() + grace;
@@ -282,7 +301,11 @@ void OfiChannel::unwatch() {
 void OfiChannel::on_packet(Bytes packet) {
   if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]]
     return;
-  if (!flow_->receive(packet, state_ == State::agreeing ? nullptr : this)) break_off("a packet out of turn");
+  if (const auto header = load<PacketHeader>(packet.data()); header.kind == PacketHeader::Kind::probe) [[unlikely]] {
+    if (failover_) failover_->on_probe(header.sequence);
+  } else if (!flow_->receive(packet, state_ == State::agreeing ? nullptr : this)) {
+    break_off("a packet out of turn");
+  }
   if (state_ != State::open || flow_->needs_service()) wait_for_poll();
 }
 
@@ -436,6 +459,14 @@ bool OfiChannel::serve() {
     worked = agree();
     if (state_ == State::agreeing) return false;
   }
+  if (state_ == State::open && detours_ && nic_failed()) on_failure(failover_->carrier()->failure());
+  worked = socket_.flush() || worked;
+  if (detoured()) [[unlikely]] {
+    // A program that polls would otherwise hear the socket only ten times a second.
+    worked = read_socket() || worked;
+    if (state_ == State::open && detoured()) failover_->advance(os::now());
+    if (!detoured()) describe_path();
+  }
   for (int budget = 32; budget > 0 && state_ == State::open && bulk_.busy() && bulk_.advance(*receiver_);
        --budget) {
     worked = true;
@@ -451,7 +482,10 @@ bool OfiChannel::serve() {
     }
   }
   if (state_ != State::open) worked = settle() || worked;
-  if (state_ == State::open && !bulk_.busy() && notices_.empty() && !flow_->needs_service()) unlink();
+  if (state_ == State::open && !bulk_.busy() && notices_.empty() && !flow_->needs_service() && !detoured() &&
+      socket_.backlog() == 0) {
+    unlink();
+  }
   return worked;
 }
 
@@ -465,7 +499,7 @@ bool OfiChannel::settle() {
     return true;
   }
   if (state_ == State::lingering && (late || socket_failure_ || farewell_ || flow_->unconfirmed() == 0 ||
-                                     flow_->route().state == Route::State::broken)) {
+                                     nic_failed())) {
     state_ = State::finished;
     return true;
   }
@@ -476,7 +510,8 @@ void OfiChannel::tick(os::Time now) {
   now_ = now;
   if (state_ == State::open) {
     bulk_.tick(now);
-    if (!connection_.local) watch_socket(now);
+    if (!connection_.local) socket_.watch(now);
+    if (!socket_.failure().empty()) lose_socket(socket_.failure());
     watch_packets(now);
   } else if (state_ == State::ending && flow_->arrived() != last_arrived_) {
     deadline_ = std::max(deadline_, now + grace);
@@ -485,20 +520,10 @@ void OfiChannel::tick(os::Time now) {
   if (state_ != State::open || bulk_.busy() || flow_->needs_service()) wake();
 }
 
-/// The kernel sends no probes while a record is unacknowledged, so a cut is detected here.
-void OfiChannel::watch_socket(os::Time now) {
-  if (!std::exchange(written_, false) && !path_.state().queued && now < path_.heartbeat_at()) return;
-  if (path_.is_dead(connection_.socket.get(), now)) return lose_socket(path_.failure().what());
-  if (now >= path_.heartbeat_at()) write({.kind = Record::Kind::heartbeat});
-}
-
 /// A peer that computes takes no packets, so silence on the NIC proves nothing. Only a peer that keeps
 /// answering over the socket that the packets have not come shows that they are lost.
 void OfiChannel::watch_packets(os::Time now) {
-  const std::string& failure = nic_->rail.failure().empty() ? flow_->route().failure : nic_->rail.failure();
-  if (!failure.empty()) {
-    return end(fmt::format("the NIC {} lost the peer ({})", nic_->rail.name(), failure));
-  }
+  if (nic_failed()) return on_failure(failover_->carrier()->failure());
   if (flow_->acknowledged() == flow_->committed() || flow_->acknowledged() != last_acknowledged_) {
     last_acknowledged_ = flow_->acknowledged();
     unconfirmed_since_ = stalled_since_ = os::never;
@@ -506,7 +531,7 @@ void OfiChannel::watch_packets(os::Time now) {
     return;
   }
   unconfirmed_since_ = std::min(unconfirmed_since_, now);
-  const auto silence = std::min(longest_silence, common_.host.settings().peer_timeout / 8);
+  const auto silence = std::min(detours_ && stalled_answers_ > 0 ? silence_before_detour : longest_silence, common_.host.settings().peer_timeout / 8);
   if (!query_sent_ && now - unconfirmed_since_ >= silence) {
     write({.kind = Record::Kind::query});
     query_sent_ = true;
@@ -519,10 +544,13 @@ void OfiChannel::on_status(const Record& record) {
   if (!flow_->acknowledge(record.arrived, record.limit)) {
     return lose_socket("the peer confirmed packets that were never sent");
   }
-  if (flow_->acknowledged() != last_acknowledged_ || flow_->acknowledged() == flow_->committed()) return;
+  if (flow_->acknowledged() != last_acknowledged_ || flow_->acknowledged() == flow_->committed() || detoured()) return;
   stalled_since_ = std::min(stalled_since_, now_);
   const auto timeout = common_.host.settings().peer_timeout;
-  if (++stalled_answers_ >= stalled_answers_needed && now_ - stalled_since_ >= timeout) {
+  if (++stalled_answers_ < stalled_answers_needed || state_ != State::open) return;
+  if (detours_) {
+    on_failure("it delivers nothing");
+  } else if (now_ - stalled_since_ >= timeout) {
     end(
         fmt::format("the peer is alive, but the NIC {} has delivered nothing to it for {}. Check "
                     "the network, or leave the NICs out with FI_SENNIT_LINKS=shm,tcp",

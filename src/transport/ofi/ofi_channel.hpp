@@ -1,16 +1,16 @@
 // One peer: the agreement to use the NICs, the frames, and the end.
 //
 // The greeting's socket stays open beside the NICs. It settles the agreement, shows that the peer is alive,
-// and tells a peer that is only slow from a NIC that has lost packets.
+// and tells a peer that is only slow from a NIC that has lost packets. It also stands in for such a NIC.
 #pragma once
 
 #include <deque>
 #include <optional>
 #include <string>
 
-#include "os/path_watch.hpp"
 #include "transport/contract/link.hpp"
 #include "transport/ofi/bulk.hpp"
+#include "transport/ofi/failover.hpp"
 
 namespace sennit::transport::ofi {
 
@@ -63,7 +63,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
  private:
   // agreeing -> open       both verdicts are for the NICs
   // agreeing -> finished   a verdict is against them, or the socket failed
-  // open     -> ending     the peer said farewell, the socket ended, or the NIC failed
+  // open     -> ending     the peer said farewell, the socket ended, or the NIC failed with no way round
   // ending   -> finished   every frame that will come has come, or the engine closed it
   // open     -> lingering  the engine closed it
   // lingering -> finished    the peer has every frame, is gone, or takes none
@@ -78,6 +78,9 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   void on_frames(Bytes frames) override;
   void notify(wire::Type type, Bytes body) override;
 
+  [[nodiscard]] bool detoured() const { return failover_ && failover_->carrier() == nullptr; }
+  [[nodiscard]] bool nic_failed() const { return !detoured() && !failover_->carrier()->failure().empty(); }
+
   void prepare();
   void open_flow(RoutePointer route);
   void on_hello(const Record& record);
@@ -86,15 +89,16 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   void refuse(std::string_view reason);
   void conclude();
 
-  void read_socket();
+  bool read_socket();
   void on_record(const Record& record);
   void on_status(const Record& record);
   void write(const Record& record);
+  void on_failure(const std::string& failure);
+  void describe_path();
   void lose_socket(std::string_view reason);
   void unwatch();
 
   void send_notices();
-  void watch_socket(os::Time now);
   void watch_packets(os::Time now);
   void end(std::string_view reason);
   void break_off(std::string_view what);
@@ -107,14 +111,18 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   const Token token_;
   State state_ = State::agreeing;
   Offer peer_;
-  Nic* nic_ = nullptr;
+  Nic* nic_ = nullptr;  ///< That of the agreement.
+  Address address_;
   std::size_t peer_rail_ = 0;
+  RecordSocket socket_{connection_.socket.get(), connection_.peer_timeout};
   std::optional<Flow> flow_;
+  NicCarrier* first_carrier_ = nullptr;  ///< The flow's, until the channel is open.
   Bulk bulk_;
+  std::optional<Failover> failover_;  ///< From then on.
+  bool detours_ = false;             ///< Both ends allow that.
+  std::string first_reason_;
   std::deque<Notice> notices_;
 
-  Record incoming_;
-  std::size_t incoming_size_ = 0;
   bool watched_ = false;
   std::optional<Error> socket_failure_;
 
@@ -138,8 +146,6 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   os::Time stalled_since_ = os::never;
   int stalled_answers_ = 0;
   bool query_sent_ = false;
-  os::PathWatch path_{connection_.peer_timeout};
-  bool written_ = false;  ///< Since `path_` last looked.
   bool status_due_ = false;
 };
 

@@ -87,7 +87,7 @@ class OfiLink final : public Link, os::Watcher {
         return false;
       }
       if (result == 0) watch(nic.rail.wait_descriptor());
-      needs_alarm = needs_alarm || result != 0 || nic.rail.route_table().connecting ||
+      needs_alarm = needs_alarm || result != 0 || nic.rail.connecting() ||
                     (nic.packets && nic.packets->short_of_receives());
     }
     if (needs_alarm) {
@@ -108,11 +108,12 @@ class OfiLink final : public Link, os::Watcher {
     bool any = false;
     for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
       Nic& nic = *common_.nics.opened()[index];
-      nic.rail.route_table().poll();
+      nic.rail.poll_events();
       nic.wanted = nic.wanted && now < nic.wanted_until;
       // A provider may have packets of its own to answer.
       if (!in_use(nic)) nic.rail.reap();
       nic.rail.sweep();
+      if (!nic.rail.failure().empty()) note_cuts(nic.revive(now));
       any = nic.registry.expire(now) || any;
     }
     for (const std::unique_ptr<OfiChannel>& channel : channels_) {
@@ -126,7 +127,7 @@ class OfiLink final : public Link, os::Watcher {
   static std::size_t slot_of(Token token) { return static_cast<std::uint64_t>(token) & slot_mask; }
 
   static bool in_use(const Nic& nic) {
-    return nic.packets || nic.wanted || (nic.posts && nic.posts->busy()) || nic.rail.route_table().connecting;
+    return nic.packets || nic.wanted || (nic.posts && nic.posts->busy()) || nic.rail.connecting();
   }
 
   void note_cuts(bool any) {
@@ -137,9 +138,8 @@ class OfiLink final : public Link, os::Watcher {
 
   bool poll(Nic& nic) {
     bool worked = nic.rail.reap();
-    RouteTable& route_table = nic.rail.route_table();
-    if (route_table.connecting) [[unlikely]]
-      worked = route_table.poll() || worked;
+    if (nic.rail.connecting()) [[unlikely]]
+      worked = nic.rail.poll_events() || worked;
     if (!nic.packets) return worked;
     while (Packet* packet = nic.packets->next_arrival()) {
       deliver({packet->data, packet->size});

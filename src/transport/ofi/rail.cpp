@@ -14,9 +14,6 @@
 namespace sennit::transport::ofi {
 namespace {
 
-/// Above this, the providers that have no limit of their own turn a send into a rendezvous.
-constexpr std::size_t largest_packet = 16 * KiB;
-
 std::size_t size_option(fid_ep* endpoint, int name, std::size_t otherwise) {
   std::size_t value = 0;
   std::size_t size = sizeof value;
@@ -103,20 +100,37 @@ Rail::Rail(Info info) : info_(std::move(info)), last_key_(random_word()), key_st
   });
   domain_ = open_object<fid_domain>(
       "fi_domain", [&](fid_domain** domain) { return fi_domain(fabric(), info_.get(), domain, nullptr); });
-  open_queue();
-  route_table_ = connected() ? make_connected(*this) : make_connectionless(*this);
+  open_endpoints();
   find_limits();
   if (limits_.access > 0) probe_registrations();
 }
 
-Rail::~Rail() { shut(); }
+Rail::~Rail() { close_endpoints(); }
 
-void Rail::shut() {
+void Rail::open_endpoints() {
+  open_queue();
+  route_table_ = connected() ? make_connected(*this) : make_connectionless(*this);
+}
+
+void Rail::close_endpoints() {
   // What is still queued is of no use, and its owners may be gone before the last route is.
   if (failure_.empty()) failure_ = "closed";
-  for (const std::unique_ptr<Route>& route : retired_) route->stop();
-  retired_.clear();
   route_table_.reset();
+  retired_.clear();
+}
+
+void Rail::reopen() try {
+  queue_.reset();
+  wait_descriptor_ = -1;
+  open_endpoints();
+  failure_.clear();
+} catch (const Error& error) {
+  failure_ = error.what();
+}
+
+RouteTable& Rail::route_table() const {
+  if (!failure_.empty()) throw Error(Errc::device, failure_);
+  return *route_table_;
 }
 
 void Rail::open_queue() {
@@ -246,7 +260,7 @@ std::unique_ptr<Region> Rail::enrol(MutableBytes memory, Use use, const memory::
   }
   RouteTable::Binding binding;
   if (has(FI_MR_ENDPOINT)) {
-    binding = route_table_->binding(traffic_of(use));
+    binding = route_table().binding(traffic_of(use));
     check("fi_mr_bind", fi_mr_bind(registration.get(), &binding.endpoint->fid, 0));
     check("fi_mr_enable", fi_mr_enable(registration.get()));
   }

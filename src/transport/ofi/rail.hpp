@@ -115,6 +115,7 @@ class Region : public ListHook<> {
 /// A rail's endpoints, and how routes are made from them. Calls throw when the provider refuses.
 class RouteTable {
  public:
+  /// It stops the routes that are left, which may outlive it.
   virtual ~RouteTable() = default;
 
   /// Where receives are posted.
@@ -173,8 +174,10 @@ class Rail {
   explicit Rail(Info info);
   ~Rail();
 
-  /// Closes every endpoint, so that the NIC touches no memory. Routes must be gone; regions may follow.
-  void shut();
+  /// Stops every route and closes every endpoint, so that the NIC touches no memory. Regions stay.
+  void close_endpoints();
+  /// After that: tries a new queue and new endpoints. failure() says whether they opened.
+  void reopen();
 
   [[nodiscard]] fi_info& info() const { return *info_; }
   [[nodiscard]] const char* name() const { return info_->domain_attr->name; }
@@ -182,7 +185,14 @@ class Rail {
   [[nodiscard]] fid_fabric* fabric() const { return fabric_.get(); }
   [[nodiscard]] fid_domain* domain() const { return domain_.get(); }
   [[nodiscard]] fid_cq* queue() const { return queue_.get(); }
-  [[nodiscard]] RouteTable& route_table() const { return *route_table_; }
+  /// Throws if the NIC has failed as a whole.
+  [[nodiscard]] RouteTable& route_table() const;
+  [[nodiscard]] bool connecting() const { return route_table_ && route_table_->connecting; }
+  /// As in RouteTable. They do nothing while there are no endpoints.
+  bool poll_events() { return route_table_ && route_table_->poll(); }
+  void stop_incoming() {
+    if (route_table_) route_table_->stop_incoming();
+  }
   /// Not empty once the NIC has failed as a whole.
   [[nodiscard]] const std::string& failure() const { return failure_; }
 
@@ -212,6 +222,7 @@ class Rail {
  private:
   [[nodiscard]] bool has(int mode) const { return (info_->domain_attr->mr_mode & mode) != 0; }
   void open_queue();
+  void open_endpoints();
   void find_limits();
   void probe_registrations();
   bool repeats_keys(std::uint64_t flags);

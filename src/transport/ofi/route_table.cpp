@@ -127,6 +127,12 @@ class Connectionless final : public RouteTable {
     port(Traffic::packets);
   }
 
+  ~Connectionless() override {
+    for (const std::shared_ptr<Port>& port : ports_) {
+      if (port) port->stop();
+    }
+  }
+
   fid_ep* inbox() override { return ports_[0]->endpoint.get(); }
   fid_ep* sample() override { return inbox(); }
   Address address(Traffic traffic) override { return port(traffic)->address; }
@@ -213,6 +219,10 @@ class Connected final : public RouteTable {
     check("fi_pep_bind", fi_pep_bind(listener_.get(), &events_->fid, 0));
     check("fi_listen", fi_listen(listener_.get()));
     address_ = address_of(&listener_->fid);
+  }
+
+  ~Connected() override {
+    while (Wire* wire = wires_.pop_front()) wire->stop();
   }
 
   fid_ep* inbox() override { return inbox_.get(); }

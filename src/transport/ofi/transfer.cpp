@@ -127,7 +127,7 @@ bool Transfer::aimed() const {
   const MutableBytes local = next_local();
   return spans_[remote_.index].window == window_ && window_->state == Window::State::open &&
          extent_.holds(local.data(), local.size()) && std::ranges::all_of(stripes_, [](const Stripe& stripe) {
-           return stripe.lane->state != Lane::State::closed &&
+           return stripe.lane->state != Lane::State::closed && !stripe.lane->doubted &&
                   (stripe.local == nullptr || stripe.local->usable());
          });
 }

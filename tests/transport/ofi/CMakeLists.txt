@@ -10,7 +10,7 @@ set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_fol
 
 sennit_test(rail_cache_test SOURCES cache_test.cpp USES sennit sennit_gpu_support strict-fi
             LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
-sennit_test(rail_test SOURCES link_test.cpp trouble_test.cpp endpoint_test.cpp lease_test.cpp
+sennit_test(rail_test SOURCES link_test.cpp trouble_test.cpp endpoint_test.cpp failover_test.cpp lease_test.cpp
             USES link_contract provider_harness sennit_transport_ofi sennit_gpu_support strict-fi
             LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
 set_target_properties(strict-fi rail_test PROPERTIES UNITY_BUILD ON)
@@ -51,6 +51,13 @@ if(MPI_C_FOUND)
   add_test(NAME soft_roce_test COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce
                                        ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
   set_tests_properties(soft_roce_test PROPERTIES LABELS rdma TIMEOUT 480 ENVIRONMENT SOFT_ROCE_TIMEOUT=420)
+  add_executable(outage outage.c)
+  target_link_libraries(outage PRIVATE MPI::MPI_C sennit)
+  add_test(NAME soft_roce_outage_test
+           COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce env FI_SENNIT_LINKS=ofi,tcp FI_SENNIT_INTERFACES=lo
+                   $<TARGET_FILE:sennit_command> run ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe -n 2
+                   $<TARGET_FILE:outage> "ip link set roce0 down" "ip link set roce0 up")
+  set_tests_properties(soft_roce_outage_test PROPERTIES LABELS rdma TIMEOUT 360 ENVIRONMENT SOFT_ROCE_TIMEOUT=300)
   test_with_newest(soft_roce_test with-soft-roce
                    ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})
 endif()

@@ -13,6 +13,9 @@ namespace {
 using namespace std::chrono_literals;
 using strict::snapshot;
 
+/// With no TCP allowed, the socket does not stand in for a NIC.
+Settings no_way_round() { return {.links = {"ofi"}, .peer_timeout = 400ms}; }
+
 /// Both ends must pass on a socket that is as the greeting left it.
 void expect_declined(const Ends& ends, const std::string& reason) {
   ASSERT_TRUE(ends.near.declined && ends.far.declined);
@@ -139,7 +142,7 @@ TEST(Failure, OfPacketsEndsTheChannelAtBothEnds) {
       {&strict::Nic::queue_is_broken, "fi_cq_read"},
       {&strict::Nic::drops_packets, "the peer is alive"}};
   for (const auto& [fault, reason] : faults) {
-    Pair pair(rig("efa-direct"), {.peer_timeout = 400ms});
+    Pair pair(rig("efa-direct"), no_way_round());
     strict::with_state([fault = fault](strict::State& state) { state.nics[0].*fault = true; });
     pair.near.send("into the void");
     until([&] { return pair.near.closed && pair.far.closed; }, "the end");
@@ -151,7 +154,7 @@ TEST(Failure, OfPacketsEndsTheChannelAtBothEnds) {
 }
 
 TEST(Failure, OfOnePacketIsFoundThoughLaterOnesArrive) {
-  Pair pair(rig("cxi"), {.peer_timeout = 400ms});
+  Pair pair(rig("cxi"), no_way_round());
   STRICT(nics[0].drops_packets = true);
   pair.near.send("lost");
   until([] { return strict::snapshot().nics[0].packets_lost > 0; }, "the loss");
@@ -260,7 +263,7 @@ std::size_t undelivered_at_end(Pair& pair) {
 TEST(Undelivered, IsWhatABrokenNicNeverCarried) {
   for (const auto fault :
        {&strict::Nic::fails_sends, &strict::Nic::queue_is_broken, &strict::Nic::drops_packets}) {
-    Pair pair(rig("cxi"), {.peer_timeout = 400ms});
+    Pair pair(rig("cxi"), no_way_round());
     pair.round_trip();
     until([&] { return pair.near.channel->undelivered() == 0; }, "delivery");
     pair.there.paused = fault == &strict::Nic::queue_is_broken;

@@ -154,6 +154,9 @@ World& world();
 /// Notes a broken rule, and returns the error to answer with.
 int violation(const std::string& rule, int error = FI_EINVAL);
 
+/// Counts State::fails_call down. True for the call that is to fail.
+inline bool is_doomed() { return world().fails_call > 0 && --world().fails_call == 0; }
+
 /// Whether this thread has one. cxi asks the driver about each region, which needs it.
 bool has_cuda_context();
 /// Where a NIC finds device memory; null for host memory.

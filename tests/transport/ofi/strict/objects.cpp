@@ -143,6 +143,7 @@ int enable_region(fid* handle, int command, void*) {
   Window& window = world().windows.at(region.number);
   if (command != FI_ENABLE || window.endpoint == nullptr)
     return violation("a region is enabled before it is bound");
+  if (is_doomed()) return -FI_EIO;
   window.enabled = true;
   region.key = window.key;
   return 0;
@@ -154,6 +155,7 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
   const Lock lock(world().mutex);
   auto& domain = object_of<Domain, fid_domain>(handle);
   const int mode = domain.profile->mr_mode;
+  if (is_doomed()) return -FI_EIO;
   if (attributes->iov_count != 1) return violation("a region has more than one segment");
 
   Window window{.domain = &domain,
@@ -225,6 +227,7 @@ int insert_address(fid_av* handle, const void* address, std::size_t count, fi_ad
                    void*) {
   const Lock lock(world().mutex);
   auto& vector = static_cast<Vector&>(*handle);
+  if (is_doomed()) return -FI_EIO;
   Address peer{};
   std::memcpy(&peer, address, sizeof peer);
   if (count != 1 || peer.filler[2] != ~peer.number)
@@ -265,6 +268,7 @@ int open_vector(fid_domain* domain, fi_av_attr*, fid_av** result, void*) {
                                    : destroy(vector);
                       }};
   const Lock lock(world().mutex);
+  if (is_doomed()) return -FI_EIO;
   *result = make_in<Vector>(domain, FI_CLASS_AV, calls);
   (*result)->ops = &vector_calls;
   return 0;
@@ -377,6 +381,7 @@ int enable_endpoint(fid* handle, int command, void*) {
     violation("the provider's own shared memory is left on");
   if (endpoint.domain->profile->needs_events && endpoint.events == nullptr)
     violation("an endpoint has no event queue, so efa would abort on an error of its own");
+  if (is_doomed()) return -FI_EIO;
   endpoint.enabled = true;
   return 0;
 }
@@ -421,6 +426,7 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void*) {
   static fi_ops_ep endpoint_calls{.size = sizeof(fi_ops_ep), .getopt = get_option, .setopt = set_option};
   static fi_ops_cm name_calls{.size = sizeof(fi_ops_cm), .getname = get_name};
   const Lock lock(world().mutex);
+  if (is_doomed()) return -FI_EIO;
   auto* endpoint = make_in<Endpoint>(domain, FI_CLASS_EP, calls);
   endpoint->ops = &endpoint_calls;
   endpoint->cm = &name_calls;

@@ -40,6 +40,7 @@ struct Nic {
   bool holds_reads = false;    ///< Its reads and writes make no progress.
   bool reads_words = false;    ///< Except for those of one word.
   bool fails_reads = false;
+  bool down = false;             ///< Nothing reaches it or leaves it, and nothing says so.
   bool queue_is_broken = false;  ///< fi_cq_read fails.
 
   std::size_t reads_held = 0;
@@ -65,6 +66,7 @@ struct State {
   bool connects_on_first_send = false;
 
   bool lacks_direct_rma = false;  ///< efa-direct has no RMA, as on the older instances.
+  std::size_t fails_call = 0;  ///< The call that many from now fails, of those that can.
   bool is_software = false;       ///< As tcp, it describes no NIC.
 
   std::vector<std::string> violations;

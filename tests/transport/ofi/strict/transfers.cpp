@@ -86,6 +86,10 @@ ssize_t post(fid_ep* handle, fi_addr_t peer, Work work) {
   auto& endpoint = static_cast<Endpoint&>(*handle);
   const Profile& profile = *endpoint.domain->profile;
   if (!endpoint.enabled) return violation("an operation was posted before fi_enable", FI_EOPBADSTATE);
+  if (is_doomed()) {
+    ring_doorbell(endpoint);
+    return -FI_EIO;
+  }
 
   if (work.kind == Work::Kind::inject) {
     if (work.size > profile.inject_limit) return violation("an inject is over the limit");
@@ -247,7 +251,8 @@ bool perform(Endpoint& endpoint, Work& work) {
   }
   Endpoint& peer = *found->second;
   Nic& nic = world().nics[endpoint.domain->nic];
-  if (nic.network != world().nics[peer.domain->nic].network) return false;
+  const Nic& other = world().nics[peer.domain->nic];
+  if (nic.network != other.network || nic.down || other.down) return false;
   if (!work.is_access()) return deliver(endpoint, peer, work);
   if (nic.holds_reads && !(nic.reads_words && work.size == 8)) {
     ++nic.reads_held;
@@ -271,6 +276,7 @@ ssize_t read_queue(fid_cq* handle, void* buffer, std::size_t count) {
   run_wire(false);
   queue.unseen = 0;
   if (queue.entries.empty()) return -FI_EAGAIN;
+  if (is_doomed()) return -FI_EIO;
   ssize_t taken = 0;
   for (; static_cast<std::size_t>(taken) < count && !queue.entries.empty() && queue.entries.front().err == 0;
        ++taken) {
