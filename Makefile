@@ -60,7 +60,7 @@ test-gpu-kit: gpu-kit ## Rehearse the kit against the doubles
 	tests/memory/gpu/kit/rehearse $(BUILD) build/gpu-kit
 
 test-fuzz: packages-build packages-test packages-fuzz ## Fuzz the decoders; FUZZ='60 frames' gives one of them longer
-	CC=clang CXX=clang++ $(configure) -B build/fuzz -DCMAKE_BUILD_TYPE=Fuzz -DSENNIT_TESTS=ON -DSENNIT_LIBFABRIC=OFF \
+	CC=clang CXX=clang++ $(configure) -B build/fuzz -DCMAKE_BUILD_TYPE=Fuzz -DSENNIT_TESTS=ON \
 		-DSENNIT_CUDA=OFF -DSENNIT_ROCM=OFF -DSENNIT_WERROR=OFF -DSENNIT_SANITIZE=fuzzer-no-link,address,undefined
 	cmake --build build/fuzz -j $(JOBS) --target fuzz
 	tests/fuzz/run build/fuzz $(FUZZ)

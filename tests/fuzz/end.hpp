@@ -27,6 +27,8 @@ class End final : public transport::Host, transport::Receiver {
   [[nodiscard]] const Settings& settings() const override { return settings_; }
   os::Poller& poller() override { return poller_; }
   void poll_soon() override {}
+  [[nodiscard]] const memory::RegionTable* regions() const override { return &table; }
+  [[nodiscard]] bool lends(memory::Kind /*kind*/) const override { return true; }
   void on_channel(std::uint64_t /*serial*/, transport::Channel& made) override {
     made.attach(*this);
     channel = &made;
@@ -42,6 +44,7 @@ class End final : public transport::Host, transport::Receiver {
   }
 
   transport::Channel* channel = nullptr;
+  memory::RegionTable table;
   Blob heard;
   std::size_t max_body = 0;
   bool closed = false;

@@ -54,6 +54,17 @@ class Input {
   Bytes bytes_;
 };
 
+/// Something sound, of which the input changes and adds some bytes.
+inline Blob changed(std::initializer_list<Bytes> parts, Input& input) {
+  Blob bytes;
+  for (const Bytes part : parts) append(bytes, part);
+  append(bytes, input.take(input.number() % 8 * 16));
+  for (unsigned changes = input.number() % 8; changes > 0; --changes)
+    bytes[input.number() % bytes.size()] = input.number<std::byte>();
+  bytes.resize(bytes.size() - std::min<std::size_t>(bytes.size(), input.number() / 128 * input.number()));
+  return bytes;
+}
+
 inline void require(bool holds, const char* complaint) {
   if (holds) return;
   std::fprintf(stderr, "%s\n", complaint);
@@ -67,5 +78,6 @@ void ring(Input input);
 void shm_setup(Input input);
 void attach(Input input);
 void ticket(Input input);
+void nic(Input input);
 
 }  // namespace sennit::fuzz

@@ -64,17 +64,6 @@ class HeapDriver final : public Driver {
   std::unique_ptr<StreamMark> mark_stream(const Placement&, std::uintptr_t) override { not_for_a_sink(); }
 };
 
-/// A sound ticket or layout, of which the input changes and adds some bytes.
-Blob changed(std::initializer_list<Bytes> parts, Input& input) {
-  Blob bytes;
-  for (const Bytes part : parts) append(bytes, part);
-  append(bytes, input.take(input.number() % 8 * 16));
-  for (unsigned changes = input.number() % 8; changes > 0; --changes)
-    bytes[input.number() % bytes.size()] = input.number<std::byte>();
-  bytes.resize(bytes.size() - std::min<std::size_t>(bytes.size(), input.number() / 128 * input.number()));
-  return bytes;
-}
-
 }  // namespace
 
 void ticket(Input input) {
