@@ -82,7 +82,8 @@ class Scene {
   }
 
   void access(bool writes) {
-    victim_.channel->access(transport::PullId{++pulls_}, {writes, {{&sink_, 1}, size}, {&block_, 1}, {}, 1, size});
+    victim_.channel->access(transport::PullId{++pulls_},
+                            {writes, {{&sink_, 1}, size}, {&block_, 1}, {}, 1, size});
   }
 
  private:

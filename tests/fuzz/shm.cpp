@@ -60,7 +60,8 @@ void ring(Input input) {
                         static_cast<std::uint16_t>(taken + 1)};
     switch (const std::uint8_t action = input.number(); action % 4) {
       case 0:
-        store(memory + Geometry::slots_offset + taken * Geometry::stride % geometry.slots * sizeof(Slot), header);
+        store(memory + Geometry::slots_offset + taken * Geometry::stride % geometry.slots * sizeof(Slot),
+              header);
         break;
       case 1:
         (action < 128 ? writer.control().slots_read : writer.control().bytes_read) =

@@ -79,7 +79,8 @@ Target chosen_target() {
   constexpr std::pair<std::string_view, Target> targets[] = {
       {"frames", frames},   {"lanes", lanes},       {"shm_setup", shm_setup}, {"attach", attach},
       {"ticket", ticket},   {"tcp", tcp},           {"ring", ring},           {"greeting", greeting},
-      {"address", address}, {"key_file", key_file}, {"handle", handle},       {"settings", settings}, {"nic", nic}};
+      {"address", address}, {"key_file", key_file}, {"handle", handle},       {"settings", settings},
+      {"nic", nic}};
   const char* name = std::getenv("SENNIT_FUZZ");
   for (const auto& [known, target] : targets) {
     if (name != nullptr && known == name) return target;

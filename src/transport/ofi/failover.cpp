@@ -51,7 +51,8 @@ bool Failover::on_record(const Record& record) {
     if (trial_ && record.sent == trial_number_) on_accept(record);
   } else if (record.kind == Record::Kind::resume && detoured && !terms_.leader) {
     resume();
-    if (carrier_ == nullptr) socket_.write(Record{.kind = Record::Kind::detour}.with("it failed again at once"));
+    if (carrier_ == nullptr)
+      socket_.write(Record{.kind = Record::Kind::detour}.with("it failed again at once"));
   } else {
     return false;
   }
@@ -61,7 +62,8 @@ bool Failover::on_record(const Record& record) {
 /// Null unless that NIC can carry this flow's packets.
 Nic* Failover::usable(std::size_t number) {
   Nic* nic = nics_.open(number);
-  if (nic == nullptr || !nic->rail.failure().empty() || nic->rail.limits().packet < flow_.packet_size()) return nullptr;
+  if (nic == nullptr || !nic->rail.failure().empty() || nic->rail.limits().packet < flow_.packet_size())
+    return nullptr;
   nic->open_packets();
   return nic;
 }
@@ -95,8 +97,9 @@ void Failover::on_proposal(const Record& record) {
     if (Nic* nic = candidates.empty() ? nullptr : usable(candidates[turn % candidates.size()])) {
       RouteTable& route_table = nic->rail.route_table();
       answer.address = route_table.address(Traffic::packets);
-      trial_.emplace(Trial{nic, std::make_unique<NicCarrier>(
-                                    *nic->packets, route_table.answer(Traffic::packets, record.address, terms_.token))});
+      trial_.emplace(
+          Trial{nic, std::make_unique<NicCarrier>(
+                         *nic->packets, route_table.answer(Traffic::packets, record.address, terms_.token))});
       answer.refused = 0;
     }
   } catch (const Error&) {
@@ -149,7 +152,8 @@ void Failover::resume() try {
   resumed_ = os::now();
   lanes_.retry(*nic_);
   story_ = failed == nic_ ? fmt::format("the NIC {} failed, and works again", nic_->rail.name())
-                          : fmt::format("the NIC {} failed, so {} has taken over", failed->rail.name(), nic_->rail.name());
+                          : fmt::format("the NIC {} failed, so {} has taken over", failed->rail.name(),
+                                        nic_->rail.name());
 } catch (const Error&) {
   give_up_trial();
 }

@@ -20,8 +20,15 @@ class Failover {
     Token token;  ///< Ours.
   };
   /// The flow starts on `carrier`, which it owns.
-  Failover(Nics& nics, RecordSocket& socket, Flow& flow, Lanes& lanes, Terms terms, Nic& nic, NicCarrier& carrier)
-      : nics_(nics), socket_(socket), flow_(flow), lanes_(lanes), terms_(terms), nic_(&nic), carrier_(&carrier) {}
+  Failover(Nics& nics, RecordSocket& socket, Flow& flow, Lanes& lanes, Terms terms, Nic& nic,
+           NicCarrier& carrier)
+      : nics_(nics),
+        socket_(socket),
+        flow_(flow),
+        lanes_(lanes),
+        terms_(terms),
+        nic_(&nic),
+        carrier_(&carrier) {}
 
   /// Null while the socket stands in.
   [[nodiscard]] const NicCarrier* carrier() const { return carrier_; }

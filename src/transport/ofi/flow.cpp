@@ -14,12 +14,14 @@ constexpr int forgiven_knocks = 3;
 
 Flow::~Flow() {
   if (open_ != nullptr) carrier_->give(*open_);
-  for (std::uint32_t sequence = acknowledged_; sequence != sent_; ++sequence) carrier_->give(*kept_[sequence % max_window]);
+  for (std::uint32_t sequence = acknowledged_; sequence != sent_; ++sequence)
+    carrier_->give(*kept_[sequence % max_window]);
 }
 
 void Flow::move_to(std::unique_ptr<Carrier> carrier) {
   std::vector<Packet**> places;
-  for (std::uint32_t sequence = acknowledged_; sequence != sent_; ++sequence) places.push_back(&kept_[sequence % max_window]);
+  for (std::uint32_t sequence = acknowledged_; sequence != sent_; ++sequence)
+    places.push_back(&kept_[sequence % max_window]);
   if (open_ != nullptr) places.push_back(&open_);
   std::vector<Packet*> copies(places.size());
   std::ranges::generate(copies, [&] { return carrier->take(); });

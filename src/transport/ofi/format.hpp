@@ -68,7 +68,8 @@ struct Record {
     heartbeat,  ///< Says nothing.
     detour,     ///< The sender has left its NIC for the socket, for that `reason`.
     packet,     ///< A packet of `sent` bytes follows.
-    propose,    ///< The leader tries `nic`, in the trial with the number `sent`. `arrived` is the follower's turn.
+    propose,    ///< The leader tries `nic`, in the trial with the number `sent`. `arrived` is the follower's
+                ///< turn.
     accept,     ///< The follower is ready for that trial.
     resume,     ///< The leader has moved to the NICs of the last trial.
   };
@@ -83,7 +84,9 @@ struct Record {
   Address address;  ///< In a hello, a proposal and an accept: where packets are to go.
   std::array<char, 256> reason{};
 
-  [[nodiscard]] std::string_view text() const { return {reason.data(), strnlen(reason.data(), reason.size())}; }
+  [[nodiscard]] std::string_view text() const {
+    return {reason.data(), strnlen(reason.data(), reason.size())};
+  }
   Record& with(std::string_view text) {
     text.copy(reason.data(), reason.size());
     return *this;
@@ -96,7 +99,7 @@ struct PacketHeader {
   enum class Kind : std::uint32_t {
     frames = 1,  ///< Frames follow, each padded to 8 bytes. Only these packets take credit.
     credit,
-    ask,  ///< Asks for a credit packet once `sequence` packets have arrived.
+    ask,    ///< Asks for a credit packet once `sequence` packets have arrived.
     probe,  ///< Tries a pair of NICs, in the trial with the number `sequence`.
   };
   Token token;

@@ -26,8 +26,8 @@ struct Nic {
   void open_packets() {
     if (!packets) packets = std::make_unique<PacketPool>(rail);
   }
-  /// For one whose rail has failed as a whole. It waits until no peer's packets are left on it. True if it has
-  /// closed the endpoints.
+  /// For one whose rail has failed as a whole. It waits until no peer's packets are left on it. True if it
+  /// has closed the endpoints.
   bool revive(os::Time now);
 
   Rail rail;

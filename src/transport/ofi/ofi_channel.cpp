@@ -151,7 +151,8 @@ void OfiChannel::refuse(std::string_view reason) {
 void OfiChannel::make_contact() {
   if (flow_->heard()) {
     flow_->service();
-  } else if (connection_.leader && now_ >= next_knock_ && first_carrier_->route().posted.empty() && flow_->knock()) {
+  } else if (connection_.leader && now_ >= next_knock_ && first_carrier_->route().posted.empty() &&
+             flow_->knock()) {
     next_knock_ = now_ + knock_pause_;
     knock_pause_ *= 2;
   }
@@ -215,8 +216,8 @@ void OfiChannel::conclude() {
     traits_.reason += fmt::format(", and up to {} NICs for bulk data", stripes);
   }
   first_reason_ = traits_.reason;
-  failover_.emplace(common_.nics, socket_, *flow_, bulk_.lanes(), Failover::Terms{connection_.leader, token_}, *nic_,
-                    *std::exchange(first_carrier_, nullptr));
+  failover_.emplace(common_.nics, socket_, *flow_, bulk_.lanes(), Failover::Terms{connection_.leader, token_},
+                    *nic_, *std::exchange(first_carrier_, nullptr));
   traits_.max_body = flow_->max_body();
   traits_.eager_limit = eager_limit;
   traits_.host_acknowledges = nic_->rail.limits().acknowledges;
@@ -301,7 +302,8 @@ void OfiChannel::unwatch() {
 void OfiChannel::on_packet(Bytes packet) {
   if (!flow_ || broken_off_ || state_ == State::finished) [[unlikely]]
     return;
-  if (const auto header = load<PacketHeader>(packet.data()); header.kind == PacketHeader::Kind::probe) [[unlikely]] {
+  if (const auto header = load<PacketHeader>(packet.data()); header.kind == PacketHeader::Kind::probe)
+      [[unlikely]] {
     if (failover_) failover_->on_probe(header.sequence);
   } else if (!flow_->receive(packet, state_ == State::agreeing ? nullptr : this)) {
     break_off("a packet out of turn");
@@ -498,8 +500,8 @@ bool OfiChannel::settle() {
     receiver_->on_closed(*reason_);
     return true;
   }
-  if (state_ == State::lingering && (late || socket_failure_ || farewell_ || flow_->unconfirmed() == 0 ||
-                                     nic_failed())) {
+  if (state_ == State::lingering &&
+      (late || socket_failure_ || farewell_ || flow_->unconfirmed() == 0 || nic_failed())) {
     state_ = State::finished;
     return true;
   }
@@ -531,7 +533,8 @@ void OfiChannel::watch_packets(os::Time now) {
     return;
   }
   unconfirmed_since_ = std::min(unconfirmed_since_, now);
-  const auto silence = std::min(detours_ && stalled_answers_ > 0 ? silence_before_detour : longest_silence, common_.host.settings().peer_timeout / 8);
+  const auto silence = std::min(detours_ && stalled_answers_ > 0 ? silence_before_detour : longest_silence,
+                                common_.host.settings().peer_timeout / 8);
   if (!query_sent_ && now - unconfirmed_since_ >= silence) {
     write({.kind = Record::Kind::query});
     query_sent_ = true;
@@ -544,7 +547,9 @@ void OfiChannel::on_status(const Record& record) {
   if (!flow_->acknowledge(record.arrived, record.limit)) {
     return lose_socket("the peer confirmed packets that were never sent");
   }
-  if (flow_->acknowledged() != last_acknowledged_ || flow_->acknowledged() == flow_->committed() || detoured()) return;
+  if (flow_->acknowledged() != last_acknowledged_ || flow_->acknowledged() == flow_->committed() ||
+      detoured())
+    return;
   stalled_since_ = std::min(stalled_since_, now_);
   const auto timeout = common_.host.settings().peer_timeout;
   if (++stalled_answers_ < stalled_answers_needed || state_ != State::open) return;

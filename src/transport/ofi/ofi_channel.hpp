@@ -119,7 +119,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   NicCarrier* first_carrier_ = nullptr;  ///< The flow's, until the channel is open.
   Bulk bulk_;
   std::optional<Failover> failover_;  ///< From then on.
-  bool detours_ = false;             ///< Both ends allow that.
+  bool detours_ = false;              ///< Both ends allow that.
   std::string first_reason_;
   std::deque<Notice> notices_;
 

@@ -71,7 +71,9 @@ class PacketPool {
 
 class NicCarrier final : public Carrier {
  public:
-  NicCarrier(PacketPool& pool, RoutePointer route) : pool_(pool), route_(std::move(route)) { pool_.count_peers(1); }
+  NicCarrier(PacketPool& pool, RoutePointer route) : pool_(pool), route_(std::move(route)) {
+    pool_.count_peers(1);
+  }
   ~NicCarrier() override { pool_.count_peers(-1); }
 
   Packet* take() override { return pool_.take(); }

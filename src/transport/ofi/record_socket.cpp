@@ -88,7 +88,8 @@ Packet* SocketCarrier::take() try {
 
 bool SocketCarrier::send(Packet& packet) {
   if (socket_.backlog() > backlog_for_packets) return false;
-  socket_.write({.kind = Record::Kind::packet, .sent = static_cast<std::uint32_t>(packet.size)}, {packet.data, packet.size});
+  socket_.write({.kind = Record::Kind::packet, .sent = static_cast<std::uint32_t>(packet.size)},
+                {packet.data, packet.size});
   return true;
 }
 

@@ -7,8 +7,8 @@
 namespace sennit::test {
 namespace {
 
-constexpr std::array nic_faults{&strict::Nic::fails_sends, &strict::Nic::queue_is_broken, &strict::Nic::drops_packets,
-                                &strict::Nic::down};
+constexpr std::array nic_faults{&strict::Nic::fails_sends, &strict::Nic::queue_is_broken,
+                                &strict::Nic::drops_packets, &strict::Nic::down};
 
 /// Numbered frames in both directions.
 class Chatter {
@@ -17,7 +17,8 @@ class Chatter {
 
   void say(std::size_t most) {
     for (const int side : {0, 1}) {
-      for (std::size_t count = 0; count < most && end(side).try_send(frame(sent_[side]), count % 3 == 0); ++count)
+      for (std::size_t count = 0; count < most && end(side).try_send(frame(sent_[side]), count % 3 == 0);
+           ++count)
         ++sent_[side];
     }
   }
@@ -29,14 +30,16 @@ class Chatter {
       until([&] { return other.frames.size() >= sent_[side] || other.closed; }, "the frames");
       ASSERT_FALSE(other.closed) << other.closed->what();
       ASSERT_EQ(other.frames.size(), sent_[side]);
-      for (std::size_t number = 0; number < sent_[side]; ++number) ASSERT_TRUE(other.frames[number].body == frame(number));
+      for (std::size_t number = 0; number < sent_[side]; ++number)
+        ASSERT_TRUE(other.frames[number].body == frame(number));
     }
   }
 
   void await(const std::string& words) {
     until(
         [&] {
-          return contains(pair_.near.channel->traits().reason, words) && contains(pair_.far.channel->traits().reason, words);
+          return contains(pair_.near.channel->traits().reason, words) &&
+                 contains(pair_.far.channel->traits().reason, words);
         },
         words.c_str());
   }
@@ -156,14 +159,17 @@ bool work_with_a_failure(std::size_t call) {
     const std::uint64_t one = 1;
     there.receive(FI_ADDR_UNSPEC, room);
     here.send(peer, {local.bytes.data(), room.size()});
-    here.post([&] { return fi_atomic(here.endpoint.get(), &one, 1, nullptr, peer, 0, 2, FI_UINT64, FI_SUM, nullptr); });
+    here.post([&] {
+      return fi_atomic(here.endpoint.get(), &one, 1, nullptr, peer, 0, 2, FI_UINT64, FI_SUM, nullptr);
+    });
   }
   here.write(peer, {local.bytes.data(), bytes.size()}, 0, 1);
   here.complete(5);
   there.complete(2);
   here.read(peer, {&local.bytes[bytes.size()], bytes.size()}, 0, 1);
   here.complete();
-  EXPECT_TRUE(bytes.starts_with(rooms[0]) && rooms[1] == bytes && target.bytes == bytes && local.bytes == bytes + bytes);
+  EXPECT_TRUE(bytes.starts_with(rooms[0]) && rooms[1] == bytes && target.bytes == bytes &&
+              local.bytes == bytes + bytes);
   EXPECT_EQ(load<std::uint64_t>(reinterpret_cast<const std::byte*>(counter.bytes.data())), 2U);
   const bool failed = strict::snapshot().fails_call == 0;
   STRICT(fails_call = 0);

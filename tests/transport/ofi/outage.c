@@ -17,7 +17,9 @@ static void require(int holds, const char* what) {
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-static unsigned char byte_at(size_t at, int round, int rank) { return (unsigned char)(at + at / 251 + (size_t)(3 * round + rank)); }
+static unsigned char byte_at(size_t at, int round, int rank) {
+  return (unsigned char)(at + at / 251 + (size_t)(3 * round + rank));
+}
 
 static void fill(unsigned char* bytes, int round, int rank) {
   for (size_t at = 0; at < SIZE; ++at) bytes[at] = byte_at(at, round, rank);
@@ -42,23 +44,26 @@ static void meet(struct Pair* pair, int rank) {
           "opening");
   snprintf(ours.address, sizeof ours.address, "%s", sennit_address(pair->endpoint));
   memcpy(ours.handle, info.handle, info.handle_size);
-  MPI_Sendrecv(&ours, sizeof ours, MPI_BYTE, 1 - rank, 0, &theirs, sizeof theirs, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD,
-               MPI_STATUS_IGNORE);
+  MPI_Sendrecv(&ours, sizeof ours, MPI_BYTE, 1 - rank, 0, &theirs, sizeof theirs, MPI_BYTE, 1 - rank, 0,
+               MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   if (rank != 0) return;
   require(sennit_connect(pair->endpoint, theirs.address, SENNIT_FOREVER, &pair->connection) == SENNIT_OK &&
               sennit_wait(&pair->connection, SENNIT_FOREVER) == SENNIT_OK &&
-              sennit_attach(pair->endpoint, pair->connection.peer, theirs.handle, info.handle_size, SENNIT_FOREVER,
-                            &pair->remote) == SENNIT_OK,
+              sennit_attach(pair->endpoint, pair->connection.peer, theirs.handle, info.handle_size,
+                            SENNIT_FOREVER, &pair->remote) == SENNIT_OK,
           "connecting");
 }
 
 /// Reads every other page, and runs the command, if there is one, while that is under way.
 static void read_pages(const struct Pair* pair, int round, const char* command) {
-  const sennit_blocks pages = {sizeof pages, copy, SIZE, pair->remote, PAGES, {NULL, 0, PAGE}, {NULL, PAGE, (uint64_t)2 * PAGE}, {NULL, PAGE, 0}};
+  const sennit_blocks pages = {
+      sizeof pages,   copy, SIZE, pair->remote, PAGES, {NULL, 0, PAGE}, {NULL, PAGE, (uint64_t)2 * PAGE},
+      {NULL, PAGE, 0}};
   const sennit_notice notice = {NULL, 0, 0};
   sennit_request request = SENNIT_REQUEST_INIT;
   require(sennit_move(SENNIT_READ, &pages, 1, &notice, &request) == SENNIT_OK, "posting");
-  require(command == NULL || system(command) == 0, "the command");  // NOLINT(cert-env33-c,concurrency-mt-unsafe)
+  require(command == NULL || system(command) == 0,
+          "the command");  // NOLINT(cert-env33-c,concurrency-mt-unsafe)
   require(sennit_wait(&request, SENNIT_FOREVER) == SENNIT_OK, "reading");
   sennit_release(&request);
   for (size_t at = 0; at < SIZE / 2; ++at)
@@ -83,7 +88,8 @@ int main(int count, char** words) {
     require(round < MOST_ROUNDS, "the path has not changed");
     fill(cache, round, rank);
     fill(message, round, rank);
-    MPI_Sendrecv(message, SIZE, MPI_BYTE, 1 - rank, 0, answer, SIZE, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(message, SIZE, MPI_BYTE, 1 - rank, 0, answer, SIZE, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD,
+                 MPI_STATUS_IGNORE);
     fill(message, round, 1 - rank);
     require(memcmp(message, answer, SIZE) == 0, "a message is wrong");
     int next = (int)stage;

@@ -66,7 +66,7 @@ struct State {
   bool connects_on_first_send = false;
 
   bool lacks_direct_rma = false;  ///< efa-direct has no RMA, as on the older instances.
-  std::size_t fails_call = 0;  ///< The call that many from now fails, of those that can.
+  std::size_t fails_call = 0;     ///< The call that many from now fails, of those that can.
   bool is_software = false;       ///< As tcp, it describes no NIC.
 
   std::vector<std::string> violations;
