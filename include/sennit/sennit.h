@@ -155,7 +155,7 @@ struct sennit_request {
   void* data;        /* A message or notification that came with no buffer. The request owns it. */
 
   union {
-    unsigned char bytes[120];
+    unsigned char bytes[184];
     uint64_t alignment;
   } reserved;
 };
@@ -310,7 +310,7 @@ typedef struct sennit_outgoing {
   const struct iovec* segments; /* Of one kind of memory. The list is read during the call only. */
   size_t count;
   uint64_t tag;
-  uint64_t value; /* Unless it is 0, the receive's `value` is set to it. */
+  uint64_t value; /* The receive's `value` is set to it. Other sends give 0. */
   sennit_until until;
   uint32_t copy; /* Not 0: the bytes are copied during the call, so the segments are free at once. */
 } sennit_outgoing;
@@ -319,7 +319,7 @@ sennit_status sennit_send_segments(sennit_endpoint* endpoint, sennit_peer* peer,
 
 sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer, size_t capacity,
                           uint64_t tag, uint64_t ignore, sennit_request* request);
-/* The same into several places. If it is aborted, its message is lost. */
+/* The same into several places. The list is read during the call only. */
 sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer, const struct iovec* segments,
                                    size_t count, uint64_t tag, uint64_t ignore, sennit_request* request);
 /* Receives a message of any size into the request's `data`. */

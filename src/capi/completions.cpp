@@ -57,7 +57,7 @@ void Completions::on_received(const engine::Operation& receive, engine::Peer& pe
   request.status = SENNIT_OK;
   request.size = size;
   request.tag = receive.pattern.tag;
-  if (has_data) request.value = receive.data;
+  request.value = has_data ? receive.data : 0;
   task_of(request).sequence = sequence;
   hold(request, &peer);
   publish(request);
@@ -78,8 +78,10 @@ void Completions::on_complete(const engine::Completion& completion) {
   if (task.state.load(std::memory_order_relaxed) == Task::State::parked) return;
   request.size = completion.size;
   task.sequence = completion.sequence;
-  if (completion.sequence != 0) request.tag = completion.tag;
-  if (completion.has_data) request.value = completion.data;
+  if (completion.sequence != 0) {
+    request.tag = completion.tag;
+    request.value = completion.has_data ? completion.data : 0;
+  }
   if (completion.bytes != nullptr) {
     if (completion.overflow == 0) {
       request.data = completion.bytes->release();

@@ -35,7 +35,8 @@ Core::Core(const sennit_options& options)
       address_(worker_->address().text()),
       interrupted_(options.interrupted),
       free_context_(options.free_context),
-      context_(options.context) {
+      context_(options.context),
+      receives(*worker_, completions, (options.flags & SENNIT_THREAD_SAFE) != 0) {
   waits.add(*worker_);
   const runtime::Worker::Entry entry(*worker_);
   engine().operations().raise_limits();
@@ -62,6 +63,7 @@ void Core::close() noexcept {
     const runtime::Worker::Post post(*worker_);
     if (std::exchange(closed_, true)) return;
     usual_ = false;
+    receives.close();
     completions.cancellation = closed_text;
     events.close();
     regions.close_all(*worker_);
@@ -80,8 +82,11 @@ void Core::close() noexcept {
   const std::chrono::nanoseconds time(std::max<sennit_timeout>(timeout, 0));
   const os::Time deadline = time >= os::never - now ? os::never : now + time;
   const auto look = [&] {
-    callbacks.run();
-    return ready();
+    do {
+      callbacks.run();
+      if (ready()) return true;
+    } while (receives.unsettled());
+    return false;
   };
   while (
       !waits.wait(interrupted_ != nullptr ? std::min(deadline, now + interruption_period) : deadline, look)) {
@@ -153,7 +158,7 @@ int sennit_arm(sennit_endpoint* endpoint) {
   bool armed = false;
   guarded([&] {
     armed = !given(endpoint, "endpoint").inherited() && endpoint->waits.try_arm() &&
-            !endpoint->completions.any(Completions::callbacks) &&
+            !endpoint->receives.unsettled() && !endpoint->completions.any(Completions::callbacks) &&
             !endpoint->completions.any(Completions::queue);
   });
   return armed ? 1 : 0;

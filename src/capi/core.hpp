@@ -83,7 +83,7 @@ class Core {
   void* const context_;
 
  public:
-  Receives receives{*worker_, completions};
+  Receives receives;
 };
 
 /// Throws unless the engine has accepted a post.

@@ -152,15 +152,15 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
                                            sennit_request* request) {
   const auto post_from = [&](sennit_peer* from) {
     engine::MessageReceiver& receiver = endpoint->engine().receiver();
-    if (request == nullptr || !endpoint->usual() || buffer == nullptr || endpoint->receives.watches() ||
-        (request->flags & SENNIT_LAZY) != 0 || !receiver.can_post_plain(inner(from), Space::tagged) ||
-        !renew_quickly(*endpoint, *request, from)) {
+    if (request == nullptr || buffer == nullptr ||
+        !endpoint->receives.allows_short_way(*endpoint, *request) || (request->flags & SENNIT_LAZY) != 0 ||
+        !receiver.can_post_plain(inner(from), Space::tagged) || !renew_quickly(*endpoint, *request, from)) {
       return false;
     }
     Task& task = task_of(*request);
     task.kind = Task::Kind::receive;
     describe_receive(task, from, {buffer, capacity}, tag, ignore);
-    endpoint->receives.number(task);
+    endpoint->receives.note_start(task);
     task.id = receiver.post_plain(inner(from), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
     return true;
   };
@@ -177,14 +177,9 @@ sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer,
   return post(endpoint, request, Task::Kind::scattered, [&](Task& task) {
     describe_receive(task, peer, {}, tag, ignore);
     const memory::Segments all = checked_segments(segments, count);
-    accept(endpoint->engine().receiver().receive({.peer = inner(peer),
-                                                  .segments = all,
-                                                  .size = memory::total_size(all),
-                                                  .context = request,
-                                                  .tag = tag,
-                                                  .ignore = ignore,
-                                                  .space = Space::tagged,
-                                                  .id = &task.id}));
+    task.plain = false;
+    task.pieces = std::make_unique<std::vector<iovec>>(all.begin(), all.end());
+    endpoint->receives.start(*request, inner(peer));
   });
 }
 
@@ -199,7 +194,9 @@ sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_
   sized(envelope, "sennit_envelope");
   auto found = std::make_unique<sennit_message>();
   sennit_request& probe = found->probe;
-  const sennit_status status = post(endpoint, &probe, Task::Kind::probe, [&](Task& /*task*/) {
+  const sennit_status status = post(endpoint, &probe, Task::Kind::probe, [&](Task& task) {
+    endpoint->receives.settle();
+    endpoint->receives.number(task);
     accept(endpoint->engine().receiver().peek({.peer = inner(peer),
                                                .context = &probe,
                                                .tag = tag,
@@ -228,6 +225,7 @@ sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t 
   const sennit_status status = post(endpoint, request, Task::Kind::claimed, [&](Task& task) {
     engine::check_pointer(buffer, capacity);
     describe_receive(task, nullptr, {buffer, capacity}, message->probe.tag, 0);
+    task.order = task_of(message->probe).order;
     accept(endpoint->engine().receiver().receive_claimed(
         {.segments = {&task.buffer, 1}, .size = capacity, .context = request, .id = &task.id},
         &message->probe));
@@ -242,7 +240,7 @@ void sennit_message_give_back(sennit_message* message) {
   if (sennit_endpoint* endpoint = endpoint_of(message->probe); !endpoint->inherited()) {
     guarded([&] {
       const runtime::Worker::Post post(endpoint->worker());
-      endpoint->engine().receiver().unclaim(&message->probe);
+      endpoint->receives.unclaim(message->probe);
     });
   }
   sennit_release(&message->probe);
@@ -251,6 +249,7 @@ void sennit_message_give_back(sennit_message* message) {
 sennit_status sennit_peek(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
                           sennit_request* request) {
   const sennit_status status = post(endpoint, request, Task::Kind::probe, [&](Task& /*task*/) {
+    endpoint->receives.settle();
     request->value = 0;
     accept(endpoint->engine().receiver().peek(
         {.peer = inner(peer), .context = request, .tag = tag, .ignore = ignore, .space = Space::tagged}));

@@ -9,27 +9,46 @@ using State = Task::State;
 
 const void* end_of(iovec buffer) { return static_cast<const std::byte*>(buffer.iov_base) + buffer.iov_len; }
 
-/// One that failed for want of a sender gets that sender's message after all.
-std::uint64_t age_of(const Task& task) { return task.sequence == 0 ? UINT64_MAX : task.sequence; }
-
 /// It enters the engine only when the program looks at it and a message waits.
 bool is_lazy(const sennit_request& request) {
   return (request.flags & SENNIT_LAZY) != 0 && !reports(request);
 }
 
-std::uint64_t order_of(void* context) { return task_of(*static_cast<sennit_request*>(context)).order; }
+engine::Request request_for(sennit_request& request, engine::Peer* from) {
+  Task& task = task_of(request);
+  return {.peer = from,
+          .segments = task.segments(),
+          .size = memory::total_size(task.segments()),
+          .context = &request,
+          .tag = task.tag,
+          .ignore = task.ignore,
+          .options = task.kind >= Task::Kind::any_size ? engine::option::any_size : 0,
+          .space = task.space(),
+          .id = &task.id};
+}
+
+/// Of one that has left the engine.
+engine::Peer* source_of(sennit_request& request) {
+  return task_of(request).directed ? inner(request.peer) : nullptr;
+}
+
+/// If the action throws, the receive fails.
+template <typename Action>
+void or_fail(Completions& completions, sennit_request& request, Action&& action) {
+  try {
+    action();
+  } catch (...) {
+    const Error error = current_error();
+    completions.finish(request, error.code(), error.what());
+  }
+}
 
 }  // namespace
-
-engine::Pattern Receives::pattern_of(sennit_request& request) {
-  const Task& task = task_of(request);
-  return {task.directed ? inner(request.peer) : nullptr, task.tag & ~task.ignore, task.ignore};
-}
 
 void Receives::start(sennit_request& request, engine::Peer* from) {
   Task& task = task_of(request);
   engine::check_pointer(task.buffer.iov_base, task.buffer.iov_len);
-  number(task);
+  note_usual();
   if (!is_lazy(request)) return post(request, from);
   Completions::hold(request, from);
   request.size = task.sequence = 0;  // They may be those of the request's last post.
@@ -38,142 +57,156 @@ void Receives::start(sennit_request& request, engine::Peer* from) {
 
 void Receives::post(sennit_request& request, engine::Peer* from) {
   Task& task = task_of(request);
-  const bool buffered = task.kind == Task::Kind::receive;
-  if (buffered) make_way(task.buffer);
-  const Errc answer = worker_.engine().receiver().receive({.peer = from,
-                                                           .segments = {&task.buffer, 1},
-                                                           .size = task.buffer.iov_len,
-                                                           .context = &request,
-                                                           .tag = task.tag,
-                                                           .ignore = task.ignore,
-                                                           .options = buffered ? 0 : engine::option::any_size,
-                                                           .space = task.space(),
-                                                           .id = &task.id});
+  if (!watched_.empty()) {
+    heirs_.remove(task);  // It has no pattern in the engine yet.
+    for (const iovec& segment : task.segments()) make_way(segment);
+  }
+  heirs_.make_room();
+  note_start(task);
+  const Errc answer = worker_.engine().receiver().receive(request_for(request, from));
   if (answer != Errc::ok)
     fail(answer, "{} receives are open, which is the limit. Wait for some of them.", engine::limit::receives);
+  if (unsettled()) reorder([&] { heirs_.call(task); });
 }
 
 bool Receives::resume(sennit_request& request) {
-  number(task_of(request));
-  return repost(request);
-}
-
-bool Receives::repost(sennit_request& request) {
   Task& task = task_of(request);
-  const engine::Pattern pattern = pattern_of(request);
-  if (is_lazy(request) && (pattern.source == nullptr || !pattern.source->silent()) &&
-      worker_.engine().receiver().oldest_held(task.space(), pattern) == UINT64_MAX) {
-    return false;
+  if (is_lazy(request)) {
+    settle();
+    const engine::Pattern pattern = heirs_.pattern_of(task);
+    if ((pattern.source == nullptr || !pattern.source->silent()) &&
+        worker_.engine().receiver().oldest_held(task.space(), pattern) == UINT64_MAX) {
+      return false;
+    }
   }
   unwatch(task);  // Or its own post would park it.
   task.state.store(State::open, std::memory_order_relaxed);
-  try {
-    post(request, task.directed ? inner(request.peer) : nullptr);
-  } catch (...) {
-    const Error error = current_error();
-    completions_.finish(request, error.code(), error.what());
-  }
+  or_fail(completions_, request, [&] { post(request, source_of(request)); });
   return true;
 }
 
-void Receives::park(sennit_request& request, Offer offer) {
+/// Runs what may set messages aside or call their heirs, and ends the settling once no call is left.
+template <typename Action>
+void Receives::reorder(Action&& action) noexcept {
+  care_.fetch_or(Care::unsettled, std::memory_order_relaxed);
+  const auto attempt = [&](auto&& step) {
+    try {
+      step();
+    } catch (...) {
+      heirs_.forget_calls();
+      warn_once("give back",
+                "for want of memory, the message of a receive that was given up may come late or never");
+    }
+  };
+  attempt(action);
+  if (heirs_.first() == nullptr) {
+    attempt([&] { worker_.engine().receiver().restore_aside(); });
+    care_.fetch_and(Care::shared, std::memory_order_release);
+  }
+  note_usual();
+}
+
+void Receives::note_usual() {
+  usual_ = !closed_ && watched_.empty() && !unsettled() && !worker_.engine().locates();
+}
+
+void Receives::park(sennit_request& request) {
   Task& task = task_of(request);
-  engine::MessageReceiver& receiver = worker_.engine().receiver();
   const State before = task.state.exchange(State::parked, std::memory_order_relaxed);
   unwatch(task);
   task.unlink();
-  // Before another receive can end with the message, since tests of that one may take no lock.
-  unsettled_.store(true, std::memory_order_relaxed);
+  reorder([&] {
+    heirs_.remove(task);
+    give_back(request, before == State::open);
+  });
+}
+
+/// For a receive that has just been parked. It leaves the engine even if this throws.
+void Receives::give_back(sennit_request& request, bool open) {
+  Task& task = task_of(request);
+  engine::Engine& engine = worker_.engine();
+  const std::unique_ptr<char[]> reason = std::move(task.reason);
+  const std::unique_ptr<Task::Uncut> uncut = std::move(task.uncut);
+  engine::Peer* source = nullptr;
+  std::uint64_t tag = request.tag;
+  std::exception_ptr failure;
   try {
-    if (before == State::open) {
-      receiver.give_back(task.id, offer);
+    if (open) {
+      const engine::Operation& receive = *engine.operations().find(task.id);
+      if (receive.stage != engine::Stage::posted) source = receive.peer;
+      tag = receive.pattern.tag;
+      engine.receiver().give_back(task.id);
     } else if (task.sequence != 0) {
-      const std::unique_ptr<Task::Uncut> uncut = std::move(task.uncut);
+      source = &inner(request.peer)->actual();
       engine::OwnedBytes owned(uncut ? uncut->bytes.release()
                                      : static_cast<std::byte*>(std::exchange(request.data, nullptr)));
-      receiver.give_back({*inner(request.peer),
-                          task.space(),
-                          request.tag,
-                          task.sequence,
-                          {task.buffer.iov_base, uncut ? uncut->size : request.size},
-                          std::move(owned),
-                          uncut ? Errc::ok : static_cast<Errc>(request.status),
-                          task.reason ? task.reason.get() : ""},
-                         offer);
+      engine.receiver().give_back(
+          {*source, task.space(), tag, request.value != 0 ? std::optional(request.value) : std::nullopt,
+           task.sequence, uncut ? uncut->size : request.size, task.segments(), std::move(owned),
+           uncut ? Errc::ok : static_cast<Errc>(request.status), reason ? reason.get() : ""});
     }
+    if (source != nullptr) heirs_.call(task.space(), *source, tag, task.order);
   } catch (const std::bad_alloc&) {
-    worker_.engine().operations().abort(task.id);
-    warn_once("give back", "dropped the message of a receive that was given up, for want of memory");
+    // The message may be gone or late, so its sender is lost too, and receives that name it fail.
+    if (source != nullptr) source->queue.note_fault();
+    engine.operations().abort(task.id);
+    failure = std::current_exception();
   }
-  note_returns();
   if (!task.directed && request.peer != nullptr)
     worker_.release(*inner(std::exchange(request.peer, nullptr)));
   request.status = SENNIT_PENDING;
-  request.size = task.sequence = 0;
-  task.reason.reset();
+  request.size = request.value = task.sequence = 0;
+  if (failure) std::rethrow_exception(failure);
 }
 
-/// The later receive that has taken the oldest message given back which this one should have had, if any.
-sennit_request* Receives::overtaker_of(sennit_request& request) const {
-  const Task& task = task_of(request);
-  const engine::Pattern pattern = pattern_of(request);
-  engine::MessageReceiver& receiver = worker_.engine().receiver();
-  const std::uint64_t age = std::min(age_of(task), receiver.oldest_held(task.space(), pattern));
-  for (const auto& [sequence, message] : receiver.retaken()) {
-    if (sequence >= age) break;
-    sennit_request& other = *static_cast<sennit_request*>(message.context);
-    if (task_of(other).matches() && task_of(other).order > task.order && message.space == task.space() &&
-        pattern.matches(message.source, message.tag)) {
-      return &other;
-    }
-  }
-  return nullptr;
+void Receives::unclaim(sennit_request& probe) {
+  if (closed_ || !worker_.engine().receiver().unclaim(&probe)) return;
+  reorder([&] { heirs_.call(engine::Space::tagged, *inner(probe.peer), probe.tag, task_of(probe).order); });
 }
 
-/// The request takes the overtaker's message. Its own goes to the first receive that matches it, as if the
-/// overtaker had never left its place among those posted.
-void Receives::swap(sennit_request& request, sennit_request& overtaker) {
-  engine::MessageReceiver& receiver = worker_.engine().receiver();
-  const engine::Space space = task_of(request).space();
-  const engine::Peer* source = task_of(request).sequence != 0 ? inner(request.peer) : nullptr;
-  const std::uint64_t tag = request.tag;
-  const std::uint64_t order = task_of(overtaker).order;
-  park(overtaker, Offer::to_next_post);
-  park(request, Offer::to_next_post);
-  repost(request);
-  if (source != nullptr)
-    receiver.offer(space, *source, tag, [=](void* first) { return order_of(first) < order; });
-  sennit_request* empty = &overtaker;
-  // One that is left with nothing may in turn have been overtaken.
-  for (; sennit_request* next = overtaker_of(*empty); empty = next) {
-    park(*next, Offer::to_next_post);
-    repost(*empty);
-  }
-  if (repost(*empty) && !task_of(*empty).ended())
-    receiver.move_up(task_of(*empty).id, [&](void* other) { return order_of(other) > order_of(empty); });
-  if (source != nullptr) receiver.offer(space, *source, tag, [](void* /*first*/) { return true; });
+void Receives::forget(Task& task) noexcept {
+  task.indexed&& unsettled() ? reorder([&] { heirs_.remove(task); }) : heirs_.remove(task);
 }
 
-void Receives::settle(sennit_request& request) {
+/// Has it exchange its message for the oldest that is aside, if that is older.
+void Receives::inherit(sennit_request& request) {
   Task& task = task_of(request);
   engine::MessageReceiver& receiver = worker_.engine().receiver();
-  if (task.matches() && (task.sequence != 0 || request.status != SENNIT_CANCELED)) {
-    if (sennit_request* overtaker = overtaker_of(request)) {
-      swap(request, *overtaker);
-      worker_.wake_all();
-    } else if (receiver.oldest_held(task.space(), pattern_of(request)) < age_of(task)) {
-      park(request);
-      repost(request);
-      worker_.wake_all();
-    }
+  State state = task.state.load(std::memory_order_relaxed);
+  if (!Heirs::can_inherit(task)) return;
+  std::uint64_t own = task.sequence;
+  if (state == State::open) {
+    const engine::Operation& receive = *worker_.engine().operations().find(task.id);
+    own = receive.stage == engine::Stage::posted ? 0 : receive.matched().sequence;
   }
-  if (task.ended() && task.gets_message()) receiver.retaken().erase(task.sequence);
-  note_returns();
+  // One that failed for want of a sender gets that sender's message after all.
+  if (receiver.oldest_aside(task.space(), heirs_.pattern_of(task)) >= (own == 0 ? UINT64_MAX : own)) return;
+  // Another thread may be handing it over. It keeps its place in the line of those that report their end.
+  if (!task.state.compare_exchange_strong(state, State::parked, std::memory_order_acq_rel)) return;
+  or_fail(completions_, request, [&] {
+    give_back(request, state == State::open);
+    task.state.store(State::open, std::memory_order_relaxed);
+    receiver.receive_aside(request_for(request, source_of(request)));
+  });
 }
 
-void Receives::note_returns() {
-  engine::MessageReceiver& receiver = worker_.engine().receiver();
-  unsettled_.store(receiver.holds_returned() || !receiver.retaken().empty(), std::memory_order_relaxed);
+void Receives::settle(std::uint64_t order, unsigned more) noexcept {
+  if (!unsettled()) return;
+  reorder([&] {
+    while (Task* task = heirs_.first()) {
+      if (task->order > order && more-- == 0) return;
+      inherit(request_of(*task));
+      heirs_.answer(*task);
+      if (!Heirs::can_inherit(*task)) heirs_.remove(*task);
+    }
+  });
+  worker_.wake_all();
+}
+
+void Receives::close() noexcept {
+  settle();
+  closed_ = true;
+  usual_ = false;
 }
 
 void Receives::watch(sennit_request& request) {
@@ -182,7 +215,7 @@ void Receives::watch(sennit_request& request) {
   unwatch(task);
   watched_.emplace(task.buffer.iov_base, &task);
   task.watched.store(true, std::memory_order_relaxed);
-  task.plain = false;
+  task.plain = usual_ = false;
 }
 
 // `watched` stays set, so that a test of this request in another thread still takes the lock.

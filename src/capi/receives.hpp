@@ -1,35 +1,59 @@
 #pragma once
 
-#include <map>
-
 #include "capi/completions.hpp"
+#include "capi/heirs.hpp"
 
 namespace sennit::capi {
 
-/// Sees to it that a message stays with a receive only once the program has been handed its result.
+/// Sees to it that a message stays with a receive only once the program has been handed its result, so that
+/// receives match as if those that were given up had never been posted.
+///
+/// A message that is given back waits aside in the engine. Its heirs are then asked in the order of posting.
+/// One that has a newer message, or none, takes it, and gives its own back in turn. That goes only as far as
+/// a hand-over needs, and a little further with each, so a run of drops moves every message once.
+///
 /// Every call needs the endpoint's lock, unless it says otherwise.
 class Receives {
  public:
-  using Offer = engine::MessageReceiver::Offer;
-
-  Receives(runtime::Worker& worker, Completions& completions) : worker_(worker), completions_(completions) {}
+  Receives(runtime::Worker& worker, Completions& completions, bool shared)
+      : worker_(worker), completions_(completions), care_(shared ? Care::shared : 0) {}
 
   /// Starts the receive that the request's task describes.
   void start(sennit_request& request, engine::Peer* from);
-  /// For one that takes the engine's short way.
   void number(Task& task) { task.order = ++posts_; }
-  /// Whether a new receive into a buffer must take start(), and not the engine's short way.
-  [[nodiscard]] bool watches() const { return !watched_.empty(); }
+
+  /// Whether a receive into host memory may take the engine's short way, and note_start() in place of
+  /// start().
+  [[nodiscard]] bool allows_short_way(const sennit_endpoint& endpoint, sennit_request& request) const {
+    return usual_ &&
+           ((endpoint_of(request) == &endpoint && task_of(request).heir != nullptr) || heirs_.has_room());
+  }
+  void note_start(Task& task) {
+    if (task.heir == nullptr) heirs_.add(task);
+    number(task);
+  }
+
   /// The program looks at a parked receive. True if it is back in the engine.
   bool resume(sennit_request& request);
   /// Takes it out of the engine. Its message, if it has one, goes to the next receive that matches.
-  void park(sennit_request& request, Offer offer = Offer::to_posted);
+  void park(sennit_request& request);
+  /// The same for the message of a probe.
+  void unclaim(sennit_request& probe);
+  /// It takes no other message from here on.
+  void forget(Task& task) noexcept;
 
-  /// Whether a receive that is done may hold the wrong message. It needs no lock.
-  [[nodiscard]] bool unsettled() const { return unsettled_.load(std::memory_order_relaxed); }
-  /// Has a receive that is done swap its message for an older one, if one was given back meanwhile. If it is
-  /// still done afterwards, the caller must hand it over.
-  void settle(sennit_request& request);
+  // These two need no lock.
+  /// Whether any receive may have the wrong message, or lack one.
+  [[nodiscard]] bool unsettled() const {
+    return (care_.load(std::memory_order_acquire) & Care::unsettled) != 0;
+  }
+  /// If not, a plain store can hand a request over.
+  [[nodiscard]] bool needs_care() const { return care_.load(std::memory_order_relaxed) != 0; }
+
+  /// Gives their right messages to the receives that were posted up to `order`, and to `more` others.
+  void settle(std::uint64_t order = UINT64_MAX, unsigned more = 0) noexcept;
+  /// Before the engine stops.
+  void close() noexcept;
 
   /// A wait has timed out. A program that then posts the same buffer again, and only afterwards drops this
   /// request, would overwrite a message that must still be given back. So such a post parks this receive.
@@ -37,19 +61,27 @@ class Receives {
   void unwatch(Task& task);
 
  private:
+  struct Care {
+    static constexpr std::uint8_t shared = 1;  ///< Another thread may settle at any time.
+    static constexpr std::uint8_t unsettled = 2;
+  };
+
   void post(sennit_request& request, engine::Peer* from);
-  bool repost(sennit_request& request);
-  [[nodiscard]] sennit_request* overtaker_of(sennit_request& request) const;
-  void swap(sennit_request& request, sennit_request& overtaker);
-  void note_returns();
+  void give_back(sennit_request& request, bool open);
+  void inherit(sennit_request& request);
+  template <typename Action>
+  void reorder(Action&& action) noexcept;
+  void note_usual();
   void make_way(iovec buffer);
-  static engine::Pattern pattern_of(sennit_request& request);
 
   runtime::Worker& worker_;
   Completions& completions_;
+  Heirs heirs_{worker_};
   std::multimap<const void*, Task*> watched_;
   std::uint64_t posts_ = 0;
-  std::atomic<bool> unsettled_{false};
+  std::atomic<std::uint8_t> care_;
+  bool closed_ = false;
+  bool usual_ = false;  ///< Set by the first start().
 };
 
 }  // namespace sennit::capi

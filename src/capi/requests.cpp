@@ -18,7 +18,7 @@ void abort(Core& core, sennit_request& request) {
   const bool ended = task.ended();
   if (task.kind >= Kind::claimed && task.state.load(std::memory_order_relaxed) != State::parked) {
     const bool spent = task.kind >= Kind::any_size && request.status == SENNIT_OK && request.data == nullptr;
-    if (ended && (task.sequence == 0 || spent || core.closed())) return;
+    if (ended && (task.sequence == 0 || spent || core.closed())) return core.receives.forget(task);
     const State before = task.state.load(std::memory_order_relaxed);
     const bool lined_up = task.linked();
     core.receives.park(request);
@@ -31,7 +31,7 @@ void abort(Core& core, sennit_request& request) {
     return;
   } else if (task.kind == Kind::connect) {
     core.worker().cancel(*task.dial);
-  } else if (task.kind <= Kind::transfer || task.kind == Kind::scattered) {
+  } else if (task.kind <= Kind::transfer) {
     return core.engine().operations().abort(task.id);
   }
   task.unlink();
@@ -45,9 +45,8 @@ bool hand_over(Core& core, sennit_request& request) {
     if (core.closed()) core.completions.finish(request, Errc::canceled);
     if (!core.closed() && core.receives.resume(request)) core.worker().wake_all();
   }
-  if (task.state.load(std::memory_order_relaxed) == State::done && core.receives.unsettled() &&
-      !core.closed())
-    core.receives.settle(request);
+  // With more than its own share, or a window of receives would stay one message behind for ever.
+  if (task.matches()) core.receives.settle(task.order, 2);
   if (!task.ended()) return false;
   core.receives.unwatch(task);
   task.state.store(State::handed_over, std::memory_order_release);
@@ -62,7 +61,7 @@ bool hand_over(Core& core, sennit_request& request) {
 /// Outside the lock. True if the request has ended, and could be handed over without it.
 [[gnu::always_inline]] inline bool hand_over_quickly(const Core& core, Task& task) {
   if (task.state.load(std::memory_order_acquire) != State::done ||
-      task.watched.load(std::memory_order_relaxed) || core.receives.unsettled()) {
+      task.watched.load(std::memory_order_relaxed) || core.receives.needs_care()) {
     return false;
   }
   task.state.store(State::handed_over, std::memory_order_release);
@@ -73,8 +72,13 @@ bool hand_over(Core& core, sennit_request& request) {
 bool look(Core& core, sennit_request& request) {
   Task& task = task_of(request);
   if (hand_over_quickly(core, task)) return true;
-  const State state = task.state.load(std::memory_order_acquire);
-  return state == State::handed_over || (state != State::open && hand_over_by_lock(core, request));
+  State state = task.state.load(std::memory_order_acquire);
+  if (state == State::handed_over) return true;
+  if (core.receives.unsettled()) return hand_over_by_lock(core, request);
+  if (state == State::open) return false;
+  return (state == State::done && !task.watched.load(std::memory_order_relaxed) &&
+          task.state.compare_exchange_strong(state, State::handed_over, std::memory_order_acq_rel)) ||
+         hand_over_by_lock(core, request);
 }
 
 sennit_status status_of(sennit_request& request) {
@@ -177,7 +181,7 @@ std::size_t take_queued(Core& core, sennit_request** requests, std::size_t capac
     Task& task = task_of(*request);
     if (!hand_over_quickly(core, task) && !hand_over(core, *request)) continue;
     task.unlink();
-    task.plain = !task.reason && !task.dial && request->data == nullptr &&
+    task.plain = !task.reason && !task.dial && !task.pieces && !task.indexed && request->data == nullptr &&
                  !task.watched.load(std::memory_order_relaxed);
     requests[count++] = request;
   }
@@ -186,6 +190,7 @@ std::size_t take_queued(Core& core, sennit_request** requests, std::size_t capac
 
 void retire(Core& core, sennit_request& request) noexcept {
   Task& task = task_of(request);
+  if (task.heir != nullptr) core.receives.forget(task);
   if (request.peer != nullptr) core.worker().release(*inner(std::exchange(request.peer, nullptr)));
   if (!task.plain) {
     task.unlink();
@@ -221,12 +226,15 @@ bool Callbacks::run_all() {
   Core& core = core_;
   // A callback that posts a request which ends at once must not keep its caller here for ever.
   constexpr unsigned most_in_a_row = 1024;
+  constexpr unsigned most_settled = 16;
+  const bool settles = core.receives.unsettled();
   unsigned count = 0;
   for (; count < most_in_a_row; ++count) {
     sennit_request* request = nullptr;
     {
       const runtime::Worker::Entry entry(core.worker());
       if (!std::exchange(holds_, true)) ++core.references;
+      if (count == 0) core.receives.settle(0, most_settled);
       request = core.completions.pop(Completions::callbacks);
       if (request == nullptr) break;
       if (!hand_over(core, *request)) continue;
@@ -237,7 +245,7 @@ bool Callbacks::run_all() {
   }
   // Whoever waits for what a callback has done may be asleep.
   if (count > 0) core.waits.interrupt();
-  return count > 0;
+  return count > 0 || settles;
 }
 
 }  // namespace sennit::capi
@@ -318,7 +326,7 @@ sennit_status sennit_enqueue(sennit_request* request) {
 sennit_status sennit_dequeue(sennit_request* request) {
   return change(request, [&](Core& /*core*/, Task& task) {
     request->flags &= ~std::uint32_t{SENNIT_QUEUED};
-    if (task.ended() && request->callback == nullptr) task.unlink();
+    if ((task.ended() || task.matches()) && request->callback == nullptr) task.unlink();
   });
 }
 

@@ -68,8 +68,11 @@ class Callbacks {
     if (holds_) core_.release([] {});
   }
 
-  /// True if any ran.
-  bool run() { return core_.completions.any(Completions::callbacks) && run_all(); }
+  /// It first settles some receives, since nobody may ever look at those that report their end. True if it
+  /// did anything.
+  bool run() {
+    return (core_.completions.any(Completions::callbacks) || core_.receives.unsettled()) && run_all();
+  }
 
  private:
   bool run_all();

@@ -9,6 +9,8 @@
 
 namespace sennit::capi {
 
+struct Heir;
+
 struct Task : ListHook<> {
   enum class Kind : std::uint8_t {
     send,
@@ -16,10 +18,10 @@ struct Task : ListHook<> {
     transfer,
     connect,
     event,
-    // These get a message, and the last three can give it back.
+    // These get a message, and all but the first can give it back.
     probe,
-    scattered,
     claimed,
+    scattered,
     receive,
     any_size,
     notification,
@@ -38,8 +40,11 @@ struct Task : ListHook<> {
   };
 
   [[nodiscard]] bool gets_message() const { return kind >= Kind::probe; }
-  [[nodiscard]] bool matches() const { return kind >= Kind::receive; }
+  [[nodiscard]] bool matches() const { return kind >= Kind::scattered; }
   [[nodiscard]] bool ended() const { return state.load(std::memory_order_acquire) >= State::done; }
+  [[nodiscard]] memory::Segments segments() const {
+    return kind == Kind::scattered ? memory::Segments(*pieces) : memory::Segments(&buffer, 1);
+  }
   [[nodiscard]] engine::Space space() const {
     return kind == Kind::notification ? engine::Space::notification : engine::Space::tagged;
   }
@@ -50,13 +55,16 @@ struct Task : ListHook<> {
   bool directed = false;             ///< A receive from the request's `peer` alone.
   std::atomic<bool> watched{false};  ///< A wait for this receive has timed out; see Receives::watch().
   bool plain = true;                 ///< It is in no list and owns no memory, so the next post can reuse it.
+  bool indexed = false;              ///< It is in the index of Heirs.
   engine::OperationId id = engine::OperationId::none;
   iovec buffer{};
   std::uint64_t tag = 0;
   std::uint64_t ignore = 0;
-  std::uint64_t sequence = 0;  ///< Of its message; 0 if it has none.
-  std::int64_t end_time;       ///< Set only with SENNIT_TIMED.
-  std::uint64_t order = 0;     ///< Of posting, among receives.
+  std::uint64_t sequence = 0;                  ///< Of its message; 0 if it has none.
+  std::int64_t end_time;                       ///< Set only with SENNIT_TIMED.
+  std::uint64_t order = 0;                     ///< Of posting, among receives.
+  Heir* heir = nullptr;                        ///< Set while Heirs knows of it.
+  std::unique_ptr<std::vector<iovec>> pieces;  ///< The buffer of a scattered receive.
   std::unique_ptr<char[]> reason;
   std::unique_ptr<Uncut> uncut;
   std::unique_ptr<runtime::Dial> dial;

@@ -85,6 +85,7 @@ Operation& AccessServer::open_service(Role role, Peer& peer, const wire::Access&
 /// Checks every block before any byte moves. If one is bad, the service ends and this returns false.
 bool AccessServer::admit(Operation& service, std::uint8_t rights) {
   Details& details = *service.details;
+  assert(service.is_service() && details.segments.empty() && service.transit().mover == nullptr);
   const auto refuse = [&](Errc error, const std::string& reason) {
     operations_.finish(service, error, reason.c_str());
     return false;
@@ -114,6 +115,7 @@ bool AccessServer::admit(Operation& service, std::uint8_t rights) {
     details.segments.push_back(
         {reinterpret_cast<void*>(start), block.size});  // NOLINT(performance-no-int-to-ptr)
   }
+  assert(memory::total_size(details.segments) == service.buffer.size);
   service.set_buffer(details.segments, service.buffer.size);
   service.rewind();
   if (movers_.locates() && !locate(service)) return false;
@@ -208,6 +210,7 @@ void AccessServer::on_atomic(Peer& peer, wire::Header header, wire::Reader body)
 
 void AccessServer::conclude(Operation& service, Errc error, const char* /*reason*/) {
   if (error != Errc::ok) return;
+  assert(service.details->region != nullptr || service.buffer.size == 0);
   operations_.listener().on_access({service.peer, service.details->region, service.buffer.size, service.data,
                                     service.has(option::has_data), service.role == Role::serve_read,
                                     service.details->atomic});

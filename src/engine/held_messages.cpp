@@ -23,7 +23,6 @@ UnexpectedMessage& HeldMessages::open(Peer& peer, const wire::Envelope& envelope
   message.stored = 0;
   message.kind = kind;
   message.claimed = message.expires = false;
-  message.given_back = kind == Kind::returned;
   message.filler = nullptr;
   message.large = std::move(large);
   ++peer.references;
@@ -37,10 +36,7 @@ void HeldMessages::count(UnexpectedMessage& message, int step) {
   if (message.kind != Kind::failed) held.deliverable += step;
   if (message.kind == Kind::eager) return;
   held.uncharged += step;
-  if (message.kind != Kind::offer) {
-    returned_ += step;
-    return;
-  }
+  if (message.kind != Kind::offer) return;
   offers_ += step;
   if (offers_ == 0) offer_index_.reset();
   if (!offer_index_) return;
@@ -52,13 +48,22 @@ void HeldMessages::count(UnexpectedMessage& message, int step) {
   }
 }
 
-void HeldMessages::enqueue(UnexpectedMessage& message) {
+void HeldMessages::enqueue(UnexpectedMessage& message, bool aside) {
+  assert(!List<UnexpectedMessage>::holds(message));
   message.claimed = false;
-  queue(message.envelope.space()).insert(message);
+  message.aside = aside;
+  queue(message.envelope.space(), aside).insert(message);
 }
 
 void HeldMessages::dequeue(UnexpectedMessage& message) {
-  if (List<UnexpectedMessage>::holds(message)) queue(message.envelope.space()).remove(message);
+  if (List<UnexpectedMessage>::holds(message)) queue(message.envelope.space(), message.aside).remove(message);
+}
+
+UnexpectedMessage* HeldMessages::any_aside() {
+  for (const UnexpectedQueue& messages : std::span(queues_).subspan(wire::space_count)) {
+    if (!messages.all().empty()) return messages.all().front();
+  }
+  return nullptr;
 }
 
 void HeldMessages::free_bytes(UnexpectedMessage& message, bool refund) noexcept {

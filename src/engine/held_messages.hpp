@@ -29,8 +29,8 @@ class HeldMessages {
   /// A new message in no queue, with `room` bytes.
   UnexpectedMessage& open(Peer& peer, const wire::Envelope& envelope, std::uint64_t sequence, Kind kind,
                           std::size_t size, std::size_t room);
-  /// Puts it where its sequence number belongs.
-  void enqueue(UnexpectedMessage& message);
+  /// Puts it where its sequence number belongs, among those that find() searches or those that are aside.
+  void enqueue(UnexpectedMessage& message, bool aside = false);
   void dequeue(UnexpectedMessage& message);
   /// Frees one that is in no queue. With `refund`, the credit of an eager one goes back to its sender.
   void close(UnexpectedMessage& message, bool refund);
@@ -38,11 +38,14 @@ class HeldMessages {
   void set_failed(UnexpectedMessage& message, Errc error, std::string_view reason = {}) noexcept;
 
   UnexpectedMessage* find(Space space, const Pattern& pattern) { return queue(space).find(pattern); }
+  UnexpectedMessage* find_aside(Space space, const Pattern& pattern) {
+    return queue(space, true).find(pattern);
+  }
+  /// Any of those that are aside, or null.
+  UnexpectedMessage* any_aside();
   [[nodiscard]] bool empty(Space space) { return queue(space).all().empty(); }
   /// An offer that is still in its queue, or null.
   UnexpectedMessage* find_offer(const Peer& peer, wire::Id id);
-  /// How many were given back and wait again.
-  [[nodiscard]] std::size_t returned() const { return returned_; }
 
   /// Whole messages stay to be received, and the others fail.
   void on_ended(Peer& peer);
@@ -55,17 +58,18 @@ class HeldMessages {
   }
 
  private:
-  UnexpectedQueue& queue(Space space) { return queues_[static_cast<std::size_t>(space)]; }
+  UnexpectedQueue& queue(Space space, bool aside = false) {
+    return queues_[static_cast<std::size_t>(space) + (aside ? wire::space_count : 0)];
+  }
   void count(UnexpectedMessage& message, int step);
   void free_bytes(UnexpectedMessage& message, bool refund) noexcept;
   void trim(Peer& peer) noexcept;
   void drop_failed(UnexpectedMessage& message);
 
-  std::array<UnexpectedQueue, wire::space_count> queues_;
+  std::array<UnexpectedQueue, 2 * wire::space_count> queues_;
   Pool<UnexpectedMessage> pool_;
   Spares spares_;
   CreditPool& credit_;
-  std::size_t returned_ = 0;
   std::size_t offers_ = 0;
   /// Made when a peer first retracts an offer, and kept until no offer is left.
   std::optional<std::map<std::pair<const Peer*, wire::Id>, UnexpectedMessage*>> offer_index_;

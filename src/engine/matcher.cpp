@@ -69,17 +69,6 @@ void PostedQueue::index(Operation& receive) {
   if (--use->count == 0) shapes_.erase(use);
 }
 
-void PostedQueue::move_up(Operation& last, const ContextTest& is_later) {
-  remove(last);
-  Operation* next = nullptr;
-  for (Operation* later = order_.back(); later != nullptr && is_later(later->context);
-       later = order_.before(*later)) {
-    if (later->indexed.next != nullptr) unindex(*later);
-    next = later;
-  }
-  order_.insert(next, last);
-}
-
 void PostedQueue::drop_index() {
   order_.for_each([&](Operation& receive) {
     if (receive.indexed.next != nullptr) unindex(receive);

@@ -2,15 +2,11 @@
 // needs, and index their entries only when that fails.
 #pragma once
 
-#include <functional>
 #include <map>
 
 #include "engine/operation.hpp"
 
 namespace sennit::engine {
-
-/// Asks the front end about the receive with this context.
-using ContextTest = std::function<bool(void* context)>;
 
 class PostedQueue {
  public:
@@ -35,9 +31,6 @@ class PostedQueue {
       unindex(receive);
     receive.unlink();
   }
-
-  /// Moves the last receive in front of those before it that count as later.
-  void move_up(Operation& last, const ContextTest& is_later);
 
   [[nodiscard]] const List<Operation>& all() const { return order_; }
   /// Call before changing the patterns of posted receives.

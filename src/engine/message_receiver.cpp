@@ -25,6 +25,21 @@ Completion completion_of(const Request& request, void* buffer, const UnexpectedM
           .has_data = message.envelope.has_data()};
 }
 
+wire::Envelope envelope_of(Space space, std::uint64_t tag, std::optional<std::uint64_t> data) {
+  const auto flags =
+      static_cast<std::uint8_t>(static_cast<std::uint8_t>(space) | (data ? wire::flag::has_data : 0));
+  return {flags, tag, data.value_or(0)};
+}
+
+void await_filler(Operation& receive, Operation& filler) {
+  assert(receive.stage == Stage::arriving && receive.matched().filler == nullptr);
+  assert(filler.has(option::silent) && filler.matched().taker == nullptr &&
+         filler.matched().fills == nullptr);
+  filler.matched().taker = &receive;
+  receive.matched().filler = &filler;
+  receive.stage = Stage::waiting;
+}
+
 const char* reason_of(UnexpectedMessage& failed) {
   if (failed.stored > 0) return reinterpret_cast<const char*>(failed.bytes());
   const std::optional<Error>& end = failed.peer->failure();
@@ -59,10 +74,9 @@ void Listener::on_received(const Operation& receive, Peer& peer, std::size_t siz
   if ((request.options & option::multiple) != 0 && request.segments.size() > 1) return Errc::invalid_argument;
   Peer* peer = request.peer == nullptr ? nullptr : &request.peer->actual();
   if (peer != nullptr && peer->state() == Peer::State::unconnected) peer->reach();
-  UnexpectedMessage* message =
-      held_.find(request.space, {peer, request.tag & ~request.ignore, request.ignore});
+  UnexpectedMessage* message = held_.find(request.space, pattern_of(request));
   if (message != nullptr && request.segments.size() == 1 && request.options == 0 && message->whole() &&
-      !message->given_back && message->size <= request.size && !movers_.unlocated(request)) {
+      message->size <= request.size && !movers_.unlocated(request)) {
     held_.dequeue(*message);
     copy_bytes(request.segments[0].iov_base, message->bytes(), message->size);
     operations_.listener().on_complete(
@@ -168,6 +182,8 @@ Operation* MessageReceiver::match(Peer& peer, const wire::Envelope& envelope, st
 /// The operation that gets the message; null if a multiple receive ended instead, for want of room.
 Operation* MessageReceiver::take(Operation& receive, Peer& peer, const wire::Envelope& envelope,
                                  std::size_t size, std::uint64_t sequence) {
+  assert(receive.role == Role::receive &&
+         (receive.stage != Stage::posted || receive.pattern.matches(&peer, envelope.tag)));
   if (receive.plain) receive.buffer = {{&receive.segment, 1}, receive.segment.iov_len};
   receive.use_details();
   Operation* taker = &receive;
@@ -218,7 +234,7 @@ Operation* MessageReceiver::carve(Operation& receive, std::size_t size) {
 bool MessageReceiver::provide_buffer(Operation& receive) {
   const std::size_t size = receive.buffer.size;
   OwnedBytes& owned = receive.matched().owned;
-  if (size <= PTRDIFF_MAX) owned.reset(new (std::nothrow) std::byte[size]);
+  if (!owned && size <= PTRDIFF_MAX) owned.reset(new (std::nothrow) std::byte[size]);
   if (!owned) {
     operations_.finish(receive, Errc::exhausted, "the receiver has no memory for a message of this size");
     return false;
@@ -230,14 +246,15 @@ bool MessageReceiver::provide_buffer(Operation& receive) {
 
 /// A receive of any size, for which one that is too small then waits. Null if there is no memory for it.
 Operation* MessageReceiver::open_filler(Operation& receive, std::size_t size) try {
+  if (size > limit::uncut) return nullptr;
+  OwnedBytes bytes = std::make_unique_for_overwrite<std::byte[]>(size);
   Operation& filler = operations_.open(
       Role::receive,
       {.peer = receive.peer, .options = option::any_size | option::silent, .space = receive.space});
   filler.stage = Stage::arriving;
   filler.buffer.size = size;
-  filler.matched().taker = &receive;
-  receive.matched().filler = &filler;
-  receive.stage = Stage::waiting;
+  filler.matched().owned = std::move(bytes);
+  await_filler(receive, filler);
   return &filler;
 } catch (const std::bad_alloc&) {
   return nullptr;
@@ -273,15 +290,9 @@ void MessageReceiver::deliver_whole(Operation& receive, OwnedBytes& owned, Bytes
   }
 }
 
-void MessageReceiver::note_retaken(const UnexpectedMessage& message, void* context) noexcept try {
-  retaken_[message.sequence] = {context, message.envelope.space(), message.peer, message.envelope.tag};
-} catch (const std::bad_alloc&) {
-  // The message is delivered all the same, if perhaps after a later one.
-}
-
 void MessageReceiver::deliver(UnexpectedMessage& message, Operation& receive) {
   held_.dequeue(message);
-  if (message.given_back) note_retaken(message, receive.context);
+  assert(receive.stage == Stage::arriving && receive.matched().sequence == message.sequence);
   const bool whole = message.whole();
   const Bytes bytes(message.bytes(), message.stored);
   const wire::Id id = receive.id();
@@ -289,10 +300,9 @@ void MessageReceiver::deliver(UnexpectedMessage& message, Operation& receive) {
     if (message.kind == Kind::failed) {
       operations_.finish(receive, message.error, reason_of(message));
     } else if (Operation* filler = message.filler) {
+      assert(filler->matched().fills == &message);
       filler->matched().fills = nullptr;
-      filler->matched().taker = &receive;
-      receive.matched().filler = filler;
-      receive.stage = Stage::waiting;
+      await_filler(receive, *filler);
     } else if (whole) {
       deliver_whole(receive, message.large, bytes);
     } else {
@@ -333,8 +343,7 @@ void MessageReceiver::discard_all(Peer* from) {
 
 Errc MessageReceiver::peek(const Request& request) {
   Peer* peer = request.peer == nullptr ? nullptr : &request.peer->actual();
-  UnexpectedMessage* message =
-      held_.find(request.space, {peer, request.tag & ~request.ignore, request.ignore});
+  UnexpectedMessage* message = held_.find(request.space, pattern_of(request));
   if (message == nullptr) {
     Completion miss{.context = request.context,
                     .cookie = request.cookie,
@@ -367,15 +376,21 @@ Errc MessageReceiver::receive_claimed(const Request& request, const void* claim)
     operations_.listener().on_complete(completion_of(request, nullptr, message, 0));
     discard(message);
   } else {
-    Operation& receive = movers_.open(Role::receive, request);
-    deliver(message, *take(receive, *message.peer, message.envelope, message.size, message.sequence));
+    receive_this(request, message);
   }
   claims_.erase(found);
   return Errc::ok;
 }
 
-void MessageReceiver::unclaim(const void* claim) {
-  if (const auto node = claims_.extract(claim)) requeue(*node.mapped());
+void MessageReceiver::receive_this(const Request& request, UnexpectedMessage& message) {
+  Operation& receive = movers_.open(Role::receive, request);
+  deliver(message, *take(receive, *message.peer, message.envelope, message.size, message.sequence));
+}
+
+bool MessageReceiver::unclaim(const void* claim) {
+  const auto node = claims_.extract(claim);
+  if (node) set_aside(*node.mapped());
+  return bool(node);
 }
 
 void MessageReceiver::on_retract(Peer& peer, wire::Reader body) {
@@ -387,40 +402,36 @@ void MessageReceiver::on_retract(Peer& peer, wire::Reader body) {
   peer.queue.reply_done(id, Errc::canceled);
 }
 
-void MessageReceiver::requeue(UnexpectedMessage& message, Offer offer) {
-  if (operations_.stopped() || message.peer->held.unwanted) return discard(message);
-  held_.enqueue(message);
-  if (offer == Offer::to_posted) this->offer(message);
+void MessageReceiver::set_aside(UnexpectedMessage& message) {
+  operations_.stopped() || message.peer->held.unwanted ? discard(message) : held_.enqueue(message, true);
 }
 
-void MessageReceiver::offer(Space space, const Peer& from, std::uint64_t tag, const ContextTest& passes) {
-  const Operation* first = posted(space).find(&from, tag);
-  if (first == nullptr || !passes(first->context)) return;
-  if (UnexpectedMessage* message = held_.find(space, {&from, tag})) offer(*message);
+void MessageReceiver::receive_aside(const Request& request) {
+  UnexpectedMessage* message = held_.find_aside(request.space, pattern_of(request));
+  assert((request.options & option::multiple) == 0);
+  if (message == nullptr) fail(Errc::peer_lost, "its message could not be delivered, and has been forgotten");
+  receive_this(request, *message);
 }
 
-void MessageReceiver::move_up(OperationId id, const ContextTest& is_later) {
-  Operation* receive = operations_.find(id);
-  if (receive != nullptr && receive->stage == Stage::posted)
-    posted(receive->space).move_up(*receive, is_later);
-}
-
-void MessageReceiver::offer(UnexpectedMessage& message) {
-  while (Operation* receive = posted(message.envelope.space()).find(message.peer, message.envelope.tag)) {
-    if (Operation* taker = take(*receive, *message.peer, message.envelope, message.size, message.sequence))
-      return deliver(message, *taker);
+void MessageReceiver::restore_aside() {
+  while (UnexpectedMessage* message = held_.any_aside()) {
+    held_.dequeue(*message);
+    held_.enqueue(*message);
+    if (Operation* receive = match(*message->peer, message->envelope, message->size, message->sequence))
+      deliver(*message, *receive);
   }
 }
 
-void MessageReceiver::give_back(OperationId id, Offer offer) {
+void MessageReceiver::give_back(OperationId id) {
   Operation* found = operations_.find_request(id);
   if (found == nullptr || found->stage == Stage::posted || found->has(option::multiple))
     return operations_.abort(id);
   Operation& receive = *found;
-  retaken_.erase(receive.matched().sequence);
   Operation* filler = receive.matched().filler;
   const std::size_t size = receive.buffer.size + receive.matched().overflow;
-  const wire::Envelope envelope{static_cast<std::uint8_t>(receive.space), receive.pattern.tag};
+  const wire::Envelope envelope =
+      envelope_of(receive.space, receive.pattern.tag,
+                  receive.has(option::has_data) ? std::optional(receive.data) : std::nullopt);
   UnexpectedMessage& message = held_.open(
       *receive.peer, envelope, std::exchange(receive.matched().sequence, 0), Kind::returned, size, 0);
   try {
@@ -450,14 +461,13 @@ void MessageReceiver::give_back(OperationId id, Offer offer) {
   } else {
     operations_.finish(receive, Errc::canceled);
   }
-  requeue(message, offer);
+  set_aside(message);
 }
 
-void MessageReceiver::give_back(ReturnedMessage returned, Offer offer) {
-  retaken_.erase(returned.sequence);
-  const std::size_t size = returned.bytes.iov_len;
+void MessageReceiver::give_back(ReturnedMessage returned) {
+  const std::size_t size = returned.size;
   UnexpectedMessage& message =
-      held_.open(returned.peer, {static_cast<std::uint8_t>(returned.space), returned.tag}, returned.sequence,
+      held_.open(returned.peer, envelope_of(returned.space, returned.tag, returned.data), returned.sequence,
                  Kind::returned, size, 0);
   message.large = std::move(returned.owned);
   message.stored = size;
@@ -466,18 +476,20 @@ void MessageReceiver::give_back(ReturnedMessage returned, Offer offer) {
       held_.set_failed(message, returned.error, returned.reason);
     } else if (!message.large) {
       message.large = std::make_unique_for_overwrite<std::byte[]>(size);
-      movers_.copy_out(returned.peer, {&returned.bytes, 1}, size, message.bytes());
+      movers_.copy_out(returned.peer, returned.segments, size, message.bytes());
     }
   } catch (...) {
     const Error error = current_error();
     held_.set_failed(message, error.code(), error.what());
   }
-  requeue(message, offer);
+  set_aside(message);
 }
 
 /// A receive that was given back in mid-transfer has ended.
 void MessageReceiver::on_refilled(Operation& filler, Errc error, const char* reason) {
   Matched& matched = filler.matched();
+  assert(matched.taker != nullptr ? matched.fills == nullptr && matched.taker->matched().filler == &filler
+                                  : matched.fills->filler == &filler);
   if (Operation* taker = matched.taker) {
     taker->matched().filler = nullptr;
     taker->stage = Stage::arriving;

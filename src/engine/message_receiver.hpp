@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <unordered_map>
 
 #include "engine/movers/movers.hpp"
@@ -40,37 +39,28 @@ class MessageReceiver final : public Protocol {
   Errc peek(const Request& request);
   /// Receives, or with option::discard drops, the message that a peek with the context `claim` took.
   Errc receive_claimed(const Request& request, const void* claim);
-  /// Lets receives match a claimed message again.
-  void unclaim(const void* claim);
 
-  /// Whether a receive that is posted already may take a message that is given back.
-  enum class Offer : bool { to_posted, to_next_post };
-  /// Ends an open receive with Errc::canceled. A message that it has begun to take goes to the next one.
-  void give_back(OperationId id, Offer offer = Offer::to_posted);
-  /// The same for one that has ended.
-  void give_back(ReturnedMessage returned, Offer offer = Offer::to_posted);
-  /// The sequence number of the oldest message that waits and matches; UINT64_MAX if there is none.
+  // A message that is given back may belong to a receive that has ended with a later one, and only the front
+  // end knows of those. So these three set it aside, where no receive finds it by itself.
+
+  /// False if there is no such claim.
+  bool unclaim(const void* claim);
+  /// Ends an open receive with Errc::canceled, and keeps the message that it has begun to take.
+  void give_back(OperationId id);
+  /// For one that has ended.
+  void give_back(ReturnedMessage returned);
+  /// Receives the oldest matching message that is aside, and throws if there is none.
+  void receive_aside(const Request& request);
+  /// Lets every receive match those that are still aside.
+  void restore_aside();
+
+  /// The sequence number of the oldest matching message that waits, or is aside; UINT64_MAX if there is none.
   std::uint64_t oldest_held(Space space, const Pattern& pattern) {
-    const UnexpectedMessage* message = held_.find(space, pattern);
-    return message == nullptr ? UINT64_MAX : message->sequence;
+    return age_of(held_.find(space, pattern));
   }
-  /// False if no message that was given back waits.
-  [[nodiscard]] bool holds_returned() const { return held_.returned() > 0; }
-  /// After Offer::to_next_post: gives the oldest such message to the first posted receive that matches it, if
-  /// that one passes the test.
-  void offer(Space space, const Peer& from, std::uint64_t tag, const ContextTest& passes);
-  /// Moves the receive that was posted last, if it has no message yet, in front of those that count as later.
-  void move_up(OperationId id, const ContextTest& is_later);
-
-  /// A message that was given back and taken again. It may be older than that of an earlier receive.
-  struct Retaken {
-    void* context;
-    Space space;
-    const Peer* source;
-    std::uint64_t tag;
-  };
-  /// By sequence number. A caller that gives messages back erases those that it no longer will.
-  std::map<std::uint64_t, Retaken>& retaken() { return retaken_; }
+  std::uint64_t oldest_aside(Space space, const Pattern& pattern) {
+    return age_of(held_.find_aside(space, pattern));
+  }
 
   /// A tagged message of 8 to 16 bytes for the oldest receive. False, with nothing done, for any other frame.
   /// It calls nothing but the listener, and that last.
@@ -136,13 +126,20 @@ class MessageReceiver final : public Protocol {
   /// A multiple receive ends when less than this is left of its buffer.
   std::size_t multiple_minimum = 64;
   /// For a front end that gives messages back: one that does not fit its receive is fetched whole all the
-  /// same, and comes with the completion.
+  /// same, up to limit::uncut, and comes with the completion.
   bool keeps_cut_messages = false;
 
  private:
   using Kind = UnexpectedMessage::Kind;
 
   PostedQueue& posted(Space space) { return posted_[static_cast<std::size_t>(space)]; }
+  static std::uint64_t age_of(const UnexpectedMessage* message) {
+    return message == nullptr ? UINT64_MAX : message->sequence;
+  }
+  static Pattern pattern_of(const Request& request) {
+    return {request.peer == nullptr ? nullptr : &request.peer->actual(), request.tag & ~request.ignore,
+            request.ignore};
+  }
   static bool is_plain(const Request& request) {
     return request.segments.size() == 1 && request.options == 0;
   }
@@ -191,9 +188,8 @@ class MessageReceiver final : public Protocol {
   void deliver_whole(Operation& receive, OwnedBytes& owned, Bytes bytes);
   void acknowledge(UnexpectedMessage& message);
   void discard(UnexpectedMessage& message);
-  void requeue(UnexpectedMessage& message, Offer offer = Offer::to_posted);
-  void offer(UnexpectedMessage& message);
-  void note_retaken(const UnexpectedMessage& message, void* context) noexcept;
+  void set_aside(UnexpectedMessage& message);
+  void receive_this(const Request& request, UnexpectedMessage& message);
   void on_refilled(Operation& filler, Errc error, const char* reason);
 
   void conclude(Operation& receive, Errc error, const char* reason) override;
@@ -206,7 +202,6 @@ class MessageReceiver final : public Protocol {
   std::array<PostedQueue, wire::space_count> posted_;
   HeldMessages held_;
   std::unordered_multimap<const void*, UnexpectedMessage*> claims_;
-  std::map<std::uint64_t, Retaken> retaken_;
   CreditPool& credit_;
   Receipts& receipts_;
   Movers& movers_;

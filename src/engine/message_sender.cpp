@@ -38,6 +38,8 @@ bool MessageSender::prepare(Operation& send) {
 }
 
 Step MessageSender::start(Operation& send) {
+  assert(send.role == Role::send && send.stage == Stage::queued &&
+         send.details->outstanding == Outstanding::none);
   Peer& peer = *send.peer;
   const wire::Envelope envelope{flags_of(send.space, send.options), send.pattern.tag, send.data, send.id()};
   const std::size_t size = send.buffer.size;
@@ -56,6 +58,7 @@ Step MessageSender::send_eagerly(Operation& send, wire::Envelope envelope) {
   Peer& peer = *send.peer;
   transport::Channel& channel = *peer.channel();
   const std::size_t size = send.buffer.size;
+  assert(peer.credit.covers(size) && send.buffer.placement == nullptr);
   const std::uint8_t answer = answer_for(send.options, channel.traits());
   envelope.flags |= answer;
   const bool whole = size <= peer.queue.inline_limit();
@@ -128,6 +131,7 @@ void MessageSender::send_withdrawal(const Operation& send, Errc error, std::stri
 }
 
 void MessageSender::on_sent(Operation& send) {
+  assert(send.stage == Stage::waiting && send.transit().cursor.left() == 0);
   if (send.details->receipt != 0) return receipts_.await(send);
   if (send.details->outstanding == Outstanding::none) operations_.finish(send, Errc::ok);
 }
@@ -155,6 +159,7 @@ void MessageSender::abort(Operation& send, Errc error) {
 }
 
 void MessageSender::keep_place(Operation& send, Errc error) try {
+  assert(send.stage == Stage::queued && error != Errc::ok);
   Operation& holder = operations_.open(Role::send, {.peer = send.peer,
                                                     .tag = send.pattern.tag,
                                                     .options = option::inject | option::silent,

@@ -229,10 +229,10 @@ struct UnexpectedMessage : ListHook<>, ListHook<Peer> {
   std::size_t stored = 0;  ///< How much is in bytes().
   Kind kind = Kind::eager;
   Errc error = Errc::ok;
-  bool claimed = false;     ///< A peek has taken it out of its queue.
-  bool expires = false;     ///< It has failed, and goes once enough later ones have.
-  bool given_back = false;  ///< A receive has had it before.
-  bool displaced = false;   ///< It is in its queue, but not where its sequence number belongs.
+  bool claimed = false;    ///< A peek has taken it out of its queue.
+  bool expires = false;    ///< It has failed, and goes once enough later ones have.
+  bool aside = false;      ///< It was given back, and is in a queue that receives do not search.
+  bool displaced = false;  ///< It is in its queue, but not where its sequence number belongs.
   std::uint32_t slot = 0;
   union {
     Operation* filler = nullptr;

@@ -200,6 +200,7 @@ void RemoteAccess::post_parts(Operation& whole, const Request& request, std::spa
 /// The transfer has no open part. It ends, or goes on with its notification.
 void RemoteAccess::on_moved(Operation& whole, Scheduler::Start start) {
   Details& details = *whole.details;
+  assert(whole.role == Role::transfer && details.whole.open_parts == 0);
   if (details.whole.error != Errc::ok || details.whole.notify != Whole::Notify::later)
     return operations_.finish_whole(whole);
   details.whole.notify = Whole::Notify::started;
@@ -314,6 +315,7 @@ void RemoteAccess::on_mapping(Peer& peer, wire::Reader body) {
 }
 
 Step RemoteAccess::start(Operation& access) {
+  assert(access.stage == Stage::queued && access.details->blocks.size() <= wire::max_blocks);
   if (at_limit(access)) return Step::held;
   if (access.role == Role::query) return start_query(access);
   if (movers_.one_sided().start(access) || !movers_.prepare(access)) return Step::done;
@@ -381,6 +383,7 @@ void RemoteAccess::conclude(Operation& operation, Errc error, const char* reason
 }
 
 void RemoteAccess::conclude_part(Operation& whole, Operation& part, Errc error, const char* reason) {
+  assert(part.details->parent == &whole && whole.whole().open_parts > 0);
   if (error != Errc::ok) whole.details->note_error(error, reason);
   if (error == Errc::ok && part.role != Role::send) whole.whole().used += part.buffer.size;
   if (--whole.whole().open_parts == 0) on_moved(whole, Scheduler::Start::later);

@@ -120,10 +120,12 @@ struct ReturnedMessage {
   Peer& peer;
   Space space;
   std::uint64_t tag;
+  std::optional<std::uint64_t> data;
   std::uint64_t sequence;
-  iovec bytes;       ///< Where the message is now.
-  OwnedBytes owned;  ///< Those bytes, if they came with option::any_size.
-  Errc error;        ///< What the receive failed with, as the next one then does.
+  std::size_t size;
+  memory::Segments segments;  ///< Where the message is now, unless it is in `owned`.
+  OwnedBytes owned;
+  Errc error;  ///< What the receive failed with, as the next one then does.
   std::string_view reason;
 };
 
@@ -200,6 +202,8 @@ constexpr std::size_t growth = wire::max_open_offers / operations;
 constexpr std::size_t receives = 16 * 1024 * 1024;
 constexpr std::size_t atomic_blocks = 64;
 constexpr std::size_t blocks = 64 * 1024 * 1024;  ///< Of one transfer.
+/// A receive that is too small allocates no more than this for the whole message, in case it gives that back.
+constexpr std::size_t uncut = 256 * MiB;
 /// Transfers of up to this size pass larger ones to the same peer.
 constexpr std::size_t small_transfer = 256 * KiB;
 }  // namespace limit

@@ -2,7 +2,7 @@ sennit_test(native_test SOURCES native_test.cpp USES sennit)
 if(TARGET sennit_transport_ofi)
   target_compile_definitions(native_test PRIVATE SENNIT_HAS_OFI)
 endif()
-sennit_test(c_test SOURCES c_test.cpp c_peers_test.cpp c_reports_test.cpp c_segments_test.cpp
+sennit_test(c_test SOURCES c_test.cpp c_order_test.cpp c_peers_test.cpp c_reports_test.cpp c_segments_test.cpp
                            c_transfers_test.cpp USES sennit)
 
 add_executable(c_fast_path fast_path.c)

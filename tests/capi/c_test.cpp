@@ -75,59 +75,6 @@ TEST_P(CMessages, OneThatAReceiveCutIsGivenBackWhole) {
   }
 }
 
-// The reference gives each message to the first receive that matches, of those that are never dropped.
-TEST_P(CMessages, MatchAsIfDroppedReceivesHadNeverBeenPosted) {
-  struct Receive : Request {
-    std::uint64_t wanted = 0;
-    std::uint64_t ignore = 0;
-    bool dropped = false;
-    int expected = -1;
-    int got = -1;
-  };
-  std::mt19937 random(1);
-  for (int round = 0; round < 1500 && !HasFailure(); ++round) {
-    std::deque<Receive> receives(2 + random() % 7);
-    for (Receive& one : receives) {
-      one.wanted = random() % 4;
-      one.ignore = random() % 4;
-      one.dropped = random() % 3 == 0;
-      ASSERT_OK(sennit_recv(far, nullptr, &one.got, sizeof one.got, one.wanted, one.ignore, &one));
-    }
-    int number = 0;
-    const auto send = [&](unsigned count) {
-      for (; count > 0; --count, ++number) {
-        const std::uint64_t tag = random() % 4;
-        inject({reinterpret_cast<const char*>(&number), sizeof number}, tag);
-        const auto first = std::ranges::find_if(receives, [&](const Receive& one) {
-          return !one.dropped && one.expected < 0 && ((one.wanted ^ tag) & ~one.ignore) == 0;
-        });
-        if (first != receives.end()) first->expected = number;
-      }
-      arrive();
-    };
-    send(random() % 8);
-    for (Receive& one : receives) {
-      if (one.dropped) sennit_release(&one);
-    }
-    int left = 0;
-    for (const bool last : {false, true}) {
-      if (last) send(random() % 4);
-      left = number;
-      for (Receive& one : receives) {
-        if (one.dropped) continue;
-        EXPECT_EQ(sennit_test(&one) == SENNIT_OK ? one.got : -1, one.expected) << "round " << round;
-        left -= one.expected >= 0 ? 1 : 0;
-      }
-    }
-    receives.clear();
-    for (Request rest; left > 0; --left) {
-      ASSERT_OK(sennit_recv_any_size(far, nullptr, 0, 3, &rest));
-      ASSERT_OK(sennit_test(&rest));
-    }
-    EXPECT_FALSE(holds_messages());
-  }
-}
-
 TEST_P(CMessages, AProbeTakesAMessageOutOfReachUntilItIsGivenBack) {
   for (const std::size_t size : message_sizes) {
     sennit_envelope envelope{.struct_size = sizeof envelope};

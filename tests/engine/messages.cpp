@@ -317,21 +317,25 @@ void Node::give_back(Task& receive) {
       !engine.receiver().keeps_cut_messages)
     message.cut = message.dropped = true;
   message.returned = true;
-  message.request.options &= ~option::has_data;
   receive.parts.clear();
   receive.verdict = Errc::canceled;
   const bool was_open = receive.open;
   world.note(was_open ? "a receive given back in transfer" : "a receive given back afterwards");
   offer(message);
   std::string bytes(message.content);
+  const iovec segment{bytes.data(), bytes.size()};
   try {
     const InEngine inside(true);
     was_open ? engine.receiver().give_back(receive.id)
-             : engine.receiver().give_back({*message.source->peer,
-                                            message.request.space,
-                                            message.request.tag,
-                                            receive.sequence,
-                                            {bytes.data(), bytes.size()}});
+             : engine.receiver().give_back(
+                   {*message.source->peer,
+                    message.request.space,
+                    message.request.tag,
+                    message.has(option::has_data) ? std::optional(message.request.data) : std::nullopt,
+                    receive.sequence,
+                    bytes.size(),
+                    {&segment, 1}});
+    engine.receiver().restore_aside();
   } catch (const std::bad_alloc&) {
     engine.operations().abort(receive.id);
   }
@@ -417,12 +421,6 @@ void Node::on_receive_ended(Task& task, const engine::Completion& completion) {
   } else {
     const Task& message = *part->message;
     check(describes(completion, message), "a receive got another message than the reference gave it");
-    const auto retaken = engine.receiver().retaken().find(completion.sequence);
-    check(retaken == engine.receiver().retaken().end()
-              ? !message.returned
-              : message.returned && retaken->second.context == completion.context &&
-                    retaken->second.tag == completion.tag && retaken->second.source == completion.peer,
-          "the record of messages that were taken again is wrong");
     if (message.cut) {
       check(completion.error == Errc::truncated && completion.size == 0,
             "a message that was cut is passed off as whole");

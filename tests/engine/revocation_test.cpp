@@ -68,6 +68,7 @@ class Scene {
     } else {
       revocation_ == Revocation::give_back ? duo_.near.engine.receiver().give_back(id_)
                                            : duo_.near.engine.operations().abort(id_);
+      duo_.near.engine.receiver().restore_aside();
       EXPECT_EQ(duo_.near.completions.size(), 1U) << "it did not end at once";
       near_.fill(later, moved_size);
     }

@@ -61,8 +61,10 @@ class Stage final : engine::Environment, engine::Listener, transport::Channel {
       const engine::OperationId id = posted_[input_.number() % posted_.size()].id;
       const std::uint8_t how = input_.number();
       const engine::Operation* operation = engine_.operations().find(id);
-      if (how >= 128 && operation != nullptr && operation->role == engine::Role::receive)
-        return engine_.receiver().give_back(id);
+      if (how >= 128 && operation != nullptr && operation->role == engine::Role::receive) {
+        engine_.receiver().give_back(id);
+        return engine_.receiver().restore_aside();
+      }
       how % 2 == 0 ? engine_.operations().abort(id) : static_cast<void>(engine_.operations().cancel(id));
     } else if (action == 13) {
       const std::size_t key = input_.number() % regions_.size();

@@ -103,7 +103,10 @@ TEST(Streams, AReceiveThatIsGivenBackAtItsGateLosesNothing) {
       const Ticket dropped = rank->receive({mine.data(), size});
       const engine::OperationId id = rank->last_id;
       rank->complete(rank->receive({nullptr, 0}));
-      rank->with_engine([&](auto& engine) { engine.receiver().give_back(id); });
+      rank->with_engine([&](auto& engine) {
+        engine.receiver().give_back(id);
+        engine.receiver().restore_aside();
+      });
       stream.release();
       EXPECT_EQ(rank->wait(dropped).error, Errc::canceled);
       const Memory host(Kind::host, size);
