@@ -308,6 +308,8 @@ class Doctor {
       } catch (const Error& error) {
         // The trial allows one link, so the library's advice to allow others is not for the user.
         const std::string text = error.what();
+        if (text.find("the NIC link cannot encrypt") != std::string::npos)
+          return finding("absent", "FI_SENNIT_ENCRYPT is on, and the NIC link cannot encrypt");
         const std::string_view without_nic = "allows only ofi, but ";
         const std::size_t advice = text.find(". Add tcp");
         const std::size_t cause = text.find(without_nic);

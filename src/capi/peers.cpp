@@ -130,12 +130,13 @@ sennit_status sennit_peer_query(sennit_endpoint* endpoint, sennit_peer* peer, se
     const runtime::Worker::Entry entry(given(endpoint, "endpoint").worker());
     const runtime::Record& record = runtime::Record::of(given(inner(peer), "peer").actual());
     const engine::Statistics& counts = record.peer.statistics();
+    const transport::Channel* channel = record.peer.channel();
     *info = {sized(info, "sennit_peer_info").struct_size,
              record.serial,
              keep(record.name),
              record.features,
              keep(record.link),
-             keep(record.peer.channel() != nullptr ? record.peer.channel()->traits().reason : record.reason),
+             keep(channel != nullptr ? record.reason_for(*channel) : record.reason),
              keep(counts.detour == memory::Detour::none ? "" : memory::describe(counts.detour)),
              counts.messages_sent,
              counts.messages_received,

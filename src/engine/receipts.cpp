@@ -66,9 +66,7 @@ void Receipts::finish_up_to(Peer& peer, std::uint64_t count) {
 
 void Receipts::settle(Peer& peer) {
   if (peer.receipts.awaited.sends.empty()) return;
-  // Anyone on the path can acknowledge bytes, and a host does so for records that its process will refuse.
-  const transport::Traits& traits = peer.channel()->traits();
-  if (traits.host_acknowledges && !traits.encrypted && peer.channel()->undelivered() == 0)
+  if (peer.channel()->traits().host_acknowledges && peer.channel()->undelivered() == 0)
     finish_up_to(peer, peer.receipts.awaited.asked);
 }
 

@@ -82,10 +82,11 @@ void PathWatch::listen(const TcpState& state, Time now) {
   peer_probes_ |= now - std::exchange(probed_at_, now) < 2 * keepalive_.idle + margin;
 }
 
+milliseconds PathWatch::heartbeat_period() const { return std::clamp<milliseconds>(timeout_ / 3, 1s, 10s); }
+
 Time PathWatch::heartbeat_at(bool each_way) const {
-  const auto period = std::clamp<milliseconds>(timeout_ / 3, 1s, 10s);
   const auto idle = each_way ? last_.since_sending : std::min(last_.since_sending, last_.since_receiving);
-  return last_.queued ? never : looked_at_ + period - idle;
+  return last_.queued ? never : looked_at_ + heartbeat_period() - idle;
 }
 
 /// How long ago the first segment left that has had no answer, at the least.

@@ -57,6 +57,7 @@ class PathWatch {
   [[nodiscard]] std::chrono::milliseconds longest_pause() const { return longest_pause_; }
   /// The kernel has had to repeat bytes, and has had no answer yet.
   [[nodiscard]] bool stalled() const { return stall_ && stall_->tried; }
+  [[nodiscard]] std::chrono::milliseconds heartbeat_period() const;
   /// When to write a heartbeat if nothing else is written; never while bytes are queued. Proxies drop a
   /// connection that carries no bytes, whatever the kernels' probes say. With `each_way`, the other end's
   /// bytes do not count.

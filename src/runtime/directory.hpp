@@ -41,6 +41,9 @@ struct Record : ListHook<> {
   [[nodiscard]] bool is_over() const {
     return peer.state() == engine::Peer::State::ended || peer.state() == engine::Peer::State::unconnected;
   }
+  [[nodiscard]] std::string reason_for(const transport::Channel& channel) const {
+    return channel.traits().reason + (privacy.empty() ? "" : "; " + privacy);
+  }
   static Record& of(const engine::Peer& peer) { return *static_cast<Record*>(peer.owner); }
 };
 

@@ -21,10 +21,6 @@ std::string device_text(const engine::Statistics& counts) {
   return parts.empty() ? "" : "; GPU bytes: " + join(parts, ", ");
 }
 
-std::string reason_of(const Record& record, const transport::Channel& channel) {
-  return channel.traits().reason + (record.privacy.empty() ? "" : "; " + record.privacy);
-}
-
 }  // namespace
 
 engine::Peer& Worker::hold(const wire::Address& address) {
@@ -131,6 +127,12 @@ void Worker::on_event(wireup::Connected& event) {
       event.connection.remarks += "; " + (ofi_ ? "the peer has no RDMA NIC in use" : ofi_remark_);
     } else if (event.connection.session) {
       event.connection.remarks += "; the NIC link cannot encrypt";
+      if (settings_.encrypt != Encrypt::on && settings_.allows("tcp")) {
+        warn_once("nic-privacy",
+                  fmt::format("using TCP in place of the NIC for {}, which is {}. On a trusted "
+                              "network, set FI_SENNIT_ENCRYPT=off at both ends.",
+                              name_of(record.peer), record.privacy));
+      }
     }
   }
   adopt(record, std::move(event.connection));
@@ -166,7 +168,7 @@ void Worker::on_channel(std::uint64_t serial, transport::Channel& channel) {
   Record* record = directory_.find(serial);
   if (record == nullptr || record->peer.state() == State::ended) return channel.close();
   record->link = channel.traits().link;
-  record->reason = reason_of(*record, channel);
+  record->reason = record->reason_for(channel);
   record->encrypted = channel.traits().encrypted;
   if (settings_.verbose || has_log()) {
     inform(fmt::format("{} uses {}: {}", name_of(record->peer), record->link, record->reason).c_str(),
@@ -190,7 +192,7 @@ void Worker::on_failed(std::uint64_t serial, const Error& reason) {
 
 void Worker::on_ended(engine::Peer& peer) {
   Record& record = Record::of(peer);
-  if (peer.channel() != nullptr) record.reason = reason_of(record, *peer.channel());
+  if (peer.channel() != nullptr) record.reason = record.reason_for(*peer.channel());
   if (!peering_) return;
   peering_->on_ended(record, os::now());
   if (dials_->unsettled()) request_chore(Chore::read_inbox);

@@ -107,6 +107,8 @@ struct Session::Callbacks {
   static bool configure(SSL_CTX* context) {
     SSL_CTX_clear_options(context, SSL_CTX_get_options(context));
     SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_COMPRESSION);
+    SSL_CTX_set_security_level(context, 2);  // A stricter openssl.cnf would forbid our one suite.
+    SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_psk_use_session_callback(context, offer_key);
     SSL_CTX_set_psk_find_session_callback(context, find_key);
@@ -180,8 +182,10 @@ bool Session::seal(Bytes plaintext, Output& output, bool padded) noexcept {
   const bool done = (!renews || SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1) &&
                     SSL_write_ex(ssl_.get(), plaintext.data(), plaintext.size(), &count) == 1;
   output_ = nullptr;
-  if (!done) take_failure();
-  return done;
+  if (done) return true;
+  failure_ = ENOMEM;
+  take_failure();
+  return false;
 }
 
 std::optional<std::size_t> Session::read(Bytes& input, MutableBytes room, bool peeks) {
@@ -189,6 +193,7 @@ std::optional<std::size_t> Session::read(Bytes& input, MutableBytes room, bool p
   if (!call) return std::nullopt;
   input_ = &input;
   starved_ = false;
+  errno = 0;
   std::size_t total = 0;
   bool genuine = true;
   while (genuine && total < room.size() && (!input.empty() || SSL_pending(ssl_.get()) > 0)) {
@@ -202,6 +207,7 @@ std::optional<std::size_t> Session::read(Bytes& input, MutableBytes room, bool p
   }
   input_ = nullptr;
   if (genuine) return total;
+  failure_ = errno == ENOMEM ? ENOMEM : EBADMSG;
   take_failure();
   return std::nullopt;
 }

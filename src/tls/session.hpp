@@ -1,6 +1,7 @@
 // One end of a TLS 1.3 connection that is keyed by a shared secret and an ephemeral exchange. It does no I/O.
 #pragma once
 
+#include <cerrno>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -43,6 +44,8 @@ class Session {
   std::optional<std::size_t> open(Bytes& input, MutableBytes room) noexcept;
   /// Whether open() would give a byte. If not, all the input has been used.
   std::optional<bool> can_open(Bytes& input) noexcept;
+  /// Why one of those three failed, as an errno: EBADMSG for a record that was not genuine.
+  [[nodiscard]] int failure() const { return failure_; }
 
   /// How much one key may seal, which is a fifth of what RFC 8446 allows for AES-GCM.
   std::uint64_t key_lifetime = std::uint64_t{1} << 36;
@@ -59,6 +62,7 @@ class Session {
   std::vector<std::byte> claim_;
   std::vector<std::byte> peer_claim_;
   std::uint64_t sealed_ = 0;  ///< With the present key.
+  int failure_ = ECANCELED;   ///< As it is once OpenSSL has been torn down.
   // These four belong to the call that is under way.
   Bytes* input_ = nullptr;
   Output* output_ = nullptr;

@@ -30,7 +30,8 @@ class Doctor(unittest.TestCase):
         failed = [check for check in report["checks"] if check["status"] == "failed"]
         self.assertEqual((report["ok"], result.returncode), (not failed, int(bool(failed))))
         self.assertTrue(all(check["fix"] for check in failed), failed)
-        return {check["name"]: check for check in report["checks"]}
+        self.found = {check["name"]: check for check in report["checks"]}
+        return self.found
 
     def expect(self, check, status, *phrases):
         self.assertEqual(check["status"], status, check)
@@ -108,7 +109,13 @@ class Doctor(unittest.TestCase):
         return self.checks(TWO_HOSTS, "bash", "-c", script, **variables)["peer"]
 
     def test_a_second_host(self):
-        self.expect(self.across(), "ok", "reached at 10.77.0.2:")
+        self.expect(self.across(), "ok", "reached at 10.77.0.2:", "in the clear")
+
+    def test_encryption_is_named_and_is_no_fault_of_the_nic(self):
+        peer = self.across(FI_SENNIT_ENCRYPT="on", FI_SENNIT_RAIL="tcp")
+        self.expect(peer, "ok", "encrypted, since FI_SENNIT_ENCRYPT is on")
+        self.assertTrue(peer["encrypted"])
+        self.expect(self.found["ofi"], "absent", "FI_SENNIT_ENCRYPT is on")
 
     def test_a_second_host_by_name_and_port(self):
         self.expect(self.across(listen="--port 7000", address="hostb:7000"), "ok", "10.77.0.2:7000")

@@ -61,7 +61,7 @@ TEST(Encryption, RulesOutTheNicLink) {
   together(
       {paths("not wanted", {"10.0.0.1/24", ""}, {"10.0.0.2/24", ""}, {"uses ofi", "in the clear"}, "tcp"),
        paths("on", {"10.0.0.1/24", "on"}, {"10.0.0.2/24", ""}, by_tcp, "tcp"),
-       paths("public", {"203.0.113.1", ""}, {"198.51.100.2", ""}, by_tcp, "tcp"),
+       paths("public", {"203.0.113.1", ""}, {"198.51.100.2", ""}, {by_tcp[1], "in place of the NIC"}, "tcp"),
        {"with no other link", with_no_other_link}});
 }
 
@@ -150,6 +150,7 @@ void look_for_markers(const char* encrypt) {
   Relayed pair(encrypt, true);
   const bool clear = encrypt == std::string_view("off");
   EXPECT_EQ(pair.peer.path().encrypted, !clear);
+  EXPECT_HAS(pair.peer.path().reason, clear ? "; in the clear, since" : "; encrypted, since");
   EXPECT_EQ(pair.fetch(small), "right, sent");
   EXPECT_EQ(pair.peer.notify(std::string_view("<notification>")).wait(in_time).code(), Errc::ok);
   for (const char* marker : {"<message>", "<a tag>!", "<notification>", "<bulk>"})
@@ -179,6 +180,56 @@ void spoil_record(Harm harm, std::size_t size, bool on_lane) {
     EXPECT_HAS(outcome, ", failed");
   }
   EXPECT_FALSE(pair.peer.alive());
+}
+
+/// The server is never idle for as long as a heartbeat needs.
+void lengthen_in_a_trickle() {
+  Relayed pair("on");
+  pair.relay->spoil(Harm::lengthened, small);
+  std::string room(small, '.');
+  Request receive = pair.peer.recv(room);
+  std::vector<Request> orders;
+  for (orders.push_back(pair.peer.send({}, small)); pair.peer.alive() && orders.size() < 100;) {
+    std::this_thread::sleep_for(300ms);
+    orders.push_back(pair.peer.send({}, 0));
+  }
+  EXPECT_HAS(receive.wait(1s).error().what(), "were changed on the way");
+}
+
+/// Every frame that follows its marker waits for that record, and no data comes behind it on the lane.
+void lengthen_a_lanes_heartbeat() {
+  Relayed pair("on", true);
+  pair.relay->spoil(Harm::lengthened, 16 * KiB);
+  EXPECT_HAS(pair.peer.recv_message().wait(in_time).error().what(), "were changed on the way");
+}
+
+TEST(Encryption, DoesNotWaitLongForTheRestOfALengthenedRecord) {
+  together({{"trickle", lengthen_in_a_trickle}, {"heartbeat of a lane", lengthen_a_lanes_heartbeat}});
+}
+
+TEST(Encryption, ASendSucceedsIfItsReceiverEndsAtOnceWithNoClose) {
+  const auto converse_and_end = [] {
+    constexpr int rounds = 50;
+    set("LINKS", "tcp");
+    set("ENCRYPT", "on");
+    Actor receiver([](const Pipe& parent) {
+      const Endpoint endpoint = Endpoint::open().value();
+      parent.say(endpoint.address());
+      for (int round = 0;; ++round) {
+        const Peer peer = endpoint.recv_message().wait().value().source;
+        if (round == rounds) _exit(0);
+        peer.send({}).wait().value();
+      }
+    });
+    const Endpoint endpoint = Endpoint::open().value();
+    const Peer peer = endpoint.connect(receiver.hear()).value();
+    for (int round = 0; round < rounds; ++round) {
+      const Request send = peer.send({});
+      peer.recv_message().wait(in_time).value();
+    }
+    EXPECT_EQ(peer.send({}).wait(in_time).code(), Errc::ok);
+  };
+  together({{"tcp", converse_and_end}});
 }
 
 TEST(Encryption, LosesThePeerAtARecordThatIsNotGenuine) {

@@ -45,6 +45,7 @@ TEST(Session, HasKeysOfItsOwnForEachConnectionAndDirection) {
   EXPECT_EQ(opened(*one.dialer, record), "refused");
   EXPECT_EQ(opened(*one.listener, record), "text");
   EXPECT_EQ(opened(*one.listener, record), "refused");
+  EXPECT_EQ(one.listener->failure(), EBADMSG);
 }
 
 TEST(Session, GivesNothingOfARecordBeforeItsLastByte) {
@@ -138,7 +139,8 @@ TEST(Session, FailsCleanlyOnceTheProgramHasTornOpenSslDown) {
     const SessionPair pair;
     OPENSSL_cleanup();
     Output record;
-    return !pair.dialer->seal(bytes_of('x'), record);
+    return !pair.dialer->seal(bytes_of('x'), record) && opened(*pair.listener, bytes_of('x')) == "refused" &&
+           pair.listener->failure() == ECANCELED;
   }));
 }
 

@@ -41,8 +41,12 @@ void Lanes::dial(const SocketAddress& address) try {
 bool Lanes::accept(const wire::StreamToken& token, os::Descriptor& socket) {
   for (const auto& lane : lanes_) {
     if (lane->state != Lane::State::missing || !wire::same_token(lane->pass.token, token)) continue;
-    lane->open(std::move(socket), tls::Session::Role::listener);
-    lane->set_up();
+    try {
+      lane->open(std::move(socket), tls::Session::Role::listener);
+      lane->set_up();
+    } catch (const Error&) {
+      close();
+    }
     return true;
   }
   return false;
@@ -134,7 +138,8 @@ bool Lanes::send_heartbeat(std::size_t lane) {
   Stream& stream = lanes_[lane]->stream;
   std::byte nothing{};
   const iovec beat{&nothing, 1};
-  stream.next_is_heartbeat();
+  // The peer reads nothing else until it has this byte, so the next heartbeat must be able to end that wait.
+  stream.next_is_heartbeat(true);
   const bool sent = stream.send({&beat, 1}, 1) == 1;
   if (sent && stream.backlog() > 0) lanes_[lane]->set_full(true);
   return sent;

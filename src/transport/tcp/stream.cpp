@@ -9,9 +9,8 @@ namespace {
 constexpr std::size_t max_record = tls::max_plaintext + tls::record_overhead;
 /// Records leave in batches of this size, so that the peer opens one while we seal the next.
 constexpr std::size_t batch_size = 15 * max_record;
-/// A record whose length was raised on the way would wait for bytes that an idle stream never brings. So the
-/// first heartbeats after data are padded, until they are longer than any record may claim to be.
-constexpr unsigned padded_heartbeats = 2;
+/// TLS refuses a header that claims more.
+constexpr std::size_t longest_claim = tls::max_plaintext + 256;
 
 bool is_failure(ssize_t count) { return count < 0 && count != -EAGAIN && count != -EINTR; }
 
@@ -48,6 +47,14 @@ bool Stream::shake(Bytes claim) {
   return ended;
 }
 
+os::Time Stream::padding_at(os::Time now, std::chrono::milliseconds patience) {
+  if (sealed_ >= goal_) {
+    goal_ = data_reach_;
+    goal_at_ = now + patience;
+  }
+  return sealed_ < goal_ ? goal_at_ : os::never;
+}
+
 void Stream::drop_backlog() {
   if (backlog() > 0) --common_.backlogs;
   backlog_ = std::vector<std::byte>();
@@ -81,18 +88,18 @@ bool Stream::seal(memory::Cursor& cursor, bool padded) {
 }
 
 [[gnu::noinline]] ssize_t Stream::send_records(memory::Segments segments, std::size_t total) try {
-  const bool heartbeat = std::exchange(heartbeat_, false);
+  const Next kind = std::exchange(next_, Next::data);
   if (const ssize_t failure = send_backlog(); failure < 0 || total == 0) return failure;
-  const bool padded = heartbeat && paddings_owed_ > 0;
-  paddings_owed_ = heartbeat ? paddings_owed_ - (padded ? 1 : 0) : padded_heartbeats;
   tls::Output& records = common_.records;
   memory::Cursor cursor(segments, total);
   while (cursor.left() > 0 && backlog() == 0) {
     records.clear();
     // The last record does not travel alone.
     while (cursor.left() > 0 && (records.size() < batch_size || cursor.left() <= tls::max_plaintext)) {
-      if (!seal(cursor, padded)) return -ENOMEM;
+      if (!seal(cursor, kind == Next::padded_heartbeat)) return -session_->failure();
     }
+    sealed_ += records.size();
+    if (kind == Next::data) data_reach_ = sealed_ + longest_claim;
     const ssize_t count = os::send_bytes(socket(), records);
     if (is_failure(count)) return count;
     if (count == std::ssize(records)) continue;
@@ -118,12 +125,12 @@ bool Stream::seal(memory::Cursor& cursor, bool padded) {
   std::size_t total = 0;
   for (const iovec& segment : segments) {
     const auto count = session_->open(input, {static_cast<std::byte*>(segment.iov_base), segment.iov_len});
-    if (!count) return -EBADMSG;
+    if (!count) return -session_->failure();
     total += *count;
     if (*count < segment.iov_len) break;
   }
   const std::optional<bool> more = total == room ? session_->can_open(input) : false;
-  if (!more) return -EBADMSG;
+  if (!more) return -session_->failure();
   buffered_ = *more;
   if (!input.empty() || !unread_.empty()) unread_ = std::vector(input.begin(), input.end());
   return total > 0 ? static_cast<ssize_t>(total) : -EAGAIN;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "os/clock.hpp"
 #include "os/socket.hpp"
 #include "transport/tcp/common.hpp"
 
@@ -35,7 +36,10 @@ class Stream {
   /// Bytes of records that count as sent, but for which the socket has had no room yet.
   [[nodiscard]] std::size_t backlog() const { return backlog_.size() - backlog_begin_; }
   [[nodiscard]] std::size_t unacknowledged() const { return backlog() + os::unacknowledged(socket()); }
-  void next_is_heartbeat() { heartbeat_ = true; }
+  void next_is_heartbeat(bool padded) { next_ = padded ? Next::padded_heartbeat : Next::heartbeat; }
+  /// A record whose length was raised on the way would wait for bytes that a slow stream does not bring. This
+  /// says when padded heartbeats are to bring them, which is `patience` after it has first seen the need.
+  os::Time padding_at(os::Time now, std::chrono::milliseconds patience);
 
   ssize_t receive(memory::Segments segments) {
     if (session_) return receive_records(segments);
@@ -47,6 +51,8 @@ class Stream {
   [[nodiscard]] bool buffered() const { return buffered_; }
 
  private:
+  enum class Next : std::uint8_t { data, heartbeat, padded_heartbeat };
+
   ssize_t send_records(memory::Segments segments, std::size_t total);
   bool seal(memory::Cursor& cursor, bool padded);
   ssize_t send_backlog();
@@ -57,8 +63,11 @@ class Stream {
   os::Descriptor socket_;
   std::unique_ptr<tls::Session> session_;
   bool buffered_ = false;
-  bool heartbeat_ = false;
-  unsigned paddings_owed_ = 0;
+  Next next_ = Next::data;
+  std::uint64_t sealed_ = 0;      ///< Bytes of records so far.
+  std::uint64_t data_reach_ = 0;  ///< How far a record of data could claim to go.
+  std::uint64_t goal_ = 0;        ///< An earlier value of that, which is to be sealed by `goal_at_`.
+  os::Time goal_at_;
   std::vector<std::byte> backlog_;
   std::size_t backlog_begin_ = 0;
   std::vector<std::byte> unread_;  ///< Records that came behind those for which a receive had room.

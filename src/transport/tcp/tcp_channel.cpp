@@ -59,12 +59,14 @@ TcpChannel::TcpChannel(Common& common, Connection connection)
   const auto remote = os::remote_address(stream_.socket());
   std::string reason = remote ? "reached at " + remote->text() : "reached through a Unix socket";
   if (!connection.remarks.empty()) reason += "; " + connection.remarks;
-  traits_ = {.link = "tcp",
-             .reason = std::move(reason),
-             .max_body = max_body,
-             .eager_limit = MiB,
-             .host_acknowledges = true,
-             .encrypted = stream_.encrypted()};
+  traits_ = {
+      .link = "tcp",
+      .reason = std::move(reason),
+      .max_body = max_body,
+      .eager_limit = MiB,
+      // Anyone on the path can acknowledge bytes, and a host does so for records that are then refused.
+      .host_acknowledges = !stream_.encrypted(),
+      .encrypted = stream_.encrypted()};
   if (!local_) choose_pacing(stream_.socket(), common_.host.settings());
   common_.host.poller().add(stream_.socket(), events_, this);
 }
@@ -161,8 +163,10 @@ void TcpChannel::commit(wire::Header header, bool more) {
   store(output_->bytes.data() + end_, header);
   end_ += header_size + header.size;
   ++gathered_;
+  // Nothing else would tell the peer of an arrival, if this process ended now.
+  const bool urgent = header.type == wire::Type::receipt && !more && !traits_.host_acknowledges;
   // A frame that announces payload must not leave without it, however full the buffer is.
-  if (gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
+  if (!urgent && gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
     hold();
   } else {
     flush();
@@ -291,16 +295,17 @@ bool TcpChannel::needs_heartbeat(os::PathWatch& path, int socket, os::Time now) 
   // Only a later record shows the peer that one was dropped.
   const os::Time due = path.heartbeat_at(stream_.encrypted());
   check_at_ = std::min(check_at_, path.state().queued ? now : due);
-  return now >= due && begin_ == end_ && owed_ == 0 && !broken_;
+  return now >= due && is_idle();
 }
 
 os::Time TcpChannel::check_paths(os::Time now) {
   if (local_ || retired()) return os::never;
   if (!written_ && now < check_at_) return check_at_;
-  check_at_ = os::never;
   const bool written = written_ && unacknowledged() > 0;
-  if (needs_heartbeat(path_, stream_.socket(), now)) {
-    stream_.next_is_heartbeat();
+  const os::Time padding_at = stream_.padding_at(now, path_.heartbeat_period());
+  check_at_ = padding_at;
+  if (needs_heartbeat(path_, stream_.socket(), now) || (now >= padding_at && is_idle())) {
+    stream_.next_is_heartbeat(padding_at != os::never);
     tell(payload_header(0), {});
   }
   for (std::size_t lane = 0; striping_ && lane < lanes_->count() && !retired(); ++lane) {

@@ -51,6 +51,7 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   ssize_t read_once(bool& drained);
   void parse(Bytes bytes);
   void break_off(int number);
+  [[nodiscard]] bool is_idle() const { return begin_ == end_ && owed_ == 0 && !full_ && !broken_; }
   bool needs_heartbeat(os::PathWatch& path, int socket, os::Time now);
   void end(const Error& reason);
   [[nodiscard]] std::size_t unacknowledged() const;
