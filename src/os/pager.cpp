@@ -4,13 +4,18 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <cinttypes>
+#include <cstdio>
+
 namespace sennit::os {
 namespace {
 
 /// In the abstract name space.
 sockaddr_un pager_address(Pager::Number number) {
   sockaddr_un address{.sun_family = AF_UNIX};
-  fmt::format_to(address.sun_path + 1, "sennit-pager-{:x}", static_cast<std::uint64_t>(number));
+  // Clang cannot link fmt::format_to() against a libfmt 9 that GCC has built.
+  (void)std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "sennit-pager-%" PRIx64,
+                      static_cast<std::uint64_t>(number));
   return address;
 }
 

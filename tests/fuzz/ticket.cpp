@@ -70,8 +70,7 @@ void ticket(Input input) {
   HeapDriver driver;
   Blob bytes(3000);
   const Placement placement = placed({.kind = Kind::cuda, .driver = &driver, .context = &driver}, bytes);
-  Queues queues;
-  Puller puller(queues, 4);
+  Puller puller(4);
   Importer importer(puller.batches);
   Places places(puller.sources);
   places.hold(std::make_shared<Allocation>(placement, std::vector{Extent{bytes.data(), bytes.size()}}));

@@ -54,7 +54,7 @@ Pull::Need Pull::follow(Bytes ticket, const std::function<bool()>& valid) noexce
     const Bytes layout = take_bytes(ticket, sizeof(LayoutHeader) + sizeof(SharedExtent));
     Bytes grants = ticket;
     const Kind kind = take_from<Grant>(grants).kind;
-    const Allocation* to = pieces_.peek(1).allocation;
+    const Allocation* to = pieces_.left() > 0 ? pieces_.peek(1).allocation : nullptr;
     if (!local() && to != nullptr && to->placement.kind == kind && valid())
       importer_.offer(layout, to->placement);
   }
