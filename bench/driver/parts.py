@@ -81,6 +81,20 @@ def sweep(request: Request) -> bool:
     return True
 
 
+def encrypted(request: Request) -> bool:
+    """TCP with FI_SENNIT_ENCRYPT on, beside the peers and Sennit in the clear"""
+    mpi = Mpi.installed("openmpi")
+    stacks = open_mpi_stacks(request.build, mpi, "tcp", PINNED)
+    stacks["clear"] = ["env", "FI_SENNIT_ENCRYPT=off", *stacks[SENNIT]]
+    stacks[SENNIT] = ["env", "FI_SENNIT_ENCRYPT=on", *stacks.pop(SENNIT)]
+    cases = [Case("latency", 8), Case("stream", 8), Case("stream", 4 * M)]
+    rows = measure(mpi, stacks, cases, request.rounds)
+    print("Over the peers:")
+    show({case: row.among(*OPEN_MPI_PEERS["tcp"], SENNIT) for case, row in rows.items()})
+    print("Over itself:")
+    return show({case: row.among("clear", SENNIT) for case, row in rows.items()})
+
+
 def mpich(request: Request) -> bool:
     """MPICH 5 over Sennit and over libfabric's own provider"""
     mpi = Mpi.installed("mpich")
@@ -182,6 +196,7 @@ PARTS = {
     "blocking": Part(blocking, BOTH, needs_peers=True),
     "everyday": Part(everyday, BOTH, needs_peers=True),
     "sweep": Part(sweep, BOTH, rounds=11, needs_peers=True),
+    "encrypted": Part(encrypted, needs_peers=True),
     "mpich": Part(mpich, BOTH, needs_peers=True),
     "crowd": Part(crowd, hosts="twohosts", needs_peers=True),
     "oversubscribed": Part(oversubscribed, needs_peers=True),

@@ -100,6 +100,9 @@ class Row:
             line for batches in self.batches.values() for batch in batches if batch for line in batch.lines
         ]
 
+    def among(self, *stacks: str) -> "Row":
+        return Row({name: self.batches[name] for name in stacks})
+
     def between(self, least: float, most: float) -> "Row":
         """Only the batches that saw such a cache-line latency."""
 
