@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "libfabric/names.hpp"
@@ -44,7 +45,8 @@ class Domain final : public Object<Domain, fid_domain> {
   /// let a rank of the job reach any address.
   std::optional<memory::Region> all_memory;
 
-  std::mutex mutex;  ///< For the two lists.
+  std::mutex mutex;  ///< For the three lists.
+  std::set<const memory::Region*> device_regions;
   std::vector<Endpoint*> endpoints;
   std::vector<Counter*> region_counters;  ///< Any endpoint may count on these, so each drives them all.
 };

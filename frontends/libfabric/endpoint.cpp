@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/log.hpp"
+#include "engine/movers/device_mover.hpp"
 #include "libfabric/address_vector.hpp"
 #include "libfabric/info.hpp"
 #include "libfabric/registration.hpp"
@@ -185,6 +186,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
   }
 
   const std::scoped_lock lock(domain.mutex, open_mutex);
+  for (const memory::Region* region : domain.device_regions) open(*region);
   domain.endpoints.push_back(this);
   open_endpoints.push_back(*this);
   for (Counter* counter : domain.region_counters) drive_from(*counter);
@@ -361,6 +363,12 @@ int Endpoint::set_option(int name, const void* value, std::size_t size) {
   const runtime::Worker::Entry entry(*worker_);
   worker_->engine().receiver().multiple_minimum = wanted;
   return 0;
+}
+
+void Endpoint::open(const memory::Region& region) {
+  if (worker_->inherited()) return;
+  const runtime::Worker::Visit visit(*worker_);
+  worker_->engine().devices().open(region);
 }
 
 void Endpoint::forget(const memory::Region& region) {

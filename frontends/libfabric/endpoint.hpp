@@ -44,6 +44,8 @@ class Endpoint final : public Object<Endpoint, fid_ep>, public ListHook<>, engin
 
   [[nodiscard]] runtime::Worker& worker() const { return *worker_; }
   void forget(const memory::Region& region);
+  /// For one of device memory.
+  void open(const memory::Region& region);
   void recall(const memory::Region& region);
   /// Reading the counter makes progress here from now on.
   void drive_from(Counter& counter);

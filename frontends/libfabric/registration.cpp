@@ -79,11 +79,23 @@ Registration::Registration(Domain& domain, const fi_mr_attr& attributes, std::ui
     fail(Errc::key_in_use,
          "the key {:#x} belongs to another open region. Choose another, or use FI_MR_PROV_KEY.", key);
   }
+  if (region_.placement.driver == nullptr) return;
+  try {
+    const std::lock_guard lock(domain.mutex);
+    domain.device_regions.insert(&region_);
+    for (Endpoint* endpoint : domain.endpoints) endpoint->open(region_);
+  } catch (...) {
+    withdraw();
+    throw;
+  }
 }
 
-Registration::~Registration() {
-  if (!domain_->regions.remove(region_)) return;
+Registration::~Registration() { withdraw(); }
+
+void Registration::withdraw() {
+  if (!domain_->regions.remove(region_) && region_.placement.driver == nullptr) return;
   const std::lock_guard lock(domain_->mutex);
+  domain_->device_regions.erase(&region_);
   for (Endpoint* endpoint : domain_->endpoints) endpoint->forget(region_);
 }
 

@@ -19,6 +19,8 @@ class Registration final : public Object<Registration, fid_mr> {
   static fi_ops_mr operations_of_domain;
 
  private:
+  void withdraw();
+
   const Use<Domain> domain_;
   memory::Region region_;
   Use<Counter> counter_;

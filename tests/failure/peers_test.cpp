@@ -52,8 +52,9 @@ TEST(Death, EndsEveryOperationOnThePeerAndNoOther) {
     node.receive(doomed, room, {.id = 11, .tagged = false});
     node.send(doomed, bytes, {.id = 12});
     node.send(doomed, "answer", {.id = 13, .flags = FI_COMPLETION | FI_DELIVERY_COMPLETE});
-    node.write(doomed, bytes, 0, key, {.id = 14});
-    node.read(doomed, room, 0, key, {.id = 15});
+    // With the right key, these would not need the peer.
+    node.write(doomed, bytes, 0, key + 1, {.id = 14});
+    node.read(doomed, room, 0, key + 1, {.id = 15});
     node.post([&] {
       return fi_fetch_atomic(node.endpoint.get(), &one, 1, nullptr, room.data(), nullptr, doomed, 0, key,
                              FI_UINT64, FI_SUM, context_of(16));

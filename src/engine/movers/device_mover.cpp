@@ -94,7 +94,13 @@ bool DeviceMover::adopt_pinned(Operation& operation) {
 }
 
 void DeviceMover::open(const memory::Region& region) {
-  if (region.placement.driver != nullptr) atlas_.open(region);
+  if (region.placement.driver == nullptr) return;
+  atlas_.open(region);
+  try {
+    stage_.queues.on({&region.placement, &region.placement}).prepare();
+  } catch (const Error&) {
+    // The first copy meets the driver's error again, and reports it.
+  }
 }
 
 void DeviceMover::close(const memory::Region& region) {

@@ -43,6 +43,8 @@ void OneSidedMover::on_moved(Operation& access, bool succeeded) {
   if (!succeeded) {
     access.transit().mover = nullptr;
     access.details->two_sided = true;
+    // It has passed its fence, and what is outstanding now came after it.
+    access.options &= ~(option::after_all | option::after_writes | option::after_reads);
     return peer.queue.return_request(access);
   }
   access.stage = Stage::waiting;

@@ -38,6 +38,8 @@ enum class CopyId : std::uint64_t {};
 class CopyQueue {
  public:
   virtual ~CopyQueue() = default;
+  /// Does now whatever the first list would have to wait for the program's kernels for.
+  virtual void prepare() {}
   /// Takes a few calls of the driver, however long the list. If it throws, none of them is running.
   virtual CopyId start(std::span<const Move> moves) = 0;
   /// Once this has returned true or thrown, the copies touch no memory and their id is no longer valid.

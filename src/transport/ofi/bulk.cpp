@@ -16,7 +16,7 @@ bool Bulk::on_notice(wire::Type type, Bytes body) {
     leases_.on_lease(lease);
   } else if (type == notice::ask_lease && body.size() == sizeof(std::uint64_t)) {
     entrances_.report_cuts();
-    messenger_.notify(notice::lease, bytes_of(lessor_.lend(*this, load<std::uint64_t>(body.data()))));
+    messenger_.notify(notice::lease, bytes_of(lessor_.lend(*this, peer_, load<std::uint64_t>(body.data()))));
   } else if (type == notice::recall && body.size() == sizeof(std::uint64_t)) {
     leases_.end(load<std::uint64_t>(body.data()));
   } else {

@@ -10,8 +10,9 @@ namespace sennit::transport::ofi {
 /// Holds the parts together, and gives each notice to the one that owns it.
 class Bulk final : Lessor::Tenant {
  public:
-  Bulk(Nics& nics, Lessor& lessor, const Host& host, Messenger& messenger)
+  Bulk(Nics& nics, Lessor& lessor, const Host& host, const Offer& peer, Messenger& messenger)
       : lessor_(lessor),
+        peer_(peer),
         messenger_(messenger),
         entrances_(nics, host.settings(), messenger),
         lanes_(host.settings(), messenger),
@@ -34,6 +35,7 @@ class Bulk final : Lessor::Tenant {
   void on_recalled(std::uint64_t key, bool cut) override;
 
   Lessor& lessor_;
+  const Offer& peer_;
   Messenger& messenger_;
   Entrances entrances_;
   Lanes lanes_;

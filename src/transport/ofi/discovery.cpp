@@ -35,7 +35,8 @@ using Entries = std::vector<const fi_info*>;
 Info query(const std::string& provider, fi_ep_type type, std::uint64_t caps) {
   const Info hints = duplicate(nullptr);
   // Without FI_LOCAL_COMM, efa opens no shared memory of its own, and so can give a descriptor to sleep on.
-  hints->caps = caps | FI_REMOTE_COMM;
+  // Asked like that, tcp gives a host that has only loopback no address to listen on.
+  hints->caps = caps | (type == FI_EP_RDM ? FI_REMOTE_COMM : 0);
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints->ep_attr->type = type;
   hints->tx_attr->op_flags = FI_TRANSMIT_COMPLETE;

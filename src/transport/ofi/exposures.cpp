@@ -14,7 +14,8 @@ bool Exposures::worth_exposing(const memory::Buffer& buffer) const {
   return buffer.size >= least_to_register(nics_.opened().front()->rail) || !costly(buffer);
 }
 
-std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
+std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buffer, const Offer& peer,
+                                                       MutableBytes& ticket) {
   std::array<iovec, max_segments> room;
   const memory::Segments segments = memory::Cursor(buffer.segments, buffer.size).peek(room, buffer.size);
   if (buffer.size == 0 || memory::total_size(segments) < buffer.size) return std::nullopt;
@@ -27,7 +28,7 @@ std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buf
          (exposure.slot >= Nics::max_exposures || ticket_size(segments.size(), wanted) > ticket.size()))
     --wanted;
   TicketHead head{++last_serial_, static_cast<std::uint32_t>(segments.size()), 0};
-  nics_.choose(buffer.placement, wanted, [&](Nic& nic) {
+  nics_.choose(buffer.placement, wanted, nics_.facing(peer), [&](Nic& nic) {
     try {
       offer_on(nic, exposure, segments, buffer.placement,
                ticket.data() + ticket_size(head.segments, head.rails));

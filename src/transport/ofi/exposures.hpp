@@ -17,7 +17,8 @@ class Exposures {
 
   /// Whether copying it through packets would cost more than registering it.
   [[nodiscard]] bool worth_exposing(const memory::Buffer& buffer) const;
-  std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, MutableBytes& ticket);
+  std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, const Offer& peer,
+                                              MutableBytes& ticket);
   /// False if a pull that is under way could still read the buffer.
   bool end(transport::ExposureId id);
 

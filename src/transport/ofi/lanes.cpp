@@ -8,6 +8,7 @@ namespace sennit::transport::ofi {
 namespace {
 
 constexpr std::chrono::seconds retry_lane_after{5};
+constexpr std::chrono::milliseconds patience_after_failure{1000};
 /// A lane also fails when its peer exits. The warning waits this long, by when such a channel has ended.
 constexpr std::chrono::milliseconds notice_of_departure{200};
 
@@ -67,13 +68,13 @@ void Lanes::on_welcome(Lane& lane, const Introduction& welcome) try {
 
 void Lanes::doubt(const Nic& nic) {
   for (Lane& lane : lanes_) {
-    if (&lane.nic != &nic) continue;
+    // The fault may as well be at the peer's end of any other lane.
     reset(lane);
-    lane.doubted = true;
+    lane.doubted = lane.doubted || &lane.nic == &nic;
   }
   // The one warning is that of the packets.
   complaint_.clear();
-  quiet_ = true;
+  troubled_ = true;
 }
 
 void Lanes::retry(const Nic& nic) {
@@ -119,7 +120,7 @@ void Lanes::close(Lane& lane, std::string_view reason) {
   reset(lane);
   lane.doubted = true;
   lane.deadline = os::now() + retry_lane_after;
-  if (quiet_ || !complaint_.empty()) return;
+  if (troubled_ || !complaint_.empty()) return;
   complaint_ = fmt::format(
       "the NIC {} cannot read from a peer's NIC ({}), so bulk data takes another NIC or is copied through "
       "packets.",
@@ -135,9 +136,12 @@ void Lanes::tick(os::Time now) {
   for (Lane& lane : lanes_) {
     advance(lane);
     if (lane.state != Lane::State::proving) continue;
+    const auto waited = now - (lane.deadline - settings_.connect_timeout);
+    if (troubled_ && waited >= std::min(patience_after_failure, settings_.peer_timeout / 4))
+      lane.doubted = true;
     if (now >= lane.deadline) {
       close(lane, "no answer");
-    } else if (now >= lane.deadline - settings_.connect_timeout + shortage_patience) {
+    } else if (waited >= shortage_patience) {
       if (const std::string shortage = descriptor_shortage(); !shortage.empty()) close(lane, shortage);
     }
   }

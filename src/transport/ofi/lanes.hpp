@@ -68,7 +68,7 @@ class Lanes {
   const Settings& settings_;
   Messenger& messenger_;
   std::deque<Lane> lanes_;
-  bool quiet_ = false;
+  bool troubled_ = false;  ///< A NIC at either end has failed.
   std::string complaint_;
   os::Time complain_at_ = os::never;
 };

@@ -33,9 +33,10 @@ const Window* Leases::find(std::uint64_t key) const {
 }
 
 bool Leases::seen_before(std::uint64_t key) {
-  if (windows_.contains(key)) return true;
-  if (seen_.size() == most_seen) seen_.clear();
-  return !seen_.insert(key).second;
+  if (windows_.contains(key) || seen_.contains(key)) return true;
+  if (seen_.size() >= most_seen) seen_.clear();
+  seen_.insert(key);
+  return false;
 }
 
 void Leases::on_lease(const Lease& lease) {
@@ -59,6 +60,9 @@ void Leases::end(const Window& window) {
 }
 
 void Leases::end_all() {
+  for (const auto& [key, window] : windows_) {
+    if (window->state == Window::State::open) seen_.insert(key);
+  }
   std::erase_if(windows_, [](const auto& entry) {
     Window::State& state = entry.second->state;
     if (state == Window::State::open) state = Window::State::ended;

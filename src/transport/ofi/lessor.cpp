@@ -6,7 +6,7 @@
 
 namespace sennit::transport::ofi {
 
-Lease Lessor::lend(Tenant& tenant, std::uint64_t key) {
+Lease Lessor::lend(Tenant& tenant, const Offer& offer, std::uint64_t key) {
   const memory::RegionTable* regions = host_.regions();
   const memory::Region* region = regions == nullptr ? nullptr : regions->find(key);
   if (region == nullptr) return {key};
@@ -19,34 +19,38 @@ Lease Lessor::lend(Tenant& tenant, std::uint64_t key) {
   }
   Lent& lent = lent_[region];
   if (std::ranges::count(lent.tenants, &tenant) == 0) lent.tenants.push_back(&tenant);
-  enrol(*region, lent);
-  for (const auto& [nic, registered] : lent.registrations)
-    lease.ways[lease.way_count++] = {nic->name, registered->place(region->memory)};
+  enrol(*region, offer, lent);
+  const auto faces = nics_.facing(offer);
+  for (const auto& [nic, registered] : lent.registrations) {
+    if (faces(nic->name) && nic->rail.failure().empty() && lease.way_count < max_rails)
+      lease.ways[lease.way_count++] = {nic->name, registered->place(region->memory)};
+  }
   return lease;
 }
 
-void Lessor::enrol(const memory::Region& region, Lent& lent) {
+void Lessor::enrol(const memory::Region& region, const Offer& offer, Lent& lent) {
   // A registration that was bound to an endpoint has ended with it.
   std::erase_if(lent.registrations, [](const Registration& old) { return !old.region->usable(); });
   const memory::Placement* device = region.placement.kind == memory::Kind::host ? nullptr : &region.placement;
   const Use use = ((region.rights & memory::right::read) != 0 ? FI_REMOTE_READ : 0) |
                   ((region.rights & memory::right::write) != 0 ? FI_REMOTE_WRITE : 0);
-  nics_.choose(device, std::clamp<std::size_t>(region.size / stripe_size, 1, max_rails), [&](Nic& nic) {
-    if (std::ranges::count(lent.registrations, &nic, &Registration::nic) > 0) return true;
-    if (lent.registrations.size() == max_rails) return false;
-    try {
-      if (device != nullptr) memory::require_unfreed(*device);
-      lent.registrations.push_back(
-          {&nic, nic.rail.enrol({region.memory, region.size}, use, device, Rail::Caching::avoided)});
-    } catch (const Error& error) {
-      warn_once("ofi-region",
-                fmt::format("the NIC {} cannot register a region of {} bytes ({}), so peers' reads and "
-                            "writes of it need this process's help.",
-                            nic.rail.name(), region.size, error.what()));
-      return false;
-    }
-    return true;
-  });
+  nics_.choose(
+      device, std::clamp<std::size_t>(region.size / stripe_size, 1, max_rails), nics_.facing(offer),
+      [&](Nic& nic) {
+        if (std::ranges::count(lent.registrations, &nic, &Registration::nic) > 0) return true;
+        try {
+          if (device != nullptr) memory::require_unfreed(*device);
+          lent.registrations.push_back(
+              {&nic, nic.rail.enrol({region.memory, region.size}, use, device, Rail::Caching::avoided)});
+        } catch (const Error& error) {
+          warn_once("ofi-region",
+                    fmt::format("the NIC {} cannot register a region of {} bytes ({}), so peers' reads and "
+                                "writes of it need this process's help.",
+                                nic.rail.name(), region.size, error.what()));
+          return false;
+        }
+        return true;
+      });
 }
 
 bool Lessor::recall(const memory::Region& region) {

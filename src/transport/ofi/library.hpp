@@ -69,6 +69,9 @@ constexpr int max_rma_size = 14;
 /// Whether efa does them in software, for want of a NIC that can.
 constexpr int efa_emulated_read = -(0xefa << 16) + 1;
 constexpr int efa_emulated_write = -(0xefa << 16) + 2;
+/// Controls of a cxi domain. Each takes a bool.
+constexpr int cxi_set_optimized_regions = -(0xccc << 16) + 5;
+constexpr int cxi_set_key_cache = -(0xccc << 16) + 7;
 
 /// libfabric's flag for providers that open others: this registration is to bypass the cache.
 constexpr std::uint64_t uncached_flag = std::uint64_t{1} << 60;

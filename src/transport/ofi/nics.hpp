@@ -1,6 +1,7 @@
 // The NICs of one endpoint, with what all of its peers share on each.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 
 #include "transport/ofi/packets.hpp"
@@ -73,6 +74,16 @@ class Nics {
   std::size_t choose(const memory::Placement* device, std::size_t wanted, Take&& take) {
     return choose(
         device, wanted, [](NicName /*nic*/) { return true; }, take);
+  }
+  /// A filter for choose(): the NICs on one of that peer's networks, or all if none is.
+  [[nodiscard]] auto facing(const Offer& peer) const {
+    const auto shared = [&peer](std::uint32_t network) {
+      return std::ranges::count(std::span(peer.rails).first(peer.rail_count), network,
+                                &Offer::Rail::network) > 0;
+    };
+    // An offer that is full may leave networks out.
+    const bool all = peer.rail_count == max_rails || std::ranges::none_of(slots_, shared, &Slot::network);
+    return [=](NicName nic) { return all || shared(nic.network); };
   }
   /// Whether a NIC of ours is among the nearest to that memory.
   bool is_near(const memory::Placement* device, NicName ours);

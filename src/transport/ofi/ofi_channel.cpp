@@ -75,7 +75,7 @@ OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
     : common_(common),
       connection_(std::move(connection)),
       token_(token),
-      bulk_(common.nics, common.lessor, common.host, *this),
+      bulk_(common.nics, common.lessor, common.host, peer_, *this),
       now_(os::now()),
       deadline_(now_ + common.host.settings().connect_timeout / 2),
       next_shortage_check_(now_ + shortage_patience) {
@@ -382,7 +382,7 @@ std::size_t OfiChannel::write_payload(memory::Segments segments, bool more) {
 
 std::optional<transport::ExposureId> OfiChannel::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
   report_cuts();
-  return common_.exposures.expose(buffer, ticket);
+  return common_.exposures.expose(buffer, peer_, ticket);
 }
 
 void OfiChannel::withdraw(transport::ExposureId exposure) {

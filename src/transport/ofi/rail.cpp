@@ -100,6 +100,11 @@ Rail::Rail(Info info) : info_(std::move(info)), last_key_(random_word()), key_st
   });
   domain_ = open_object<fid_domain>(
       "fi_domain", [&](fid_domain** domain) { return fi_domain(fabric(), info_.get(), domain, nullptr); });
+  // With either of these, cxi honours the key of a closed region at any later endpoint with the same address.
+  for (const int shortcut : {newer::cxi_set_key_cache, newer::cxi_set_optimized_regions}) {
+    bool enabled = false;
+    if (has(FI_MR_ENDPOINT) && has(FI_MR_PROV_KEY)) fi_control(&domain_->fid, shortcut, &enabled);
+  }
   open_endpoints();
   find_limits();
   if (limits_.access > 0) probe_registrations();
@@ -169,7 +174,7 @@ void Rail::probe_registrations() try {
   fid_ep* endpoint = route_table_->sample();
   limits_.serves = info_->nic != nullptr && !flag_option(endpoint, newer::efa_emulated_read) &&
                    !flag_option(endpoint, newer::efa_emulated_write);
-  // cxi, whose keys belong to an endpoint, gives one key to all memory unless it is told to be slow.
+  // cxi, whose keys belong to an endpoint, finishes an access that has begun though its region closes.
   if (info_->nic == nullptr || !has(FI_MR_PROV_KEY) || has(FI_MR_ENDPOINT)) return;
   limits_.caches = repeats_keys(0);
   limits_.costly = !limits_.caches && registers_local();

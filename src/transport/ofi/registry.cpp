@@ -10,6 +10,7 @@ namespace {
 
 /// A registration keeps freed device memory from being reused, so an idle one is not kept for long.
 constexpr std::chrono::seconds longest_idle{1};
+constexpr std::chrono::seconds rest_after_refusal{1};
 
 }  // namespace
 
@@ -55,15 +56,16 @@ std::shared_ptr<Region> Registry::acquire(const Extent& extent, Use use) {
   Kept& kept =
       extent.region != nullptr ? regions_[{extent.region, use}] : kept_allocation(extent.placement, use);
   kept.idle_since = os::never;
-  if (kept.refusal.empty() && (!kept.region || !kept.region->usable())) {
+  if (kept.region && kept.region->usable()) return kept.region;
+  if (os::now() >= kept.try_again) {
     try {
-      kept.region = enrol();
+      return kept.region = enrol();
     } catch (const Error& error) {
       kept.refusal = error.what();
+      kept.try_again = os::now() + rest_after_refusal;
     }
   }
-  if (!kept.refusal.empty()) throw Error(Errc::device, kept.refusal);
-  return kept.region;
+  throw Error(Errc::device, kept.refusal);
 }
 
 std::shared_ptr<Region> Registry::acquire(Extent& extent, MutableBytes bytes, Use use) {

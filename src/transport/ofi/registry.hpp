@@ -57,6 +57,7 @@ class Registry {
   struct Kept {
     std::shared_ptr<Region> region;
     std::string refusal;  ///< Why there is none.
+    os::Time try_again;
     std::uint64_t allocation = 0;
     std::size_t size = 0;
     os::Time idle_since = os::never;

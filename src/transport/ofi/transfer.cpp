@@ -13,15 +13,14 @@ constexpr std::uint32_t small_lane_depth = 256;
 constexpr std::size_t lane_bytes = 32 * MiB;
 /// Pieces are posted in batches, each with one ring of the NIC's doorbell.
 constexpr std::size_t batch_size = 16;
-/// Closing any region, or ending any transfer, may cut the lanes of an access that has nothing to do with it.
-constexpr unsigned most_starts = 4;
+/// Closing any region, or ending any transfer, may cut the lanes of another that has nothing to do with it.
+constexpr unsigned most_starts = 8;
 
 }  // namespace
 
 void Transfer::start(const Access& access) {
   access_ = access;
   serial_ = 0;
-  starts_ = 1;
   state_ = State::asking;
 }
 
@@ -59,6 +58,12 @@ void Transfer::rewind() {
 }
 
 void Transfer::clear() {
+  starts_ = 1;
+  still_since_ = os::never;
+  let_go();
+}
+
+void Transfer::let_go() {
   guards_.clear();
   windows_.clear();
   spans_.clear();
@@ -68,9 +73,13 @@ void Transfer::clear() {
 }
 
 void Transfer::restart(Leases& leases) {
-  if (serial_ != 0 || ++starts_ > most_starts) return fail();
+  if (++starts_ > most_starts) return fail();
+  if (serial_ != 0) {
+    checks_.clear();
+    return rewind();
+  }
   for (const auto& window : windows_) leases.end(*window);
-  clear();
+  let_go();
   state_ = State::asking;
 }
 
@@ -189,6 +198,8 @@ Transfer::Stripe* Transfer::idlest() {
     const Route& route = *stripe.lane->route;
     const bool full = small() ? route.accesses >= small_lane_depth
                               : route.accesses + batch_size > lane_depth || route.access_bytes >= lane_bytes;
+    // A lane takes at most half of the posts that others leave, so peers that stall cannot hold them all.
+    if (route.accesses > stripe.lane->nic.posts->room()) continue;
     if (!full && (best == nullptr || route.access_bytes < best->lane->route->access_bytes)) best = &stripe;
   }
   return best;
@@ -269,11 +280,16 @@ bool Transfer::post_checks() {
 
 void Transfer::on_done(const Post& post, bool succeeded, std::uint64_t word) {
   moved_ = true;
-  if (post.mark != 0) {
-    succeeded = succeeded && word == serial_;
-    checks_[post.mark - 1].passed = succeeded;
+  if (post.mark != 0 && succeeded) {
+    checks_[post.mark - 1].passed = word == serial_;
+    if (word != serial_) fail();
   }
   if (!succeeded && state_ != State::failed) state_ = State::broken;
+}
+
+os::Time Transfer::still_since(os::Time now) {
+  still_since_ = std::exchange(moved_, false) || posts.empty() ? os::never : std::min(still_since_, now);
+  return still_since_;
 }
 
 bool Transfer::succeeded() const {

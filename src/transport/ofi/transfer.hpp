@@ -40,8 +40,10 @@ class Transfer final : public Errand, public ListHook<> {
   [[nodiscard]] bool succeeded() const;
   /// Small transfers pass those that are not.
   [[nodiscard]] bool small() const { return access_.total <= 256 * KiB; }
-  /// Whether a post has ended since the last call.
-  bool take_moved() { return std::exchange(moved_, false); }
+  /// Whether a post has ended since still_since() was last called.
+  [[nodiscard]] bool moved() const { return moved_; }
+  /// Since when it has had posts of which none has ended, as far as these calls have seen.
+  os::Time still_since(os::Time now);
 
   transport::PullId id{};
   std::uint32_t slot = 0;
@@ -76,6 +78,7 @@ class Transfer final : public Errand, public ListHook<> {
 
   void on_done(const Post& post, bool succeeded, std::uint64_t word) override;
   void rewind();
+  void let_go();
   void restart(Leases& leases);
   void resolve(Leases& leases);
   [[nodiscard]] MutableBytes next_local() const;
@@ -96,8 +99,9 @@ class Transfer final : public Errand, public ListHook<> {
   std::vector<Span> spans_;
 
   State state_ = State::failed;
-  unsigned starts_ = 0;
+  unsigned starts_ = 1;
   bool moved_ = false;
+  os::Time still_since_ = os::never;
   Position local_;
   Position remote_;
   std::size_t unposted_ = 0;

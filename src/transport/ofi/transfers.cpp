@@ -98,13 +98,16 @@ bool Transfers::advance(transport::Receiver& receiver) {
 /// A failed NIC may never end its posts. Giving up is safe with a slow peer too: the bytes are streamed.
 void Transfers::tick(os::Time now) {
   bool moving = by_id_.empty();
-  for (const auto& [id, transfer] : by_id_) moving = transfer->take_moved() || moving;
+  for (const auto& [id, transfer] : by_id_) moving = moving || transfer->moved();
   still_since_ = moving ? os::never : std::min(still_since_, now);
-  if (still_since_ >= now - settings_.peer_timeout) return;
+  std::vector<Transfer*> stuck;
   for (const auto& [id, transfer] : by_id_) {
-    if (!transfer->ended()) transfer->fail();
+    if (std::min(transfer->still_since(now), still_since_) < now - settings_.peer_timeout &&
+        !transfer->ended())
+      stuck.push_back(transfer);
   }
-  for (const auto& [id, transfer] : by_id_) {
+  for (Transfer* transfer : stuck) transfer->fail();
+  for (const Transfer* transfer : stuck) {
     while (const Post* post = transfer->posts.front()) post->route->stop();
   }
 }

@@ -34,8 +34,10 @@ long move_list(Rank& rank, Kind vendor, const Cache& cache, bool writes, unsigne
 void expect_few_calls(Kind vendor, const Shape& shape, bool local_is_registered, long mappings) {
   on_route(strictly, {vendor}, [&](Rank& rank) {
     const Cache cache(rank, vendor, shape, !rank.first || local_is_registered);
+    const long modules = get(vendor, "modules_loaded");
     for (const bool writes : {false, true}) {
       move_list(rank, vendor, cache, writes, 1);
+      EXPECT_TRUE(!local_is_registered || get(vendor, "modules_loaded") == modules) << "on the data path";
       const long made = get(vendor, "mappings_made");
       EXPECT_TRUE(real() || made == (writes || rank.first ? mappings : 0)) << made;
       // A rank that loses its processor for long splits a batch, so a pass is given a few tries.

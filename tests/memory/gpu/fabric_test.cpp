@@ -138,6 +138,22 @@ TEST_P(Fabric, ARegionHasADescriptorAndItsKindWhateverThePeerAccess) {
   }
 }
 
+TEST_P(Fabric, APeerUnmapsASourceWhenItsRegionCloses) {
+  if (real()) GTEST_SKIP() << "only a double counts mappings";
+  in_children(2, {vendor}, [&](const Partner& partner) {
+    Party party(partner, "shm");
+    const Memory mine(vendor, 4 * MiB);
+    Owned<fid_mr> region =
+        must_register(*party.node, {mine.data(), mine.size()}, vendor, FI_SEND | FI_RECV, 0);
+    EXPECT_EQ(party.pass(mine.data(), mine.size(), fi_mr_desc(region.get())).err, 0);
+    EXPECT_EQ(get(vendor, "mappings"), party.first ? 0 : 1);
+    party.meet();
+    region.reset();
+    while (get(vendor, "mappings") > 0) party.node->poll();
+    party.meet();
+  });
+}
+
 // Open MPI PR 11076: it asks for the key 0 for every device buffer, or registers none.
 TEST_P(Fabric, TakesManyRegionsWithTheKeyZeroAndBuffersWithNone) {
   for (const char* links : {"shm", "tcp"}) {

@@ -230,6 +230,26 @@ TEST(Registering, IsLeftToLargerBuffersWhereItIsDearUnlessTheyAreInARegion) {
   }
 }
 
+TEST(Fences, ThatFallBackWaitForNothingThatCameLater) {
+  Options options{.links = "ofi"};
+  options.caps |= FI_FENCE;
+  Host here("strict-efa", options);
+  Host there("strict-efa", options);
+  send(here, there, 8);
+  const fi_addr_t peer = here->insert(*there.node);
+  const Region source(*here.node, 2 * mebibyte, 1);
+  const Region target(*there.node, 2 * mebibyte, 2);
+  STRICT(refuses_host_buffers = true);
+  here->write(peer, source.bytes, 0, 2, {.id = 1, .flags = FI_COMPLETION | FI_FENCE});
+  here->send(peer, source.bytes, {.id = 2});
+  here->complete();
+  EXPECT_TRUE(target.bytes == source.bytes);
+  std::string room(source.bytes.size(), '.');
+  there->receive(FI_ADDR_UNSPEC, room);
+  there->complete();
+  here->complete();
+}
+
 TEST(MixedHosts, EachPairTakesTheBestLinkThatBothHave) {
   const Options apart{.links = "ofi,tcp"};
   Host first("strict-cxi", apart);

@@ -71,6 +71,96 @@ TEST(Leasing, IsRefusedForARegionThatCannotBeRegisteredAndEndsWithTheRegion) {
   pair.round_trip();
 }
 
+TEST(Leasing, EndsForAPeerThatHasNotHeardThoughTheAddressComesBack) {
+  Pair pair(rig("cxi"));
+  Site third(rig("cxi"));
+  const Ends other = connect(third, pair.there);
+  Lent closed(pair.there, 1, 2 * MiB);
+  Scatter late(pair.here, closed, true);
+  ASSERT_TRUE(late.run(pair.near));
+  pair.here.paused = true;
+  closed.close();
+  std::ranges::fill(closed.bytes, '!');
+  ASSERT_TRUE(Scatter(third, Lent(pair.there, 2, 2 * MiB), true).run(other.near));
+  const Lent kept(pair.there, 3, 2 * MiB);
+  ASSERT_TRUE(Scatter(third, kept, true).run(other.near));
+  ASSERT_TRUE(late.start(pair.near));
+  idle(std::chrono::milliseconds(5));
+  pair.here.paused = false;
+  EXPECT_FALSE(late.outcome(pair.near));
+  EXPECT_EQ(closed.bytes.find_first_not_of('!'), std::string::npos);
+}
+
+TEST(Leasing, RecoversFromARegistrationThatFailedOnce) {
+  Pair pair(rig("efa-direct"));
+  const Lent lent(pair.there, 1, 2 * MiB);
+  ASSERT_TRUE(Scatter(pair.here, lent, false).run(pair.near));
+  Scatter scatter(pair.here, lent, false);
+  STRICT(refuses_host_buffers = true);
+  EXPECT_FALSE(scatter.run(pair.near));
+  STRICT(refuses_host_buffers = false);
+  idle(std::chrono::milliseconds(1050));
+  EXPECT_TRUE(scatter.run(pair.near) && scatter.moved());
+}
+
+TEST(Leasing, UsesTheNetworkThatThePeerIsOn) {
+  STRICT(nic_count = 2);
+  STRICT(nics[1].network = 1);
+  for (const char* nic : {":nic0", ":nic1"}) {
+    Rig narrow = rig("efa-direct");
+    narrow.rail += nic;
+    Site here(narrow, {.peer_timeout = std::chrono::seconds(1)});
+    Site there(rig("efa-direct"));
+    const Ends ends = connect(here, there);
+    EXPECT_TRUE(Scatter(here, Lent(there, 1, 512 * KiB), false).run(ends.near)) << nic;
+  }
+}
+
+TEST(Pulls, StartAgainWhenAnotherPeersBufferIsTakenBack) {
+  STRICT(caches_keys = true);
+  Pair pair(rig("efa"));
+  Site third(rig("efa"));
+  const Ends other = connect(third, pair.here);
+  ASSERT_TRUE(pair.pull(MiB));
+  std::string bytes = noise(MiB, 1);
+  const Exposed wanted(pair.near, {{bytes.data(), MiB}});
+  Exposed unwanted(other.far, {{bytes.data(), MiB}});
+  const Sink sink(MiB);
+  const Sink other_sink(MiB);
+  STRICT(nics[0].holds_reads = true);
+  STRICT(nics[0].reads_words = true);
+  ASSERT_TRUE(pair.far.channel->pull(PullId{1}, wanted.ticket, sink.buffer()));
+  ASSERT_TRUE(other.near.channel->pull(PullId{1}, unwanted.ticket, other_sink.buffer()));
+  idle(std::chrono::milliseconds(5));
+  unwanted.withdraw();
+  idle(std::chrono::milliseconds(5));
+  STRICT(nics[0].holds_reads = false);
+  EXPECT_TRUE(pair.far.outcome(PullId{1}) && sink.bytes == bytes);
+  EXPECT_FALSE(other.near.outcome(PullId{1}));
+}
+
+TEST(Transfers, ThatAreStuckEndThoughOthersMove) {
+  Pair pair(rig("efa-direct"), {.peer_timeout = std::chrono::milliseconds(200)});
+  const Lent lent(pair.there, 1, 2 * MiB);
+  Scatter stuck(pair.here, lent, false, 8);
+  ASSERT_TRUE(stuck.run(pair.near));
+  STRICT(nics[0].holds_reads = true);
+  STRICT(nics[0].reads_words = true);
+  ASSERT_TRUE(stuck.start(pair.near));
+  const iovec word{&stuck.local.bytes[stuck.local.bytes.size() - 8], 8};
+  const wire::Block block{lent.region.key, lent.region.origin, 8};
+  until(
+      [&] {
+        if (pair.near.channel->access(PullId{77}, {false, {{&word, 1}, 8}, {&block, 1}, {}, 2, 8}) ==
+            transport::Channel::Start::started) {
+          pair.near.outcome(PullId{77});
+        }
+        return pair.near.pulled.contains(stuck.id);
+      },
+      "the stuck transfer to end");
+  EXPECT_FALSE(stuck.outcome(pair.near));
+}
+
 TEST(Leasing, SpreadsOneListOverTheNics) {
   STRICT(nic_count = 3);
   Pair pair(rig("efa-direct"));

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <list>
+#include <mutex>
 
 #include "memory/gpu/cuda/api.hpp"
 #include "memory/gpu/cuda/kernel.hpp"
@@ -16,6 +17,48 @@ constexpr std::size_t kernel_step = 64 * KiB;
 constexpr std::string_view starting = "start a copy of CUDA memory";
 
 static_assert(sizeof(Move) == 24);
+
+/// Our kernel in one context. Loading it may wait for the program's own, so the streams there share it.
+class Kernel {
+ public:
+  /// That context is current.
+  static std::shared_ptr<Kernel> in(const Api& api, void* context) {
+    struct Loaded {
+      std::mutex mutex;
+      std::map<void*, std::weak_ptr<Kernel>> kernels;
+    };
+    static auto& loaded = *new Loaded;
+    std::unique_lock lock(loaded.mutex);
+    if (auto known = loaded.kernels[context].lock()) return known;
+    lock.unlock();
+    auto kernel = std::make_shared<Kernel>(api, context);
+    lock.lock();
+    loaded.kernels[context] = kernel;
+    return kernel;
+  }
+
+  Kernel(const Api& api, void* context) : api_(api), context_(context) {
+    if (api_.cuModuleLoadData(&module_, kernel_text) != CUDA_SUCCESS) {
+      module_ = nullptr;
+    } else if (api_.cuModuleGetFunction(&function_, module_, kernel_name) != CUDA_SUCCESS) {
+      function_ = nullptr;
+    }
+  }
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  ~Kernel() {
+    if (module_ != nullptr) clean_up(api_, context_, [&] { api_.cuModuleUnload(module_); });
+  }
+
+  /// Null where the driver's PTX compiler is missing or switched off.
+  [[nodiscard]] CUfunction function() const { return function_; }
+
+ private:
+  const Api& api_;
+  void* context_;
+  CUmodule module_ = nullptr;
+  CUfunction function_ = nullptr;
+};
 
 /// A non-blocking stream, so that no copy waits behind a kernel that is waiting for it.
 ///
@@ -34,9 +77,13 @@ class Stream final : public CopyQueue {
         if (job.event != nullptr) api_.cuEventDestroy(job.event);
         if (job.list != nullptr) api_.cuMemFreeHost(job.list);
       }
-      if (module_ != nullptr) api_.cuModuleUnload(module_);
       api_.cuStreamDestroy(stream_);
     });
+  }
+
+  void prepare() override {
+    const InContext scope(api_, route_.context());
+    has_kernel();
   }
 
   CopyId start(std::span<const Move> moves) override {
@@ -120,15 +167,9 @@ class Stream final : public CopyQueue {
            same_address != 0;
   }
 
-  /// Loading fails where the driver's PTX compiler is missing or switched off.
   bool has_kernel() {
-    if (std::exchange(kernel_tried_, true) || !kernel_reaches()) return kernel_ != nullptr;
-    CUmodule module = nullptr;
-    CUfunction kernel = nullptr;
-    if (api_.cuModuleLoadData(&module, kernel_text) != CUDA_SUCCESS) return false;
-    module_ = module;
-    if (api_.cuModuleGetFunction(&kernel, module_, kernel_name) == CUDA_SUCCESS) kernel_ = kernel;
-    return kernel_ != nullptr;
+    if (!std::exchange(kernel_tried_, true) && kernel_reaches()) kernel_ = Kernel::in(api_, route_.context());
+    return kernel_ && kernel_->function() != nullptr;
   }
 
   void launch(std::span<const Move> moves, Move* list) {
@@ -142,9 +183,9 @@ class Stream final : public CopyQueue {
         list[count++] = {move.to + at, move.from + at, std::min(kernel_step, move.size - at)};
     }
     void* parameter = static_cast<void*>(&list);
-    api_.check(
-        api_.cuLaunchKernel(kernel_, count, 1, 1, kernel_threads, 1, 1, 0, stream_, &parameter, nullptr),
-        starting);
+    api_.check(api_.cuLaunchKernel(kernel_->function(), count, 1, 1, kernel_threads, 1, 1, 0, stream_,
+                                   &parameter, nullptr),
+               starting);
   }
 
   /// False if the driver has no such call.
@@ -183,8 +224,7 @@ class Stream final : public CopyQueue {
   const Route route_;
   CUstream stream_ = nullptr;
   bool kernel_tried_ = false;
-  CUmodule module_ = nullptr;
-  CUfunction kernel_ = nullptr;
+  std::shared_ptr<Kernel> kernel_;
   std::list<Job> jobs_;
   std::vector<Job*> idle_;  ///< It has room for all, so giving one back cannot fail.
 };

@@ -216,6 +216,7 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, s
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   ENTER_IN_CONTEXT(CUDA_ERROR_OUT_OF_MEMORY);
   if (board().numbers["jit"] == 0) return CUDA_ERROR_JIT_COMPILER_NOT_FOUND;
+  ++board().numbers["modules_loaded"];
   *module = new CUmod_st{{current(), Ptx(static_cast<const char*>(image))}};
   return CUDA_SUCCESS;
 }

@@ -173,7 +173,8 @@ def play_all(name, pipe, first, rehearsal):
     except ImportError as error:
         if first:
             print(f"skipped: {error}")
-        sys.exit(SKIPPED if "sennit" not in str(error) or error.name == "sennit" else 1)
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "sennit"
+        sys.exit(SKIPPED if absent or "library" not in locals() else 1)
     if first:
         print(
             f"{name} {library.version} on {library.device}, Python {sys.version.split()[0]}", sennit.__file__

@@ -61,6 +61,8 @@ struct Domain : Object, fid_domain {
   std::size_t nic;
   std::uint64_t caps;
   std::size_t children = 0;
+  bool key_cache = false;
+  std::set<std::uint64_t> free_numbers;  ///< Of closed endpoints, where the driver gives them out again.
 };
 
 struct Queue : Object, fid_cq {

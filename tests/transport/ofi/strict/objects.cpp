@@ -195,8 +195,8 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
     return violation("a key is longer than the key size", FI_EKEYREJECTED);
   if ((flags & flag_uncached) != 0 && !world().caches_keys)
     return violation("a provider with no cache is given a flag that it does not know", FI_EBADFLAGS);
-  window.cached = domain.profile->keeps_keys ||
-                  (world().caches_keys && ((flags & flag_uncached) == 0 || world().always_caches));
+  window.cached =
+      domain.key_cache || (world().caches_keys && ((flags & flag_uncached) == 0 || world().always_caches));
   const auto twin = std::ranges::find_if(world().windows, [&](const auto& entry) {
     const Window& other = entry.second;
     return other.cached && other.domain == &domain && other.start == window.start &&
@@ -346,7 +346,11 @@ int close_endpoint(fid* handle) {
   if (endpoint.regions > 0)
     return violation("an endpoint is closed before the regions bound to it", FI_EBUSY);
   drop_work(endpoint);
-  std::erase_if(world().cached, [&](const Window& window) { return window.endpoint == &endpoint; });
+  // cxi's cache is the domain's, so it serves the next endpoint.
+  for (Window& window : world().cached) {
+    if (window.endpoint == &endpoint) window.endpoint = nullptr;
+  }
+  if (endpoint.domain->profile->keeps_keys) endpoint.domain->free_numbers.insert(endpoint.number);
   if (endpoint.queue != nullptr) --endpoint.queue->users;
   if (endpoint.vector != nullptr) --endpoint.vector->users;
   if (endpoint.events != nullptr) --endpoint.events->users;
@@ -436,7 +440,8 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void*) {
   endpoint->transmit_depth = info->tx_attr->size;
   endpoint->receive_depth = info->rx_attr->size;
   world().queue_places += info->tx_attr->size + info->rx_attr->size;
-  endpoint->number = ++world().last_number;
+  auto& free = endpoint->domain->free_numbers;
+  endpoint->number = free.empty() ? ++world().last_number : free.extract(free.begin()).value();
   world().endpoints.emplace(endpoint->number, endpoint);
   *result = endpoint;
   return 0;
@@ -454,8 +459,17 @@ int close_domain(fid* handle) {
   return 0;
 }
 
+int control_domain(fid* handle, int command, void* argument) {
+  constexpr int set_key_cache = -(0xccc << 16) + 7;
+  const Lock lock(world().mutex);
+  auto& domain = object_of<Domain, fid_domain>(handle);
+  if (!domain.profile->keeps_keys) return -FI_ENOSYS;
+  if (command == set_key_cache) domain.key_cache = *static_cast<bool*>(argument);
+  return 0;
+}
+
 int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void*) {
-  static fi_ops calls{.size = sizeof(fi_ops), .close = close_domain};
+  static fi_ops calls{.size = sizeof(fi_ops), .close = close_domain, .control = control_domain};
   static fi_ops_domain domain_calls{.size = sizeof(fi_ops_domain),
                                     .av_open = open_vector,
                                     .cq_open = open_queue,
@@ -470,6 +484,7 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void*) {
   domain->mr = &region_calls;
   domain->fabric = static_cast<Fabric*>(fabric);
   domain->profile = domain->fabric->profile;
+  domain->key_cache = domain->profile->keeps_keys;
   domain->nic = nic;
   domain->caps = info->caps;
   ++domain->fabric->children;

@@ -6,7 +6,7 @@
 //   strict-efa               any size, no order, local registration, an event queue
 //   strict-efa-direct        no order, 8 KiB sends, FI_CONTEXT2, RMA only from known addresses
 //   strict-efa-direct-plain  the same without RMA, and with nothing to sleep on
-//   strict-cxi               8-byte keys that outlive their region, offsets, regions bound to endpoints
+//   strict-cxi               8-byte keys that are cached, addresses that repeat, offsets, bound regions
 //   strict-cxi-keyed         the same with the caller's 32-bit keys
 #pragma once
 
