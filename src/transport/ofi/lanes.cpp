@@ -7,7 +7,8 @@
 namespace sennit::transport::ofi {
 namespace {
 
-constexpr std::chrono::seconds retry_lane_after{5};
+constexpr std::chrono::milliseconds shortest_lane_rest{100};
+constexpr std::chrono::milliseconds longest_lane_rest{5000};
 constexpr std::chrono::milliseconds patience_after_failure{1000};
 /// A lane also fails when its peer exits. The warning waits this long, by when such a channel has ended.
 constexpr std::chrono::milliseconds notice_of_departure{200};
@@ -101,6 +102,7 @@ void Lanes::advance(Lane& lane) {
   if (lane.state != Lane::State::proving || route.state != Route::State::open) return;
   if (route.proven) {
     lane.state = Lane::State::open;
+    lane.rest = {};
     lane.doubted = false;
   } else if (route.accesses == 0) {
     lane.nic.posts->read_word(route, lane.probe, sizeof(std::uint64_t), nullptr);
@@ -119,7 +121,8 @@ void Lanes::reset(Lane& lane) {
 void Lanes::close(Lane& lane, std::string_view reason) {
   reset(lane);
   lane.doubted = true;
-  lane.deadline = os::now() + retry_lane_after;
+  lane.rest = std::clamp(4 * lane.rest, shortest_lane_rest, longest_lane_rest);
+  lane.deadline = os::now() + lane.rest;
   if (troubled_ || !complaint_.empty()) return;
   complaint_ = fmt::format(
       "the NIC {} cannot read from a peer's NIC ({}), so bulk data takes another NIC or is copied through "

@@ -37,6 +37,7 @@ struct Lane {
   RoutePointer route;
   Place probe{};
   os::Time deadline;  ///< For opening; while closed, the time before which it is not tried again.
+  std::chrono::milliseconds rest{};  ///< After its last failure to open.
 };
 
 /// The lanes that we initiate over.

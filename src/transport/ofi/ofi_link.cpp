@@ -113,6 +113,7 @@ class OfiLink final : public Link, os::Watcher {
       // A provider may have packets of its own to answer.
       if (!in_use(nic)) nic.rail.reap();
       nic.rail.sweep();
+      if (nic.packets) nic.packets->trim();
       if (!nic.rail.failure().empty()) note_cuts(nic.revive(now));
       any = nic.registry.expire(now) || any;
     }

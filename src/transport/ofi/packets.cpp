@@ -102,6 +102,18 @@ void PacketPool::replenish() {
   while (!unposted_.empty() && post_receive(*unposted_.front())) unposted_.pop_front();
 }
 
+void PacketPool::trim() {
+  if (peers_ > 0 || sending_ > 0) return;
+  const auto added = [&](const Slab& slab) {
+    return slab.packets[0].owner == &sends_ && &slab != slabs_.data();
+  };
+  for (const Slab& slab : slabs_) {
+    for (std::size_t index = 0; added(slab) && index < sends_in_slab; ++index)
+      List<Packet>::remove(slab.packets[index]);
+  }
+  std::erase_if(slabs_, added);
+}
+
 void PacketPool::count_peers(int change) {
   peers_ += change;
   if (change > 0 && peers_ * (wanted_window + control_allowance) > receive_count_ &&

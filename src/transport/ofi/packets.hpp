@@ -33,6 +33,8 @@ class PacketPool {
   [[nodiscard]] std::uint32_t window() const { return window_; }
   void count_peers(int change);
   [[nodiscard]] bool unused() const { return peers_ == 0; }
+  /// Once the last peer has gone, frees the buffers that its sends have added.
+  void trim();
 
  private:
   struct Slab {

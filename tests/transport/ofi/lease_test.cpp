@@ -106,6 +106,7 @@ TEST(Leasing, RecoversFromARegistrationThatFailedOnce) {
 TEST(Leasing, UsesTheNetworkThatThePeerIsOn) {
   STRICT(nic_count = 2);
   STRICT(nics[1].network = 1);
+  STRICT(has_ip = true);
   for (const char* nic : {":nic0", ":nic1"}) {
     Rig narrow = rig("efa-direct");
     narrow.rail += nic;
@@ -151,9 +152,9 @@ TEST(Transfers, ThatAreStuckEndThoughOthersMove) {
   const wire::Block block{lent.region.key, lent.region.origin, 8};
   until(
       [&] {
-        if (pair.near.channel->access(PullId{77}, {false, {{&word, 1}, 8}, {&block, 1}, {}, 2, 8}) ==
+        if (pair.near.channel->access(PullId{900}, {false, {{&word, 1}, 8}, {&block, 1}, {}, 2, 8}) ==
             transport::Channel::Start::started) {
-          pair.near.outcome(PullId{77});
+          pair.near.outcome(PullId{900});
         }
         return pair.near.pulled.contains(stuck.id);
       },

@@ -132,7 +132,7 @@ TEST(Failure, OfReadsFailsThePullAndLeavesTheChannel) {
     STRICT(nics[0].*fault = true);
     EXPECT_FALSE(pair.pull(100'000));
     STRICT(nics[0].*fault = false);
-    EXPECT_TRUE(pair.pull(100'000));
+    until([&] { return pair.pull(100'000); }, "the lane to be tried again");
   }
 }
 

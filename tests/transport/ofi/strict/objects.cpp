@@ -1,5 +1,6 @@
 // Discovery, and the life of each object.
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <rdma/providers/fi_prov.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -554,6 +555,12 @@ int get_info(std::uint32_t, const char*, const char*, std::uint64_t flags, const
       const bool names_reach = (hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != 0;
       info->caps = hints->caps | (names_reach ? 0 : FI_LOCAL_COMM | FI_REMOTE_COMM);
       info->mode = profile.mode;
+      if (world().has_ip) {
+        const sockaddr_in address{AF_INET, 0, {htonl(0x0a4d0001 + (world().nics[nic].network << 16))}};
+        info->addr_format = FI_SOCKADDR_IN;
+        info->src_addrlen = sizeof address;
+        info->src_addr = std::memcpy(std::malloc(sizeof address), &address, sizeof address);
+      }
       if (!world().is_software) info->nic = describe_nic(nic);
       info->tx_attr->op_flags = hints->tx_attr->op_flags;
       info->fabric_attr->name = strdup(profile.name);

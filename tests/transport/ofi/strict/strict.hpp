@@ -67,7 +67,8 @@ struct State {
 
   bool lacks_direct_rma = false;  ///< efa-direct has no RMA, as on the older instances.
   std::size_t fails_call = 0;     ///< The call that many from now fails, of those that can.
-  bool is_software = false;       ///< As tcp, it describes no NIC.
+  bool has_ip = false;  ///< As on RoCE, a NIC has an address in its network. That of 0 is the test host's.
+  bool is_software = false;  ///< As tcp, it describes no NIC.
 
   std::vector<std::string> violations;
   std::size_t largest_send = 0;
