@@ -114,7 +114,7 @@ install: all ## Install into PREFIX
 deb: packages-deb all ## Make a Debian package in BUILD
 	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)
 
-wheel: packages-build ## Make the manylinux wheels in dist/; needs micromamba
+wheel: packages-build packages-mpi ## Make the manylinux wheels in dist/; needs micromamba
 	CMAKE_FLAGS="$(CMAKE_FLAGS)" tools/wheel build/wheel dist
 
 clean: ## Remove everything that was built

@@ -22,7 +22,6 @@ OPEN_MPI_PEERS = {
         "ofi-tcp": f"{_OFI} tcp",
     },
 }
-COMPONENT = "OMPI_MCA_pml=sennit"
 # For ranks that outnumber the cores.
 YIELDING = "--bind-to none --mca mpi_yield_when_idle 1"
 
@@ -57,4 +56,4 @@ def over_sennit(build: Path, line: Line, link: str = "shm", *variables: str) -> 
 
 def open_mpi_stacks(build: Path, mpi: Mpi, link: str, placement: str) -> dict[str, Line]:
     peers = {name: mpi.line(f"{placement} {flags}") for name, flags in OPEN_MPI_PEERS[link].items()}
-    return peers | {SENNIT: over_sennit(build, mpi.line(placement), link, COMPONENT)}
+    return peers | {SENNIT: over_sennit(build, mpi.line(placement), link)}

@@ -25,13 +25,13 @@ constexpr const char* component_path = "OMPI_MCA_opal_mca_base_component_path";
 constexpr const char* messages_bypass = "Open MPI's messages may go around Sennit";
 
 constexpr std::array choices{
-    // Open MPI's other way to a provider, pml cm with mtl ofi, is faster but changes what programs compute.
-    // Naming the components overrides a parameter file that turns them off, as Debian's does, and makes Open
-    // MPI stop rather than fall back if it cannot use them.
-    Choice{"OMPI_MCA_pml", "ob1", messages_bypass},
+    Choice{"OMPI_MCA_pml", openmpi::undecided_pml, messages_bypass},
+    // These serve an Open MPI that the component does not fit. Its other way to a provider, pml cm with mtl
+    // ofi, is faster but changes what programs compute. Naming the components overrides a parameter file that
+    // turns them off, as Debian's does, and makes Open MPI stop rather than fall back if it cannot use them.
     Choice{"OMPI_MCA_mtl", "^ofi",
            "Open MPI may use its mtl ofi, which loses the data of MPI_Mrecv into a strided type"},
-    Choice{"OMPI_MCA_btl", "ofi,self", messages_bypass},
+    Choice{"OMPI_MCA_btl", openmpi::undecided_btl, messages_bypass},
     Choice{"OMPI_MCA_btl_ofi_mode", "2", "Open MPI may find no way for its messages or its windows"},
     Choice{"OMPI_MCA_opal_common_ofi_provider_include", "sennit", messages_bypass},
     // Open MPI watches the allocator to keep registrations, and ends a program that frees a window's memory
@@ -125,7 +125,9 @@ Launch plan_launch(const std::string& provider_folder) {
 std::optional<std::string> ask_open_mpi(const std::string& launcher) {
   const std::filesystem::path program = find_program(launcher);
   const std::filesystem::path info = program.parent_path() / "ompi_info";
-  if (program.empty() || program.filename() == "mpiexec.hydra" || access(info.c_str(), X_OK) != 0)
+  if (program.empty() || access(info.c_str(), X_OK) != 0) return std::nullopt;
+  // By the name that it was given, since one program may answer to several.
+  if (output_of(shell_quoted(launcher) + " --version").find("open-mpi.org") == std::string::npos)
     return std::nullopt;
   Launch launch;
   offer_component(launch);
@@ -136,14 +138,14 @@ std::optional<std::string> ask_open_mpi(const std::string& launcher) {
   for (const std::string& line : split(output, '\n')) {
     if (line.starts_with(mark)) return line.substr(mark.size());
   }
+  if (output.find("ompi:version") == std::string::npos) return std::nullopt;
   return openmpi::no_hook;
 }
 
 std::string risk_of(const std::string& name, const std::string& value) {
   if (value.empty()) return {};
   if (name == "FI_PROVIDER") return lists_provider(value) ? "" : "libfabric will not offer Sennit";
-  if (name == "OMPI_MCA_pml" && (value == "sennit" || value == "ob1" || value == openmpi::undecided_pml))
-    return {};
+  if (name == "OMPI_MCA_pml" && (value == "sennit" || value == "ob1")) return {};
   if (name == "OMPI_MCA_pml" && value == "cm")
     return "Open MPI can reach Sennit only by its mtl ofi, which loses data and must be named too";
   const auto* choice = std::ranges::find(choices, name, &Choice::name);

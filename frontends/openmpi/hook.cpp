@@ -87,7 +87,7 @@ void choose() {
     std::fprintf(stderr, "sennit: %s, %s. %s\n", reason.c_str(), consequence, mismatch_fix);
   } else if (const std::string osc = variable("OMPI_MCA_osc"); osc.empty() || osc == undecided_osc) {
     setenv("OMPI_MCA_osc", "sennit,sm", 1);
-    if (!may_be_tolerant()) setenv("OMPI_MCA_btl", "self", 1);
+    if (variable("OMPI_MCA_btl") == undecided_btl && !may_be_tolerant()) setenv("OMPI_MCA_btl", "self", 1);
   }
 }
 

@@ -6,6 +6,7 @@ namespace sennit::openmpi {
 
 /// It leaves ob1 alone, but differs from a user's own `ob1`, which the hook respects.
 constexpr const char* undecided_pml = "^cm,ucx,yalla";
+constexpr const char* undecided_btl = "ofi,self";
 /// Naming a component that a release lacks is an error, so this names the unwanted ones.
 constexpr const char* undecided_osc = "^ucx,portals4";
 

@@ -58,7 +58,9 @@ def test_the_doctor_passes_without_libfabric(tmp_path):
 def test_it_runs_an_mpi_job(tmp_path):
     output("mpicc", Path(__file__).parents[2] / "examples/mpi/tour.c", "-o", tmp_path / "tour")
     job = f"{sys.executable} -m sennit run mpirun --oversubscribe -n 2 {tmp_path}/tour 2>&1"
-    assert " link shm " in output("sh", "-c", job, FI_SENNIT_STATS="1")
+    said = output("sh", "-c", job, FI_SENNIT_STATS="1", OMPI_MCA_pml_base_verbose="10")
+    assert " link shm " in said and "component sennit selected" in said
+    assert len(list(PACKAGE.glob("lib/sennit-openmpi/5.0.*/mca_*_sennit.so"))) == 2
 
 
 def test_a_job_inherits_no_ignored_signal_from_python():

@@ -80,12 +80,15 @@ class Mpis(Case):
     def test_open_mpis_component_keeps_the_rules(self):
         for name in ("messages", "windows", "threads"):
             with self.subTest(name):
-                result = launch("openmpi", name, 4, OMPI_MCA_pml="sennit")
+                result = launch("openmpi", name, 4)
                 self.expect(result, "are right", {"shm", "tcp"})
                 self.assertNotIn("libfabric provider", result.stderr)
-        self.expect(
-            launch("openmpi", "jobs", 2, OMPI_MCA_pml="sennit"), "the results are right", {"shm", "tcp"}
-        )
+        self.expect(launch("openmpi", "jobs", 2), "the results are right", {"shm", "tcp"})
+
+    def test_open_mpi_5_can_fall_back_to_the_provider(self):
+        result = launch("openmpi", "results", 4, OMPI_MCA_hook="^sennit")
+        self.expect(result, "the results are right", {"shm", "tcp"})
+        self.assertIn("libfabric provider", result.stderr)
 
     def test_a_million_receives_can_be_posted(self):
         for mpi in ("openmpi", "mpich", "intel"):
@@ -101,7 +104,7 @@ class Mpis(Case):
                 self.assertRegex(result.stderr, "sennit: .*FI_SENNIT_INTERFACES")
 
     def test_under_fault_tolerance_the_other_ranks_outlive_one_that_dies(self):
-        for pml in ("sennit", "ob1"):
+        for pml in ("", "ob1"):
             result = launch("openmpi", "survivors", 4, "--with-ft", "ulfm", OMPI_MCA_pml=pml)
             self.assertIn("3 survivors are right", result.stdout, result.stderr)
 

@@ -19,7 +19,7 @@ SLOWER = "so the job uses the slower libfabric provider"
 
 
 class Provider(unittest.TestCase):
-    PML = ""
+    PML = "ob1"
 
     def attempt(self, *words, hosts="testhost", cwd=None, **variables):
         spread = ["--oversubscribe"] if hosts == "testhost" else []
@@ -135,7 +135,7 @@ class Provider(unittest.TestCase):
 
 
 class Component(Provider):
-    PML = "sennit"
+    PML = ""
 
     def test_the_rules_of_messages_hold(self):
         self.check_rules("messages")
@@ -173,15 +173,14 @@ class Component(Provider):
                 self.assertIn(reason, line)
 
     def test_the_doctor_says_what_an_mpirun_would_get(self):
-        # This pair stands for an Open MPI that loads no components.
-        folder = Path(self.enterContext(tempfile.TemporaryDirectory(dir=BUILD)))
-        for name in ("mpirun", "ompi_info"):
-            shutil.copy("/bin/true", folder / name)
-        for launcher, status in ((MPIRUN[0], "ok .* component"), (folder / "mpirun", "warning .* provider")):
-            line = ("env", "FI_SENNIT_LINKS=shm", BUILD / "bin/sennit", "doctor", "--mpirun", launcher)
-            self.assertRegex(
-                subprocess.run(line, capture_output=True, text=True).stdout, f"openmpi +{status}"
-            )
+        for launcher, hooks, status in (
+            (MPIRUN[0], "sennit", "ok .* component"),
+            (MPIRUN[0], "^sennit", "warning .* provider"),
+            ("/bin/true", "sennit", "absent"),
+        ):
+            line = ("env", "FI_SENNIT_LINKS=shm", f"OMPI_MCA_hook={hooks}", BUILD / "bin/sennit", "doctor")
+            said = subprocess.run([*line, "--mpirun", launcher], capture_output=True, text=True).stdout
+            self.assertRegex(said, f"openmpi +{status}")
 
 
 if __name__ == "__main__":
