@@ -88,7 +88,8 @@ Finding judge_attach(const Trial& trial) {
 
 Finding judge_open_mpi(const std::string& launcher) {
   const std::optional<std::string> answer = ask_open_mpi(launcher);
-  if (!answer) return finding("absent", launcher + " is not Open MPI's, or has no working ompi_info beside it");
+  if (!answer)
+    return finding("absent", launcher + " is not Open MPI's, or has no working ompi_info beside it");
   if (answer == openmpi::fits) return finding("ok", launcher + " gets Sennit's own component");
   return finding("warning", fmt::format("{}: {}, {}", launcher, *answer, openmpi::consequence),
                  answer == openmpi::no_hook ? openmpi::no_hook_fix : openmpi::mismatch_fix);

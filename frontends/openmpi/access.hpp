@@ -28,7 +28,7 @@ class Access : public std::enable_shared_from_this<Access> {
   /// Waits for the parts so far.
   void finish_parts(Lock& lock);
   /// Room for results, which are unpacked at its end.
-  char* collect(const Data& results);
+  char* collect(const Data& results, std::size_t size);
 
  private:
   struct Part final : Operation {
@@ -42,6 +42,7 @@ class Access : public std::enable_shared_from_this<Access> {
   std::size_t parts_ = 0;
   int error_ = MPI_SUCCESS;
   Bytes collected_;
+  std::size_t collected_size_ = 0;
   Data results_{nullptr, 0, nullptr};
 };
 

@@ -71,7 +71,7 @@ void update_at_target(Lock& lock, Access& access, Target& target, const Update& 
   const bool reads_only = update.operation == MPI_NO_OP;
   const Bytes packed = reads_only || update.operands.contiguous() ? nullptr : pack(update.operands);
   const char* operands = reads_only ? nullptr : packed ? packed.get() : update.operands.start();
-  char* results = update.results.count == 0 ? nullptr : access.collect(update.results);
+  char* results = update.results.count == 0 ? nullptr : access.collect(update.results, total);
   Blocks there(remote);
   for (std::size_t done = 0; done < total;) {
     std::size_t size = 0;
@@ -96,11 +96,6 @@ void update_at_target(Lock& lock, Access& access, Target& target, const Update& 
   }
 }
 
-void copy(const Data& from, const Data& to) {
-  const Bytes packed = pack(from);
-  Convertor(to, Convertor::unpacking).unpack(packed.get(), from.size());
-}
-
 /// `element` is what the data consists of, or MPI_BYTE if it is of several types.
 void update_here(Lock& lock, Access& access, const Update& update, const Data& remote,
                  ompi_datatype_t* element, std::size_t total) {
@@ -110,8 +105,9 @@ void update_here(Lock& lock, Access& access, const Update& update, const Data& r
   const Data values(storage.get(), count, element);
   const Data operands(storage.get() + room, count, element);
   // In case they are the same memory as the results.
-  if (update.operation != MPI_NO_OP) copy(update.operands, operands);
-  const Bytes expected = update.operation == nullptr ? pack({update.expected, 1, element}) : nullptr;
+  if (update.operation != MPI_NO_OP) copy(lock, update.operands, operands);
+  const Bytes expected = update.operation == nullptr ? allocate(total) : nullptr;
+  if (expected) copy(lock, {update.expected, 1, element}, {expected.get(), total, MPI_BYTE});
   const auto move = [&](sennit_direction direction, const Data& data) {
     try {
       access.move(lock, direction, data, remote);
@@ -122,7 +118,7 @@ void update_here(Lock& lock, Access& access, const Update& update, const Data& r
     access.finish_parts(lock);
   };
   move(SENNIT_READ, values);
-  if (update.results.count > 0) copy(values, update.results);
+  if (update.results.count > 0) copy(lock, values, update.results);
   if (update.operation == MPI_NO_OP || (expected && std::memcmp(expected.get(), values.address, total) != 0))
     return;
   if (expected || update.operation == MPI_REPLACE) return move(SENNIT_WRITE, operands);

@@ -1,4 +1,4 @@
-// The functions of Open MPI's table for a PML. They take the lock themselves.
+// The functions of Open MPI's table for a PML. They take the lock themselves, unless they are given it.
 #pragma once
 
 #include "openmpi/request.hpp"
@@ -34,6 +34,10 @@ int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** messag
            ompi_status_public_t* status);
 int improbe(int rank, int tag, ompi_communicator_t* comm, int* found, ompi_message_t** message,
             ompi_status_public_t* status);
+
+// copy.cpp
+/// Copies as much as fits. Contiguous data may be on a device that Open MPI does not know.
+void copy(Lock& lock, const Data& from, const Data& to);
 
 // progress.cpp
 /// Polls the links `rounds` times at most, and returns how many operations have ended.

@@ -1,6 +1,6 @@
 // How a communicator, a rank and a tag become a peer and Sennit's 64-bit tag:
 //
-//   bit 63    a message of the component's own: a receipt, or a chunk of a stream
+//   bit 63    a message of the component's own: a receipt, a chunk of a stream, or a copy
 //   bit 62    a synchronous send that wants a receipt, or that receipt
 //   bit 61    the context is a session's, which the launcher has numbered
 //   60 to 32  the context
@@ -17,6 +17,8 @@ constexpr std::uint64_t own_bit = 1ULL << 63;
 constexpr std::uint64_t receipt_bit = 1ULL << 62;
 constexpr std::uint64_t session_bit = 1ULL << 61;
 constexpr std::uint32_t max_context = (1U << 29) - 1;
+
+class Request;
 
 /// What a receive or probe asks for.
 struct Pattern {
@@ -49,6 +51,9 @@ class Communicator {
   int rank_of(Name name);
   /// Whether a process that may send to us in it has been lost.
   bool broken() { return !network->lost().empty() && has_lost(); }
+
+  /// The last send that asked for a receipt. The pool may have used it again since.
+  const Request* last_for_receipt = nullptr;
 
  private:
   explicit Communicator(ompi_communicator_t& comm);

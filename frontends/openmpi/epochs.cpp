@@ -26,6 +26,9 @@ bool checks(int assertions) { return (assertions & MPI_MODE_NOCHECK) == 0; }
 
 // A program may poll its own window between flushes, so one with nothing to wait for still makes progress.
 void Window::flush(int rank) {
+  // Open MPI checks the rank of every other call.
+  if (rank == MPI_PROC_NULL) return;
+  if (static_cast<std::size_t>(rank) >= targets_.size()) throw Failure{MPI_ERR_RANK};
   Lock lock;
   const Target* to = targets_[rank].get();
   if (to == nullptr || to->open == 0) lock.poll();

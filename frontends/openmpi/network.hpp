@@ -73,6 +73,26 @@ void post_patiently(Lock& lock, Post&& post) {
   check(status);
 }
 
+/// An operation that its caller waits for.
+class Awaited final : public Operation {
+ public:
+  template <typename Post>
+  Awaited(Lock& lock, Post&& post) {
+    post_patiently(lock, [&] { return post(this); });
+  }
+  /// Returns its `value`.
+  std::uint64_t wait(Lock& lock) {
+    while (!ended_) lock.pause();
+    check(result_of(*this));
+    return value;
+  }
+
+ private:
+  void on_end() noexcept override { ended_ = true; }
+
+  bool ended_ = false;
+};
+
 /// Every call needs the lock.
 class Network final : Operation {
  public:
@@ -86,6 +106,10 @@ class Network final : Operation {
   sennit_peer* peer_of(Name name);
   Name name_of(sennit_peer* of);
   [[nodiscard]] bool connected(sennit_peer* to) const;
+  /// Whether the status means that this peer, which may be null, has finalised.
+  [[nodiscard]] bool has_left(sennit_status answer, sennit_peer* who) const {
+    return answer == SENNIT_PEER_LOST && who != nullptr && sennit_peer_left(endpoint_, who) != 0;
+  }
   /// A request for sennit_peek().
   sennit_request& sight() { return sight_; }
   [[nodiscard]] const std::unordered_set<Name>& lost() const { return lost_; }

@@ -36,8 +36,10 @@ extern "C" {
 #include <ompi/mca/pml/base/pml_base_request.h>
 #include <ompi/mca/pml/pml.h>
 #include <ompi/message/message.h>
+#include <ompi/runtime/mpiruntime.h>
 #include <ompi/runtime/params.h>
 #include <ompi/win/win.h>
+#include <opal/runtime/opal.h>
 }
 
 #if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI

@@ -1,14 +1,20 @@
 // The component that carries Open MPI's point-to-point messages, and with them its collectives.
+#include <chrono>
 #include <climits>
+#include <cstdio>
 
 #include "openmpi/calls.hpp"
+#include "openmpi/variables.hpp"
 
 namespace sennit::openmpi {
 namespace {
 
 int add_procs(ompi_proc_t** procs, std::size_t count) {
   if (count == 0) return OMPI_SUCCESS;
-  check(mca_pml_base_pml_check_selected("sennit", procs, count));
+  if (const int result = mca_pml_base_pml_check_selected("sennit", procs, count); result != OMPI_SUCCESS) {
+    std::fprintf(stderr, "sennit: %s\n", uneven_hosts);
+    return result;
+  }
   if (tolerant()) {
     opal_bitmap_t reachable;
     OBJ_CONSTRUCT(&reachable, opal_bitmap_t);
@@ -24,6 +30,31 @@ int del_procs(ompi_proc_t** procs, std::size_t count) {
   return tolerant() ? mca_bml.bml_del_procs(count, procs) : OMPI_SUCCESS;
 }
 
+#if OMPI_MAJOR_VERSION >= 5
+/// The last MPI_Session_finalize waits for no other rank, as MPI_Finalize does, so the receivers of the sends
+/// that go on alone may still be computing.
+void finish_sends(void* /*context*/) noexcept {
+  if (ompi_mpi_state == OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT) return;
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point remark = Clock::now() + std::chrono::minutes(1);
+  while (requests->abandoned() > 0) {
+    keep_waiting();
+    if (Clock::now() < remark) continue;
+    remark = Clock::time_point::max();
+    std::fprintf(stderr, "sennit: MPI_Session_finalize waits until %zu messages of rank %u are received.\n",
+                 requests->abandoned(), OMPI_PROC_MY_NAME->vpid);
+  }
+}
+#endif
+
+int enable(bool /*enable*/) {
+#if OMPI_MAJOR_VERSION >= 5
+  // From here, it runs while communicators and requests still work.
+  opal_finalize_append_cleanup(finish_sends, "finish_sends", nullptr);
+#endif
+  return OMPI_SUCCESS;
+}
+
 #if SENNIT_ULFM
 /// Open MPI then cancels its requests, with the error.
 int revoke(ompi_communicator_t* comm, bool collectives_only) {
@@ -35,8 +66,7 @@ int revoke(ompi_communicator_t* comm, bool collectives_only) {
 #endif
 
 mca_pml_base_module_t pml_module {
-  .pml_add_procs = entry<add_procs>, .pml_del_procs = del_procs,
-  .pml_enable = [](bool /*enable*/) -> int { return OMPI_SUCCESS; },
+  .pml_add_procs = entry<add_procs>, .pml_del_procs = del_procs, .pml_enable = enable,
   .pml_progress = [] { return progress(1); }, .pml_add_comm = entry<Communicator::add>,
   .pml_del_comm = entry<Communicator::remove>,
 #if SENNIT_ULFM

@@ -36,6 +36,7 @@ ompi_message_t* claim(const sennit_request& seen, int source, std::size_t size, 
 }
 
 /// With a place for a message, it takes what it finds.
+template <bool waits>
 bool look(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message,
           ompi_status_public_t* status) {
   const Lock lock;
@@ -44,7 +45,8 @@ bool look(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message
   sennit_request& seen = network->sight();
   const sennit_status answer =
       sennit_peek(network->endpoint(), wanted.peer, wanted.tag, wanted.ignore, &seen);
-  if (answer == SENNIT_NO_MESSAGE) return check(obstacle(rank, comm)), false;
+  if (answer == SENNIT_NO_MESSAGE || (!waits && network->has_left(answer, wanted.peer)))
+    return check(obstacle(rank, comm)), false;
   check(answer);
   const int source = rank == MPI_ANY_SOURCE ? ours.rank(seen.peer) : rank;
   const std::size_t size = seen.value != 0 ? Stream::size_of(seen.value) : seen.size;
@@ -62,7 +64,7 @@ bool look(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message
 int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message,
            ompi_status_public_t* status) {
   // A message that nobody awaits ends no operation, so this looks after every poll.
-  for (unsigned polls = 1; !look(rank, tag, comm, message, status); ++polls) {
+  for (unsigned polls = 1; !look<true>(rank, tag, comm, message, status); ++polls) {
     if (polls % 32 == 0 || opal_progress_yield_when_idle)
       opal_progress();
     else
@@ -75,8 +77,8 @@ int improbe(int rank, int tag, ompi_communicator_t* comm, int* found, ompi_messa
             ompi_status_public_t* status) {
   *found = 0;
   if (message != nullptr) *message = MPI_MESSAGE_NULL;
-  *found =
-      look(rank, tag, comm, message, status) || (opal_progress(), look(rank, tag, comm, message, status));
+  *found = look<false>(rank, tag, comm, message, status) ||
+           (opal_progress(), look<false>(rank, tag, comm, message, status));
   return MPI_SUCCESS;
 }
 

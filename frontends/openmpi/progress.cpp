@@ -64,6 +64,7 @@ void copy_status(const ompi_status_public_t& from, ompi_status_public_t* to) {
     copy_status(request.req_status, status);
   } else {
     if (request.req_free != free_request || request.req_persistent) return false;
+    if (!REQUEST_COMPLETE(&request)) Request::of(&request).insist();
     while (!REQUEST_COMPLETE(&request) && !requests->any_failed()) keep_waiting_alone();
     if (requests->any_failed()) return false;
     copy_status(request.req_status, status);

@@ -3,9 +3,10 @@
 namespace sennit::openmpi {
 namespace {
 
-void begin(Held& held, const Data& data, int rank, int tag, ompi_communicator_t* comm) {
+void begin(Held& held, const Data& data, int rank, int tag, ompi_communicator_t* comm, bool blocks) {
   const Lock lock;
   held.take(requests->make(data, rank, tag, comm, MCA_PML_REQUEST_RECV)).receive();
+  if (blocks) held->insist();
 }
 
 void begin(Held& held, const Data& data, ompi_message_t*& handle) {
@@ -20,6 +21,7 @@ void begin(Held& held, const Data& data, ompi_message_t*& handle) {
   held.take(requests->make(data, rank, 0, comm, MCA_PML_REQUEST_RECV));
   release(comm);  // The message's hold, which is not the last.
   held->receive(matched);
+  held->insist();  // It cannot be cancelled.
 }
 
 }  // namespace
@@ -108,14 +110,14 @@ void Request::on_received() {
 [[gnu::flatten]] int recv(void* buffer, std::size_t count, ompi_datatype_t* type, int rank, int tag,
                           ompi_communicator_t* comm, ompi_status_public_t* status) {
   Held held;
-  begin(held, {buffer, count, type}, rank, tag, comm);
+  begin(held, {buffer, count, type}, rank, tag, comm, true);
   return await(held->req_ompi, status);
 }
 
 [[gnu::flatten]] int irecv(void* buffer, std::size_t count, ompi_datatype_t* type, int rank, int tag,
                            ompi_communicator_t* comm, ompi_request_t** handle) {
   Held held;
-  begin(held, {buffer, count, type}, rank, tag, comm);
+  begin(held, {buffer, count, type}, rank, tag, comm, false);
   *handle = held.pass();
   return MPI_SUCCESS;
 }

@@ -45,10 +45,15 @@ Request::~Request() {
 
 void Request::cancel(int error) {
   if (stage_ == Stage::idle) return;
+  if (stage_ == Stage::forsaken) {
+    req_ompi.req_status._cancelled = error == MPI_SUCCESS ? 1 : 0;
+    return finish(error);
+  }
   if (error == MPI_SUCCESS) {
     // Open MPI's own transports never cancel a send, and programs count on its message.
-    if (stage_ == Stage::receiving) sennit_cancel(this);
-    return;
+    if (stage_ != Stage::receiving) return;
+    wish_ = Wish::cancellation;
+    return sennit_cancel(this);
   }
   failure_ = error;
   if (stage_ == Stage::streaming) return stream_->abort(error);
@@ -58,19 +63,41 @@ void Request::cancel(int error) {
 void Request::on_end() noexcept try {
   if (stage_ == Stage::receiving && (status == SENNIT_OK || status == SENNIT_TRUNCATED)) [[likely]] {
     on_received();
-  } else if (status == SENNIT_CANCELED) {
-    req_ompi.req_status._cancelled = failure_ == MPI_SUCCESS ? 1 : 0;
-    finish(failure_);
-  } else if (status == SENNIT_OK && stage_ == Stage::announcing) {
+  } else if (status != SENNIT_OK) {
+    on_failed();
+  } else if (stage_ == Stage::announcing) {
     start_stream(Convertor::packing, receiver_);
   } else {
-    // A receiver that has finalised wanted no more.
-    const bool unwanted =
-        abandoned_ && status == SENNIT_PEER_LOST && sennit_peer_left(network->endpoint(), receiver_) != 0;
-    finish(unwanted ? MPI_SUCCESS : result_of(*this));
+    finish(MPI_SUCCESS);
   }
 } catch (...) {
   finish(current_failure());
+}
+
+[[gnu::noinline]] void Request::on_failed() {
+  const bool receives = stage_ == Stage::receiving;
+  const bool left = network->has_left(status, receives ? peer : receiver_);
+  if (failure_ != MPI_SUCCESS && (status == SENNIT_CANCELED || left)) {
+    finish(failure_);
+  } else if (wish_ == Wish::cancellation && (status == SENNIT_CANCELED || left)) {
+    req_ompi.req_status._cancelled = 1;
+    finish(MPI_SUCCESS);
+  } else if (status == SENNIT_CANCELED) {
+    finish(withdrawal_error());
+  } else if (left && receives && wish_ == Wish::unknown && req_tag >= MPI_ANY_TAG && !tolerant()) {
+    stage_ = Stage::forsaken;
+  } else {
+    // A receiver that has finalised wanted no more.
+    finish(left && abandoned_ ? MPI_SUCCESS : result_of(*this));
+  }
+}
+
+/// The sender has heard of a revocation, or of a death that breaks a collective, sooner than we.
+int Request::withdrawal_error() const {
+#if SENNIT_ULFM
+  if (tolerant() && req_tag >= MPI_ANY_TAG) return MPI_ERR_REVOKED;
+#endif
+  return peer_error();
 }
 
 void Request::start_stream(Convertor::Use use, sennit_peer* with) {
@@ -96,7 +123,9 @@ void Requests::let_go(Request& request) noexcept {
   if (const Lock lock; --request.holds_ > 0) return;
   ompi_communicator_t* comm = request.req_ompi.req_mpi_object.comm;
   if (request.holds_type_) release(request.req_datatype);
-  request.attached.reset();  // In case its post has failed.
+  // In case its post has failed.
+  request.attached.reset();
+  request.packed_.reset();
   OMPI_REQUEST_FINI(&request.req_ompi);
   {
     const Lock lock;

@@ -19,7 +19,16 @@ using Attached = std::unique_ptr<void, Detach>;
 /// Every call needs the lock, unless it says otherwise.
 class Request final : public mca_pml_base_request_t, public Operation {
  public:
-  enum class Stage : std::uint8_t { idle, sending, announcing, awaiting_receipt, receiving, streaming };
+  /// A forsaken receive names a rank that has finalised, which is no error if the program cancels it.
+  enum class Stage : std::uint8_t {
+    idle,
+    sending,
+    announcing,
+    awaiting_receipt,
+    receiving,
+    forsaken,
+    streaming
+  };
 
   Request();
   ~Request() override;
@@ -53,6 +62,14 @@ class Request final : public mca_pml_base_request_t, public Operation {
   void finish(int error) noexcept;
   /// With an error, it ends soon with that, unless its message is on the way in.
   void cancel(int error);
+  /// The program waits for it, and so will not cancel it.
+  void insist() noexcept {
+    wish_ = Wish::message;
+    if (stage_ == Stage::forsaken) [[unlikely]]
+      finish(result_of(*this));
+  }
+  /// What it fails with if its sender takes the message back.
+  [[nodiscard]] int withdrawal_error() const;
 
   /// A buffered send leaves as a copy.
   mca_pml_base_send_mode_t mode = MCA_PML_BASE_SEND_STANDARD;
@@ -60,6 +77,7 @@ class Request final : public mca_pml_base_request_t, public Operation {
 
  private:
   friend class Requests;
+  enum class Wish : std::uint8_t { unknown, cancellation, message };
 
   void activate(Stage stage, bool plain = false) {
     req_ompi.req_complete = REQUEST_PENDING;
@@ -67,19 +85,23 @@ class Request final : public mca_pml_base_request_t, public Operation {
     req_ompi.req_status.MPI_ERROR = MPI_SUCCESS;
     req_ompi.req_status._cancelled = 0;
     stage_ = stage;
+    wish_ = Wish::unknown;
     plain_ = plain && !tolerant();
     ++holds_;
   }
+  bool send_for_receipt(const Data& all);
   void post_send(Lock& lock, const iovec* segments, std::size_t count, std::uint64_t announcement = 0);
   iovec landing();
   void receive_slowly(Communicator& ours, Pattern wanted);
   bool receive_in_blocks(const Pattern& wanted);
   void on_end() noexcept override;
+  void on_failed();
   void on_received();
   void on_unusual_message();
   void start_stream(Convertor::Use use, sennit_peer* with);
 
   Stage stage_ = Stage::idle;
+  Wish wish_ = Wish::unknown;
   std::uint8_t holds_ = 0;  ///< The program's handle, and each start whose end has not been reported.
   bool holds_type_ = false;
   bool plain_ = false;      ///< It owns nothing, and knows its peer.

@@ -41,10 +41,11 @@ void send_buffered(const Data& data, int rank, int tag, ompi_communicator_t* com
   for (int tries = 0; tries < 2 && !attached; ++tries)
     attached.reset(mca_pml_base_bsend_request_alloc_buf(data.size()));
   if (!attached) throw Failure{MPI_ERR_BUFFER};
-  Convertor(data, Convertor::packing).pack(attached.get(), data.size());
+  const Data room(attached.get(), data.size(), MPI_BYTE);
+  if (!data.contiguous()) Convertor(data, Convertor::packing).pack(room.address, room.count);
   Lock lock;
-  held.take(requests->make({attached.get(), data.size(), MPI_BYTE}, rank, tag, comm, MCA_PML_REQUEST_SEND))
-      .mode = MCA_PML_BASE_SEND_STANDARD;
+  if (data.contiguous()) copy(lock, data, room);
+  held.take(requests->make(room, rank, tag, comm, MCA_PML_REQUEST_SEND)).mode = MCA_PML_BASE_SEND_STANDARD;
   held->attached = std::move(attached);
   held->send(lock);
 }
@@ -100,18 +101,29 @@ void start_send(Request& request) {
 
 }  // namespace
 
+/// This takes one round trip, where a send until its match takes two. But a receipt does not say which
+/// message it is for, so only one may be awaited, and none by a send that a revocation could end.
+bool Request::send_for_receipt(const Data& all) {
+  ompi_communicator_t* comm = req_ompi.req_mpi_object.comm;
+  Communicator& ours = Communicator::of(comm);
+  const Request* last = ours.last_for_receipt;
+  if ((last != nullptr && last->stage_ == Stage::awaiting_receipt) || tolerant() ||
+      !send_now(all, req_peer, receipt_bit, req_tag, comm)) {
+    return false;
+  }
+  receiver_ = ours.peer(req_peer);
+  check(sennit_recv(network->endpoint(), receiver_, this, 0, ours.tag(req_tag) | own_bit | receipt_bit, 0,
+                    this));
+  ours.last_for_receipt = this;
+  activate(Stage::awaiting_receipt, true);
+  return true;
+}
+
 void Request::send(Lock& lock) {
   const Data all = data();
   ompi_communicator_t* comm = req_ompi.req_mpi_object.comm;
   req_ompi.req_status = {ompi_comm_rank(comm), req_tag, MPI_SUCCESS, 0, all.size()};
-  // This takes one round trip, where a send until its match takes two.
-  if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS && send_now(all, req_peer, receipt_bit, req_tag, comm)) {
-    Communicator& ours = Communicator::of(comm);
-    receiver_ = ours.peer(req_peer);
-    check(sennit_recv(network->endpoint(), receiver_, this, 0, ours.tag(req_tag) | own_bit | receipt_bit, 0,
-                      this));
-    return activate(Stage::awaiting_receipt, true);
-  }
+  if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS && send_for_receipt(all)) return;
   if (all.contiguous()) {
     const iovec whole{all.start(), all.size()};
     return post_send(lock, &whole, 1);

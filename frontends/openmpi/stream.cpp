@@ -1,6 +1,7 @@
 #include "openmpi/stream.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "openmpi/request.hpp"
 
@@ -17,42 +18,51 @@ Stream::Stream(Request& request, Convertor::Use use, sennit_peer* peer, std::uin
       sends_(use == Convertor::packing),
       peer_(peer),
       tag_(own_bit | (announcement % (1U << number_bits))),
-      left_(size_of(announcement)),
+      size_(size_of(announcement)),
+      in_place_(request.data().contiguous()),
       convertor_(request.data(), use) {
   for (Chunk& one : chunks_) one.stream = this;
 }
 
 void Stream::Chunk::on_end() noexcept {
   open = false;
-  if (stream->error_ == MPI_SUCCESS && status != SENNIT_OK) stream->abort(result_of(*this));
+  if (stream->error_ == MPI_SUCCESS && status != SENNIT_OK && status != SENNIT_TRUNCATED)
+    stream->abort(status == SENNIT_CANCELED ? stream->request_.withdrawal_error() : result_of(*this));
   stream->advance();
 }
 
-void Stream::post(Chunk& next) {
-  if (sends_) {
-    const iovec packed{next.bytes.data(), convertor_.pack(next.bytes.data(), chunk_size)};
-    const sennit_outgoing message{sizeof message, &packed, 1, tag_, 0, SENNIT_UNTIL_SENT};
-    check(sennit_send_segments(network->endpoint(), peer_, &message, &next));
-    left_ -= packed.iov_len;
-  } else {
-    check(sennit_recv(network->endpoint(), peer_, next.bytes.data(), chunk_size, tag_, 0, &next));
-  }
-  next.open = true;
-  ++posted_;
+void Stream::send(Chunk& next, std::size_t size) {
+  char* bytes = next.bytes.data();
+  std::size_t filled = surplus_;
+  if (filled > 0) std::memcpy(bytes, chunk(posted_ - 1).bytes.data() + chunk_size, filled);
+  if (filled < size) filled += convertor_.pack(bytes + filled, next.bytes.size() - filled);
+  if (filled < size) throw Failure{MPI_ERR_TYPE};
+  surplus_ = filled - size;
+  const iovec packed{bytes, size};
+  const sennit_outgoing message{sizeof message, &packed, 1, tag_, 0, SENNIT_UNTIL_SENT};
+  check(sennit_send_segments(network->endpoint(), peer_, &message, &next));
+}
+
+void Stream::receive(Chunk& next) {
+  const Data all = request_.data();
+  const std::size_t offset = posted_ * chunk_size;
+  const iovec place = in_place_ && offset < all.size()
+                          ? iovec{all.start() + offset, std::min(chunk_size, all.size() - offset)}
+                          : iovec{next.bytes.data(), chunk_size};
+  check(sennit_recv(network->endpoint(), peer_, place.iov_base, place.iov_len, tag_, 0, &next));
 }
 
 void Stream::advance() noexcept {
   try {
     while (ended_ < posted_ && !chunk(ended_).open) {
       const Chunk& oldest = chunk(ended_++);
-      if (sends_ || error_ != MPI_SUCCESS) continue;
-      convertor_.unpack(oldest.bytes.data(), oldest.size);
-      left_ -= oldest.size;
+      if (!sends_ && !in_place_ && error_ == MPI_SUCCESS) convertor_.unpack(oldest.bytes.data(), oldest.size);
     }
-    // A chunk may be a little short, so the receiver asks only for those that are sure to come.
-    while (error_ == MPI_SUCCESS && posted_ - ended_ < chunks_.size() &&
-           left_ > (sends_ ? 0 : (posted_ - ended_) * chunk_size)) {
-      post(chunk(posted_));
+    for (; error_ == MPI_SUCCESS && posted_ - ended_ < chunks_.size() && posted_ * chunk_size < size_;
+         ++posted_) {
+      Chunk& next = chunk(posted_);
+      sends_ ? send(next, std::min(chunk_size, size_ - posted_ * chunk_size)) : receive(next);
+      next.open = true;
     }
   } catch (...) {
     abort(current_failure());

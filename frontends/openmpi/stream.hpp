@@ -23,24 +23,28 @@ class Stream {
 
  private:
   static constexpr unsigned number_bits = 22;
-  static constexpr std::size_t chunk_size = 32 << 10;
+  static constexpr std::size_t chunk_size = 32 << 10;  ///< Of all but the last.
+  static constexpr std::size_t slack = 128;            ///< Packing stops only between elements.
 
   struct Chunk final : Operation {
     void on_end() noexcept override;
 
     Stream* stream = nullptr;
     bool open = false;
-    std::array<char, chunk_size> bytes;
+    std::array<char, chunk_size + slack> bytes;
   };
 
-  void post(Chunk& next);
+  void send(Chunk& next, std::size_t size);
+  void receive(Chunk& next);
   Chunk& chunk(std::size_t number) { return chunks_[number % chunks_.size()]; }
 
   Request& request_;
   const bool sends_;
   sennit_peer* const peer_;
   const std::uint64_t tag_;
-  std::size_t left_;  ///< To be packed, or to be unpacked.
+  const std::size_t size_;
+  const bool in_place_;      ///< The chunks land where they belong.
+  std::size_t surplus_ = 0;  ///< Packed behind the last chunk, for the next.
   Convertor convertor_;
   std::size_t posted_ = 0;
   std::size_t ended_ = 0;

@@ -9,18 +9,6 @@ namespace {
 /// A lock's word counts its shared holders below this.
 constexpr std::uint64_t exclusive_unit = 1ULL << 32;
 
-struct Awaited final : Operation {
-  template <typename Post>
-  Awaited(Lock& lock, Post&& post) {
-    post_patiently(lock, [&] { return post(this); });
-    while (!ended) lock.pause();
-    check(result_of(*this));
-  }
-  void on_end() noexcept override { ended = true; }
-
-  bool ended = false;
-};
-
 }  // namespace
 
 Exposure::Exposure(const sennit_region& region) {
@@ -73,8 +61,9 @@ void Target::refresh(Lock& lock) {
     std::vector<Exposure> table(std::min<std::size_t>((seen + 1) / 2, Window::most_attachments));
     const std::size_t size = table.size() * sizeof(Exposure);
     const sennit_blocks all{sizeof all, table.data(), size, table_.get(), 1, {}, {}, {nullptr, size}};
-    const Awaited read(
-        lock, [&](sennit_request* request) { return sennit_move(SENNIT_READ, &all, 1, nullptr, request); });
+    Awaited(lock, [&](sennit_request* request) {
+      return sennit_move(SENNIT_READ, &all, 1, nullptr, request);
+    }).wait(lock);
     const std::uint64_t before = std::exchange(seen, changes());
     if (before != seen || seen % 2 != 0 || seen <= attachments_) continue;
     attachments_ = seen;
@@ -94,7 +83,7 @@ std::uint64_t Target::apply(Lock& lock, sennit_operator operation, std::size_t w
                    return sennit_atomic(words_.get(), operation, introduction_.words_offset + word, operand,
                                         0, request);
                  })
-      .value;
+      .wait(lock);
 }
 
 void Target::acquire(Lock& lock, std::size_t word, bool exclusive) {

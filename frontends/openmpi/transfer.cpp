@@ -61,7 +61,7 @@ Access::~Access() {
   if (collected_) {
     try {
       if (error_ == MPI_SUCCESS)
-        Convertor(results_, Convertor::unpacking).unpack(collected_.get(), results_.size());
+        Convertor(results_, Convertor::unpacking).unpack(collected_.get(), collected_size_);
     } catch (...) {
       error_ = current_failure();
     }
@@ -86,9 +86,10 @@ void Access::finish_parts(Lock& lock) {
   check(error_);
 }
 
-char* Access::collect(const Data& results) {
+char* Access::collect(const Data& results, std::size_t size) {
   if (results.contiguous()) return results.start();
-  collected_ = allocate(results.size());
+  collected_ = allocate(size);
+  collected_size_ = size;
   results_ = results;
   OBJ_RETAIN(results.type);
   return collected_.get();

@@ -17,6 +17,9 @@ constexpr const char* fits = "fits";
 
 constexpr const char* consequence = "so the job uses the slower libfabric provider";
 constexpr const char* mismatch_fix = "Build Sennit for this Open MPI: make install OPENMPI=ITS_PREFIX.";
+constexpr const char* uneven_hosts =
+    "Sennit's component serves only some ranks of this job. Give all hosts the same Open MPI and Sennit, "
+    "which `sennit doctor --mpirun PATH` checks, or set OMPI_MCA_pml=ob1.";
 constexpr const char* no_hook = "this Open MPI loads no components, or Sennit was built without its own";
 constexpr const char* no_hook_fix = "Use Debian's or conda-forge's Open MPI, and build Sennit with make.";
 

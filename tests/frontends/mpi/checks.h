@@ -9,21 +9,21 @@
 #define WORLD MPI_COMM_WORLD
 static int rank, ranks, partner, sends, wrong;
 
-static void begin_checks(void) {
+static inline void begin_checks(void) {
   MPI_Comm_rank(WORLD, &rank);
   MPI_Comm_size(WORLD, &ranks);
   sends = rank < ranks / 2;
   partner = (rank + ranks / 2) % ranks;
 }
 
-static void note(int right, const char* check) {
+static inline void note(int right, const char* check) {
   if (!right) fprintf(stderr, "rank %d is wrong: %s\n", rank, check);
   wrong |= !right;
   MPI_Barrier(WORLD);
 }
 #define CHECK(call) note(call, #call)
 
-static int end_checks(void) {
+static inline int end_checks(void) {
   MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT, MPI_LOR, WORLD);
   if (rank == 0 && !wrong) puts("the results are right");
   MPI_Finalize();

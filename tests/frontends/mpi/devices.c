@@ -28,12 +28,46 @@ static int a_message_arrives(int count) {
   return came_from_the_partner(count);
 }
 
-static int a_put_arrives(int count) {
+static int strided_host_data_arrives(int count) {
+  MPI_Datatype type = runs_of(count, 1);
+  fill_runs(host, count, 1, rank);
+  MPI_Sendrecv(host, 1, type, partner, 0, (void*)in, count, MPI_INT, partner, 0, WORLD, MPI_STATUS_IGNORE);
+  MPI_Type_free(&type);
+  return came_from_the_partner(count);
+}
+
+static int a_buffered_send_arrives(int count) {
+  static char room[sizeof host];
+  MPI_Buffer_attach(room, sizeof room);
+  upload(count);
+  MPI_Bsend((void*)out, count, MPI_INT, partner, 0, WORLD);
+  MPI_Recv((void*)in, count, MPI_INT, partner, 0, WORLD, MPI_STATUS_IGNORE);
+  void* detached = NULL;
+  int size = 0;
+  MPI_Buffer_detach(&detached, &size);
+  return came_from_the_partner(count);
+}
+
+static int a_write_arrives(int count, int accumulates) {
   upload(count);
   MPI_Win window;
   MPI_Win_create((void*)in, LARGE * sizeof(int), sizeof(int), MPI_INFO_NULL, WORLD, &window);
   MPI_Win_fence(0, window);
-  MPI_Put((void*)out, count, MPI_INT, partner, 0, count, MPI_INT, window);
+  accumulates ? MPI_Accumulate((void*)out, count, MPI_INT, partner, 0, count, MPI_INT, MPI_SUM, window)
+              : MPI_Put((void*)out, count, MPI_INT, partner, 0, count, MPI_INT, window);
+  MPI_Win_fence(0, window);
+  MPI_Win_free(&window);
+  return came_from_the_partner(count);
+}
+
+static int a_fetch_lands_on_the_device(int count) {
+  static int exposed[2 * LARGE];
+  fill_runs(exposed, count, 0, rank);
+  MPI_Win window;
+  MPI_Win_create(exposed, sizeof exposed, sizeof(int), MPI_INFO_NULL, WORLD, &window);
+  MPI_Win_fence(0, window);
+  MPI_Get_accumulate((void*)out, count, MPI_INT, (void*)in, count, MPI_INT, partner, 0, count, MPI_INT,
+                     MPI_MAX, window);
   MPI_Win_fence(0, window);
   MPI_Win_free(&window);
   return came_from_the_partner(count);
@@ -49,7 +83,11 @@ int main(int count, char** arguments) {
   const int sizes[] = {2, 4096, LARGE};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
     CHECK(a_message_arrives(sizes[i]));
-    CHECK(a_put_arrives(sizes[i]));
+    CHECK(strided_host_data_arrives(sizes[i]));
+    CHECK(a_buffered_send_arrives(sizes[i]));
+    CHECK(a_write_arrives(sizes[i], 0));
+    CHECK(a_write_arrives(sizes[i], 1));
+    CHECK(a_fetch_lands_on_the_device(sizes[i]));
   }
   return end_checks();
 }

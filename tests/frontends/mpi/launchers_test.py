@@ -53,11 +53,11 @@ def on(hosts, *words, **variables):
     )
 
 
-def launch(mpi, name, ranks, *flags, **variables):
+def launch(mpi, name, ranks, *flags, words=(), **variables):
     """Two ranks to a host."""
     placing = ("--bind-to", "none") if mpi == "openmpi" else ("-hosts", "hosta,hostb", "-ppn", "2")
     line = (prefix(mpi) / "bin/mpiexec", *placing, *flags, "-n", str(ranks), program(mpi, name))
-    return on("twohosts", *RUN, *line, PATH=f"{prefix(mpi)}/bin:{os.environ['PATH']}", **variables)
+    return on("twohosts", *RUN, *line, *words, PATH=f"{prefix(mpi)}/bin:{os.environ['PATH']}", **variables)
 
 
 def setUpModule():
@@ -84,6 +84,8 @@ class Mpis(Case):
                 self.expect(result, "are right", {"shm", "tcp"})
                 self.assertNotIn("libfabric provider", result.stderr)
         self.expect(launch("openmpi", "jobs", 2), "the results are right", {"shm", "tcp"})
+        for case in ("send", "wait"):
+            self.expect(launch("openmpi", "sessions", 2, words=[case]), "the results are right", {"shm"})
 
     def test_open_mpi_5_can_fall_back_to_the_provider(self):
         result = launch("openmpi", "results", 4, OMPI_MCA_hook="^sennit")

@@ -62,6 +62,44 @@ static int synchronous_send_waits_for_its_receive(int count) {
   return !ended;
 }
 
+// The second is received first, and must not be taken for the first.
+static int synchronous_sends_end_with_their_own_receives(void) {
+  MPI_Request request;
+  MPI_Message message;
+  if (sends) {
+    MPI_Issend(out, 1, MPI_INT, partner, 1, WORLD, &request);
+    MPI_Ssend(out, 2, MPI_INT, partner, 1, WORLD);
+    MPI_Send(out, 0, MPI_INT, partner, 2, WORLD);
+    return MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS;
+  }
+  MPI_Status status;
+  MPI_Mprobe(partner, 1, WORLD, &message, MPI_STATUS_IGNORE);
+  MPI_Recv(in, 2, MPI_INT, partner, 1, WORLD, MPI_STATUS_IGNORE);
+  MPI_Recv(in, 0, MPI_INT, partner, 2, WORLD, MPI_STATUS_IGNORE);
+  MPI_Mrecv(in, 2, MPI_INT, &message, &status);
+  return count_of(&status) == 1;
+}
+
+// Elements of two sizes, so that some lie across the ends of chunks.
+static int mixed_elements_arrive(void) {
+  enum { COUNT = 20000, PACKED = sizeof(double) + 1 };
+  static struct {
+    double number;
+    char letter;
+  } pairs[COUNT];
+  MPI_Datatype type;
+  MPI_Type_create_struct(2, (int[]){1, 1}, (MPI_Aint[]){0, sizeof(double)},
+                         (MPI_Datatype[]){MPI_DOUBLE, MPI_CHAR}, &type);
+  MPI_Type_commit(&type);
+  for (int i = 0; i < COUNT; i++) pairs[i].number = i / 7.0, pairs[i].letter = (char)i;
+  MPI_Sendrecv(pairs, COUNT, type, partner, 1, in, COUNT * PACKED, MPI_PACKED, partner, 1, WORLD,
+               MPI_STATUS_IGNORE);
+  int position = 0;
+  MPI_Pack(pairs, COUNT, type, out, sizeof out, &position, WORLD);
+  MPI_Type_free(&type);
+  return memcmp(in, out, position) == 0;
+}
+
 static int buffered_send_needs_no_receive(int count) {
   static char room[sizeof out];
   MPI_Buffer_attach(room, sizeof room);
@@ -217,6 +255,8 @@ int main(int count, char** arguments) {
   CHECK(communicators_do_not_share_messages());
   CHECK(a_matched_probe_hides_its_message());
   CHECK(a_cancelled_receive_takes_nothing());
+  CHECK(synchronous_sends_end_with_their_own_receives());
+  CHECK(mixed_elements_arrive());
   const int sizes[] = {4, 4096, LARGE};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
     CHECK(synchronous_send_waits_for_its_receive(sizes[i]));

@@ -155,6 +155,20 @@ class Component(Provider):
                 self.assertIn("the results are right", output)
                 self.assertEqual(carried.keys(), {link})
 
+    def test_a_rank_may_leave_a_job_of_sessions_early(self):
+        if ") 4." in subprocess.check_output([MPIRUN[0], "--version"], text=True):
+            self.skipTest("Open MPI 4 has no sessions")
+        for case in ("send", "wait"):
+            self.assertIn(
+                "the results are right", self.launch("-n", "2", BUILD / "bin/mpi_sessions", case)[0]
+            )
+
+    def test_hosts_that_choose_differently_are_told_why(self):
+        rank = ("sh", "-c", 'OMPI_MCA_hook=$([ $PMIX_RANK = 0 ] && echo ^sennit) exec "$0"')
+        result = self.attempt("-n", "2", *rank, BUILD / "bin/mpi_threads")
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("sennit: Sennit's component serves only some ranks", result.stderr)
+
     def test_it_is_chosen_unless_the_command_line_names_another(self):
         words = ("--mca", "pml_base_verbose", "10", "-n", "1", BUILD / "bin/mpi_threads")
         for flags, chosen in (((), "sennit"), (("--mca", "pml", "ob1"), "ob1")):
@@ -173,12 +187,17 @@ class Component(Provider):
                 self.assertIn(reason, line)
 
     def test_the_doctor_says_what_an_mpirun_would_get(self):
-        for launcher, hooks, status in (
-            (MPIRUN[0], "sennit", "ok .* component"),
-            (MPIRUN[0], "^sennit", "warning .* provider"),
-            ("/bin/true", "sennit", "absent"),
+        # This pair stands for an Open MPI that loads no components.
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory(dir=BUILD)))
+        for name, program in (("mpirun", MPIRUN[0]), ("ompi_info", "ompi_info")):
+            (folder / name).write_text(f'#!/bin/sh\nexec env -i PATH="$PATH" {program} "$@"\n')
+            (folder / name).chmod(0o755)
+        for launcher, status in (
+            (MPIRUN[0], "ok .* component"),
+            (folder / "mpirun", "warning .* provider"),
+            ("/bin/true", "absent"),
         ):
-            line = ("env", "FI_SENNIT_LINKS=shm", f"OMPI_MCA_hook={hooks}", BUILD / "bin/sennit", "doctor")
+            line = ("env", "FI_SENNIT_LINKS=shm", BUILD / "bin/sennit", "doctor")
             said = subprocess.run([*line, "--mpirun", launcher], capture_output=True, text=True).stdout
             self.assertRegex(said, f"openmpi +{status}")
 

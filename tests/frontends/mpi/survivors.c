@@ -12,10 +12,31 @@
 enum { LARGE = 1 << 20 };
 static char data[LARGE];
 
-static int names_a_failure(int result) {
+static int is(int result, int wanted) {
   int kind = MPI_SUCCESS;
   MPI_Error_class(result, &kind);
-  return kind == MPIX_ERR_PROC_FAILED;
+  return kind == wanted;
+}
+static int names_a_failure(int result) { return is(result, MPIX_ERR_PROC_FAILED); }
+
+// Rank 1 posts its receive after rank 0 has given the send up, and before it hears why.
+static int revocation_ends_open_requests(int rank) {
+  MPI_Comm comm;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  MPI_Request request;
+  data[LARGE - 1] = (char)(rank == 0);
+  rank == 0 ? MPI_Isend(data, LARGE, MPI_CHAR, 1, 0, comm, &request)
+            : MPI_Irecv(NULL, 0, MPI_CHAR, 0, 1, comm, &request);
+  MPI_Barrier(MPI_COMM_WORLD);
+  int right = 1;
+  if (rank < 2) usleep(rank == 0 ? 50000 : 200000);
+  if (rank == 0) MPIX_Comm_revoke(comm);
+  if (rank == 1) {
+    const int result = MPI_Recv(data, LARGE, MPI_CHAR, 0, 0, comm, MPI_STATUS_IGNORE);
+    right = result == MPI_SUCCESS ? data[LARGE - 1] : is(result, MPIX_ERR_REVOKED);
+  }
+  const int result = MPI_Wait(&request, MPI_STATUS_IGNORE);
+  return right && (is(result, MPIX_ERR_REVOKED) || (rank == 0 && result == MPI_SUCCESS));
 }
 
 int main(int count, char** arguments) {
@@ -26,6 +47,7 @@ int main(int count, char** arguments) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   const int doomed = ranks - 1;
+  int right = revocation_ends_open_requests(rank);
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == doomed) {
     MPI_Request request;
@@ -37,7 +59,7 @@ int main(int count, char** arguments) {
   int result = MPI_SUCCESS;
   for (int i = 0; i < 100000 && result == MPI_SUCCESS; i++)
     result = MPI_Send(data, 8, MPI_CHAR, doomed, 2, MPI_COMM_WORLD);
-  int right = names_a_failure(MPI_Ssend(data, LARGE, MPI_CHAR, doomed, 2, MPI_COMM_WORLD));
+  right &= names_a_failure(MPI_Ssend(data, LARGE, MPI_CHAR, doomed, 2, MPI_COMM_WORLD));
   if (rank == 0)
     right &= names_a_failure(MPI_Recv(data, LARGE, MPI_CHAR, doomed, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE));
   right &= result == MPI_SUCCESS || names_a_failure(result);

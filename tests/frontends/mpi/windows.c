@@ -126,11 +126,25 @@ static int a_target_need_not_call_mpi(void) {
   return exposed[1] == ranks;
 }
 
+static int a_long_result_keeps_its_tail(void) {
+  MPI_Datatype type = runs_of(8, 1);
+  fill_runs(in, 8, 1, 1);
+  MPI_Win_lock(MPI_LOCK_SHARED, partner, 0, window);
+  MPI_Get_accumulate(NULL, 0, MPI_INT, in, 1, type, partner, 0, 4, MPI_INT, MPI_NO_OP, window);
+  MPI_Win_unlock(partner, window);
+  MPI_Type_free(&type);
+  int right = 1;
+  for (int i = 0; i < 8; i++) right &= in[place_of(i, 1)] == (i < 4 ? 0 : i + 1);
+  return right;
+}
+
 static int misuse_is_an_error(void) {
   MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
   int right = class_of(MPI_Put(out, 1, MPI_INT, partner, 0, 1, MPI_INT, window)) == MPI_ERR_RMA_SYNC;
   right &= class_of(MPI_Win_unlock(partner, window)) == MPI_ERR_RMA_SYNC;
   MPI_Win_lock(MPI_LOCK_SHARED, partner, 0, window);
+  right &= MPI_Win_flush(MPI_PROC_NULL, window) == MPI_SUCCESS;
+  right &= class_of(MPI_Win_flush(ranks, window)) == MPI_ERR_RANK;
   right &= class_of(MPI_Get(in, 2, MPI_INT, partner, 2 * LARGE - 1, 2, MPI_INT, window)) == MPI_ERR_RMA_RANGE;
   return MPI_Win_unlock(partner, window) == MPI_SUCCESS && right;
 }
@@ -177,6 +191,7 @@ int main(int count, char** arguments) {
   CHECK(fresh() && accumulates_are_atomic());
   CHECK(fresh() && an_access_waits_for_the_post());
   CHECK(fresh() && a_target_need_not_call_mpi());
+  CHECK(fresh() && a_long_result_keeps_its_tail());
   CHECK(misuse_is_an_error());
   CHECK(allocated_and_dynamic_windows_work());
   // MPI_Finalize frees the window that is left.
