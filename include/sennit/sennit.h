@@ -231,7 +231,7 @@ sennit_status sennit_connect(sennit_endpoint* endpoint, const char* address, sen
                              sennit_request* request);
 
 /* Holds and gives the peer at a sennit_address(), at once. The first request that names it connects, and
- * fails if that does. */
+ * fails if that does. One that could not be reached before starts afresh. */
 sennit_status sennit_peer_at(sennit_endpoint* endpoint, const char* address, sennit_peer** peer);
 
 typedef enum sennit_event { SENNIT_ARRIVED = 1, SENNIT_LOST = 2 } sennit_event;

@@ -1,6 +1,6 @@
 sennit_layer(capi
-  SOURCES boundary.cpp completions.cpp core.cpp descriptions.cpp heirs.cpp messages.cpp names.cpp peer_events.cpp
-          peers.cpp peer_waits.cpp receives.cpp regions.cpp requests.cpp streams.cpp transfers.cpp
+  SOURCES boundary.cpp completions.cpp core.cpp descriptions.cpp drain.cpp heirs.cpp messages.cpp names.cpp
+          peer_events.cpp peers.cpp peer_waits.cpp receives.cpp regions.cpp requests.cpp streams.cpp transfers.cpp
   USES sennit_runtime)
 
 # The one copy of every layer so far.

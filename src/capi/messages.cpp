@@ -274,26 +274,3 @@ sennit_status sennit_recv_notification(sennit_endpoint* endpoint, sennit_peer* p
                                        uint64_t ignore, sennit_request* request) {
   return receive_whole(endpoint, peer, Task::Kind::notification, tag, ignore, request);
 }
-
-sennit_status sennit_drain_notifications(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
-                                         uint64_t ignore,
-                                         void (*take)(void*, sennit_peer*, const sennit_notice*),
-                                         void* context) try {
-  if (take == nullptr) return failed(Errc::invalid_argument, "the function that takes notifications is null");
-  Callbacks callbacks(given(endpoint, "endpoint"));
-  endpoint->progress();
-  callbacks.run();
-  sennit_request request = SENNIT_REQUEST_INIT;
-  request.flags = SENNIT_LAZY;
-  sennit_status status = SENNIT_OK;
-  while ((status = sennit_recv_notification(endpoint, peer, tag, ignore, &request)) == SENNIT_OK &&
-         (status = sennit_test(&request)) == SENNIT_OK) {
-    const sennit_notice notice{request.data, request.size, request.tag};
-    take(context, request.peer, &notice);
-  }
-  // One that is still arriving goes on, for the next call.
-  sennit_release(&request);
-  return status == SENNIT_PENDING ? SENNIT_OK : status;
-} catch (...) {
-  return failed();
-}

@@ -41,7 +41,9 @@ sennit_status sennit_peer_at(sennit_endpoint* endpoint, const char* address, sen
     const wire::Address parsed = wire::Address::parse(&given(address, "address"));
     const runtime::Worker::Entry entry(given(endpoint, "endpoint").worker());
     endpoint->check_open();
-    *peer = outer(&endpoint->worker().hold(parsed));
+    engine::Peer& found = endpoint->worker().hold(parsed);
+    found.actual().forget_failure();
+    *peer = outer(&found);
     ++endpoint->references;
   });
 }

@@ -72,6 +72,10 @@ class Peer final : public transport::Receiver {
   void set_connecting();
   void set_connected(transport::Channel& channel);
   void set_unreachable(Error reason);
+  /// Unless it has ended.
+  void forget_failure() {
+    if (state_ != State::ended) failure_.reset();
+  }
   /// The channel stays until close_channel(), so that operations can still take their buffers back from it.
   void set_ended(Error reason);
   void set_alias_of(Peer& actual);

@@ -256,6 +256,37 @@ TEST_P(CMessages, ADrainTakesTheMatchingNotificationsInOrder) {
   }
 }
 
+TEST_P(CMessages, ASenderThatStallsHoldsUpOnlyItsOwnNotifications) {
+  const std::unique_ptr<sennit_endpoint, void (*)(sennit_endpoint*)> slow(
+      open("slow", SENNIT_MANUAL_PROGRESS), sennit_endpoint_free);
+  sennit_peer* target = connect(slow.get(), far);
+  const auto notify = [](sennit_endpoint* from, sennit_peer* to, std::size_t size, std::uint64_t tag) {
+    const std::string bytes(size, 'n');
+    const sennit_notice notice{bytes.data(), bytes.size(), tag};
+    ASSERT_OK(sennit_notify(from, to, &notice, nullptr));
+  };
+  notify(slow.get(), target, message_sizes[2], 1);
+  notify(slow.get(), target, 1, 2);
+  Request last;
+  ASSERT_OK(sennit_send(slow.get(), target, "", 0, 99, &last));
+  ASSERT_OK(last.wait());
+  notify(near, peer, 1, 3);
+  notify(near, peer, 1, 4);
+
+  std::vector<std::uint64_t> tags;
+  const auto drain = [&] {
+    const auto take = [](void* context, sennit_peer* /*from*/, const sennit_notice* notice) {
+      static_cast<std::vector<std::uint64_t>*>(context)->push_back(notice->tag);
+    };
+    EXPECT_OK(sennit_drain_notifications(far, nullptr, 0, SENNIT_ANY_TAG, take, &tags));
+  };
+  EXPECT_TRUE(soon([&] { return drain(), std::erase(tags, 4) == 1; }));
+  EXPECT_EQ(std::erase(tags, 3), 1);
+  EXPECT_TRUE(soon([&] { return sennit_progress(slow.get()), drain(), tags.size() == 2; }));
+  EXPECT_EQ(tags, (std::vector<std::uint64_t>{1, 2}));
+  sennit_peer_release(slow.get(), target);
+}
+
 TEST_P(CRequests, OneRequestServesEveryKindOfPostInTurn) {
   Request request;
   EXPECT_EQ(sennit_test(&request), SENNIT_INVALID_ARGUMENT);

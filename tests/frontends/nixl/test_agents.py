@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -217,6 +218,27 @@ def test_a_restarted_peer_is_loaded_again(link, serve, met, capfd):
     near.add_remote_agent(far.metadata)
     near.move("READ", far, WHOLE)
     assert (near.memory.contents() == pattern(3)).all()
+
+
+def test_a_peer_that_was_unreachable_is_loaded_again(serve):
+    far, near = serve("far", 2), Agent("near", 1, options={"connect_timeout": "2s"})
+    near.add_remote_agent(far.metadata)
+    failed = near.prepare("READ", far, WHOLE)
+    # A stopped peer on this host would be waited for, so the dial gets no socket instead.
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(errors.nixlRemoteDisconnectError):
+            near.transfer(failed)
+            near.finish(failed)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    if near.check_remote_metadata("far"):
+        near.remove_remote_agent("far")
+    near.add_remote_agent(far.metadata)
+    near.send_notif("far", b"back")
+    near.move("READ", far, WHOLE)
+    assert far.notifications("near") == ["back"] and (near.memory.contents() == pattern(2)).all()
 
 
 def test_the_child_of_a_fork_may_drop_the_agent(far):
