@@ -7,6 +7,8 @@ import asyncio
 import contextvars
 import functools
 import operator
+import sys
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -88,7 +90,8 @@ class _Watcher:
         self.loop.remove_reader(self.descriptor)
 
 
-_watchers: dict[Endpoint, _Watcher] = {}
+# Only its loop keeps a watcher, so the requests that gather() or shield() has left end with that loop.
+_watchers: weakref.WeakValueDictionary[Endpoint, _Watcher] = weakref.WeakValueDictionary()
 
 
 def _watcher_of(request: Request[Any]) -> _Watcher:
@@ -133,6 +136,31 @@ def offer(request: Request[Any]) -> bool | None:
     return False
 
 
+def gather_asks() -> bool:
+    """Whether done() was called by gather(), which is told no and then leaves a callback.
+
+    A yes would use up the message in a buffer, although a gather that fails shows the program no result.
+    """
+    return sys._getframe(1).f_code is asyncio.gather.__code__
+
+
+def _tell_gather(function: Any, request: Request[Any]) -> None:
+    """Has a gather drop its requests as it ends, so that they give back their messages.
+
+    One that has failed is mostly in a cycle with its exception, and would keep them until a collection.
+    """
+    function(request)
+    cell = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True)).get("outer")
+    if cell is None:
+        return
+    gathering = cell.cell_contents
+    children = getattr(gathering, "_children", [])
+    if gathering.done():
+        children.clear()
+    else:
+        gathering.add_done_callback(lambda _: children.clear())
+
+
 def get_loop(_request: Request[Any]) -> asyncio.AbstractEventLoop:
     return asyncio.get_running_loop()
 
@@ -141,6 +169,8 @@ def add_done_callback(
     request: Request[Any], function: Callable[[Any], object], *, context: contextvars.Context | None = None
 ) -> None:
     request._is_future = True
+    if sys._getframe(1).f_code is asyncio.gather.__code__:
+        function = functools.partial(_tell_gather, function)
     callback = _Callback(request, function, contextvars.copy_context() if context is None else context)
     if request._test() == _PENDING:
         _watcher_of(request).add(request, callback)

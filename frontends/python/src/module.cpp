@@ -77,7 +77,10 @@ void define_request(nb::module_& module) {
   nb::class_<PyRequest> request(
       module, "Request", "An operation in flight. Wait for it, await it or cancel it.", nb::is_generic());
   request.def("wait", &PyRequest::wait, "timeout"_a = nb::none())
-      .def("done", &PyRequest::done)
+      .def("done",
+           [](PyRequest& self) {
+             return !(self.is_future && nb::cast<bool>(call("sennit._loop", "gather_asks"))) && self.done();
+           })
       .def("cancel",
            [](nb::pointer_and_handle<PyRequest> self, const nb::args& arguments, const nb::kwargs& options) {
              if (!self.p->is_future && arguments.size() + options.size() == 0) return self.p->cancel();

@@ -224,15 +224,25 @@ PyRemote attach(const PyPeer& peer, nb::handle handle, std::optional<double> sec
   const Timeout timeout = timeout_of(seconds);
   const nb::object tensors =
       call("sennit._models", "read_handle", nb::bytes(view->bytes.data(), view->bytes.size()));
-  if (tensors.is_none())
-    return {peer, {unwrap(without_gil([&] { return peer.peer.attach(view->bytes, timeout); }))}, {}};
-  PyRemote remote{peer, {}, tensors};
-  for (const nb::handle part : tensors.attr("handles")) {
-    const auto bytes = nb::cast<nb::bytes>(part);
-    // Registered memory is never mapped, so there is nothing to wait for.
-    remote.remotes.push_back(unwrap(peer.peer.attach({bytes.data(), bytes.size()}, Timeout(0))));
-  }
-  return remote;
+  const auto attach_one = [&](ConstBuffer bytes, Timeout patience) {
+    Result<Remote> remote = without_gil([&] { return peer.peer.attach(bytes, patience); });
+    // A signal's handler ends the wait, but not the attach.
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    return unwrap(std::move(remote));
+  };
+  if (tensors.is_none()) return {peer, {attach_one(view->bytes, timeout)}, {}};
+  const auto attach_all = [&](os::Time deadline) {
+    std::vector<Remote> remotes;
+    for (const nb::handle part : tensors.attr("handles")) {
+      const auto bytes = nb::cast<nb::bytes>(part);
+      const Timeout left = std::max<Timeout>(deadline - os::now(), Timeout(0));
+      remotes.push_back(attach_one({bytes.data(), bytes.size()}, left));
+    }
+    return remotes;
+  };
+  // Registered memory is never mapped, so only a NIC's keys are waited for. All are asked for first.
+  attach_all(os::now());
+  return {peer, attach_all(os::now() + std::min<Timeout>(timeout, std::chrono::seconds(1))), tensors};
 }
 
 void define_remote(nb::module_& module) {

@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -25,6 +27,10 @@ class Program:
 
     def say(self, text):
         print(text, file=self.process.stdin, flush=True)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
 
     def kill(self):
         self.process.kill()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import time
@@ -15,11 +14,6 @@ from conftest import PATIENCE
 from test_endpoints import EXAMPLES
 
 SIZES = [8, 100_000, 8 << 20]
-
-
-def stop(program):
-    program.process.send_signal(signal.SIGSTOP)
-    os.waitpid(program.process.pid, os.WUNTRACED)
 
 
 def arrive(peer, far):
@@ -147,7 +141,7 @@ def test_a_cancelled_send_is_whole_or_fails(link, near, start, timeout):
     receiver = start(code=code)
     peer = near.connect(receiver.line())
     peer.send(b"", tag=3).wait(PATIENCE)
-    stop(receiver)
+    receiver.stop()
     values = np.ones(32 << 20, np.uint8)
 
     async def send():
@@ -178,7 +172,7 @@ def test_a_stopped_writer_changes_no_closed_region(near, start):
         deadline = time.monotonic() + PATIENCE
         while not values[-1] and time.monotonic() < deadline:
             time.sleep(0.001)
-        stop(writer)
+        writer.stop()
         region.close()
         values[:] = 0
         writer.process.send_signal(signal.SIGCONT)
@@ -208,7 +202,7 @@ def test_a_timeout_says_what_is_waited_for(link, near, start, monkeypatch):
     target = start(code=code)
     address, handle = target.line().split()
     peer = near.connect(address)
-    stop(target)
+    target.stop()
     remote = peer.attach(bytes.fromhex(handle))
     assert peer.name == "decode-3"
     with pytest.raises(TimeoutError, match="read of 16 MiB from peer decode-3, 0 bytes moved"):

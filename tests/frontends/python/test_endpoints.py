@@ -2,8 +2,6 @@
 
 import ast
 import asyncio
-import os
-import signal
 import subprocess
 import sys
 import threading
@@ -65,8 +63,7 @@ def test_scatter_with_a_target_that_does_not_poll(link, near, start, memory):
 def test_mapped_memory_needs_no_help(near, start):
     target = start("allocate", code=TARGET)
     _, remote = attach(near, target)
-    target.process.send_signal(signal.SIGSTOP)
-    os.waitpid(target.process.pid, os.WUNTRACED)
+    target.stop()
     assert remote.fetch_add(8, -3).wait(PATIENCE).value == 1
     assert remote.compare_exchange(8, -2, 77).wait(PATIENCE).value == 2**64 - 2
     assert remote.exchange(8, 1).wait(PATIENCE).value == 77
@@ -152,6 +149,33 @@ def test_ctrl_c_ends_a_wait(start, call):
             sys.exit(3)
     """
     assert start(code=code).process.wait(PATIENCE) == 3
+
+
+def test_ctrl_c_ends_an_attach(start):
+    code = """
+        endpoint = sennit.Endpoint()
+        region = endpoint.allocate(8)
+        print(endpoint.address, region.handle.hex())
+        input()
+    """
+    target = start(code=code)
+    code = """
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        peer = sennit.Endpoint().connect(sys.argv[1])
+        print()
+        input()
+        try:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            peer.attach(bytes.fromhex(sys.argv[2]), 600)
+        except KeyboardInterrupt:
+            sys.exit(3)
+    """
+    program = start(*target.line().split(), code=code)
+    program.line()
+    target.stop()
+    program.say("")
+    assert program.process.wait(PATIENCE) == 3
 
 
 def test_closing_ends_another_thread_s_wait(near):

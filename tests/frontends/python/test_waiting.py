@@ -9,7 +9,7 @@ import time
 import pytest
 import sennit
 from conftest import PATIENCE
-from test_delivery import arrive, stop
+from test_delivery import arrive
 
 
 def run(coroutine):
@@ -146,6 +146,32 @@ def test_a_cancelled_gather_is_a_cancelled_task_and_loses_nothing(link, peer, fa
     run(main())
 
 
+@pytest.mark.parametrize("ending", [asyncio.TimeoutError, sennit.TruncatedError])
+def test_a_gather_that_fails_gives_back_a_message_that_was_there_before_it(link, peer, far, ending):
+    async def main():
+        peer.send(b"kept", 1)
+        if ending is sennit.TruncatedError:
+            peer.send(b"long", 2)
+        arrive(peer, far)
+        with contextlib.suppress(ending):
+            await asyncio.wait_for(asyncio.gather(far.recv(bytearray(4), 1), far.recv(bytearray(1), 2)), 0.05)
+
+    run(main())
+    assert far.recv().wait(PATIENCE).data == b"kept"
+
+
+def test_a_receive_that_gather_has_left_ends_with_its_loop(link, peer, far):
+    async def main():
+        peer.send(b"long", 1)
+        await asyncio.gather(far.recv(bytearray(1), 1), far.recv(tag=2))
+
+    with pytest.raises(sennit.TruncatedError):
+        run(main())
+    assert far.pending() == []
+    peer.send(b"next", 2)
+    assert far.recv().wait(PATIENCE).data == b"next"
+
+
 def test_a_plain_await_hears_of_a_cancel_as_an_error_of_sennit_s(near):
     async def main():
         request = near.recv()
@@ -251,7 +277,7 @@ def test_a_transfer_that_asyncio_cancels_lets_go_of_its_buffer(link, near, start
     target = start(code=code)
     address, handle = target.line().split()
     remote, room = near.connect(address).attach(bytes.fromhex(handle)), bytearray(1 << 20)
-    stop(target)
+    target.stop()
 
     async def main():
         # Its notification cannot be confirmed, or taken in, while the target is stopped.
