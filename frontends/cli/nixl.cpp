@@ -31,7 +31,9 @@ std::vector<std::string> import_path() {
 }
 
 NixlFolder folder_at(const fs::path& path) {
-  return {path, nixl::release_of(path / ".." / nixl::common_library)};
+  const fs::path library = path / ".." / nixl::common_library;
+  if (std::error_code unseen; !fs::exists(library, unseen)) return {path, std::nullopt};
+  return {path, nixl::release_of(library)};
 }
 
 [[noreturn]] void fail_to_change(const fs::path& link, const std::error_code& error) {
@@ -39,9 +41,10 @@ NixlFolder folder_at(const fs::path& path) {
        error.message());
 }
 
-/// False if there was none.
+/// False if there was none. A real file is an installation's own, since NIXL_PLUGIN_DIR may name its folder.
 bool remove_link(const fs::path& link) {
   std::error_code error;
+  if (!fs::is_symlink(link, error)) return false;
   const bool removed = fs::remove(link, error);
   if (error) fail_to_change(link, error);
   return removed;
@@ -70,6 +73,11 @@ int install_back_end() {
       remove_link(link);
       std::error_code error;
       fs::create_symlink(own_plugin(), link, error);
+      if (error == std::errc::file_exists) {
+        fail(Errc::system,
+             "{} is no link, and may be another Sennit's. Delete it, or change NIXL_PLUGIN_DIR.",
+             link.string());
+      }
       if (error) fail_to_change(link, error);
     }
     fmt::print("{} has the back end SENNIT.\n", folder.text());
@@ -80,8 +88,6 @@ int install_back_end() {
 int remove_back_end() {
   bool any = false;
   for (const NixlFolder& folder : find_nixl()) {
-    // NIXL_PLUGIN_DIR may name the folder of the file itself.
-    if (std::error_code unseen; fs::equivalent(folder.path, own_plugin().parent_path(), unseen)) continue;
     if (!remove_link(folder.path / plugin_name)) continue;
     fmt::print("{} no longer has the back end SENNIT.\n", folder.text());
     any = true;
@@ -93,10 +99,10 @@ int remove_back_end() {
 }  // namespace
 
 std::string NixlFolder::text() const {
-  return fmt::format("NIXL{} ({})", release.empty() ? "" : " " + release, path.string());
+  return fmt::format("NIXL{} ({})", release && !release->empty() ? " " + *release : "", path.string());
 }
 
-std::string NixlFolder::objection() const { return release.empty() ? "" : nixl::objection_to(release); }
+std::string NixlFolder::objection() const { return release ? nixl::objection_to(*release) : ""; }
 
 bool NixlFolder::has_sennit() const {
   std::error_code unseen;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace sennit::cli {
 /// A folder in which a NIXL looks for back ends.
 struct NixlFolder {
   std::filesystem::path path;
-  std::string release;  ///< Empty if it is not beside a NIXL.
+  std::optional<std::string> release;  ///< None if it is not beside a NIXL; empty if that does not tell.
 
   [[nodiscard]] std::string text() const;
   /// Why Sennit cannot serve this NIXL, and the fix; empty if it can, or if only loading it will tell.

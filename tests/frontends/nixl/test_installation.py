@@ -89,9 +89,20 @@ def test_a_chosen_folder_is_the_only_one(tmp_path):
         "import nixl_cu12 as n; print(*n.nixl_agent('a', n.nixl_agent_config(backends=['SENNIT'])).backends)"
     )
     assert run(sys.executable, "-c", code, NIXL_PLUGIN_DIR=tmp_path).stdout == "SENNIT\n"
-    original = (tmp_path / "libplugin_SENNIT.so").resolve()
-    assert run("sennit", "nixl", "remove", NIXL_PLUGIN_DIR=original.parent).returncode == 0
-    assert original.exists()
+
+
+def test_the_file_of_another_installation_stays(tmp_path):
+    (tmp_path / "libplugin_SENNIT.so").write_text("theirs")
+    assert run("sennit", "nixl", "remove", NIXL_PLUGIN_DIR=tmp_path).returncode == 0
+    assert "is no link" in run("sennit", "nixl", "install", NIXL_PLUGIN_DIR=tmp_path).stderr
+    assert (tmp_path / "libplugin_SENNIT.so").read_text() == "theirs"
+
+
+def test_a_nixl_that_does_not_tell_its_release_is_refused(tmp_path):
+    (tmp_path / LIBRARIES / "plugins").mkdir(parents=True)
+    (tmp_path / LIBRARIES / "libnixl_common.so").touch()
+    result = run("sennit", "nixl", "install", PYTHONPATH=tmp_path)
+    assert result.returncode == 1 and "a NIXL of unknown release" in result.stderr
 
 
 def test_mistakes_name_their_fix(tmp_path):
