@@ -31,7 +31,9 @@ def checks(**variables):
 def test_it_needs_only_the_c_and_cpp_runtimes():
     for file in [PACKAGE / "bin/sennit", *PACKAGE.rglob("*.so")]:
         dynamic = output("readelf", "--dynamic", file)
-        allowed = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.|ld-linux|libsennit-|libsodium-"
+        allowed = (
+            r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.|ld-linux|libsennit-|libsodium-|libfmt-|mca_pml_sennit"
+        )
         others = [name for name in re.findall(r"NEEDED.*\[(.*)]", dynamic) if not re.match(allowed, name)]
         assert others == (["libfabric.so.1"] if file.name == "libsennit-fi.so" else []), file
         for folders in re.findall(r"PATH.*\[(.*)]", dynamic):
