@@ -36,11 +36,14 @@ class Access : public std::enable_shared_from_this<Access> {
     std::shared_ptr<Access> access;
   };
 
+  bool ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place, std::uint64_t size);
+
   Window& window_;
   Target& target_;
   ompi_request_t* request_ = nullptr;
   std::size_t parts_ = 0;
   int error_ = MPI_SUCCESS;
+  WayChooser* asked_ = nullptr;
   Bytes collected_;
   std::size_t collected_size_ = 0;
   Data results_{nullptr, 0, nullptr};

@@ -1,6 +1,9 @@
 #include "openmpi/network.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -71,8 +74,15 @@ sennit_peer_info query(sennit_endpoint* endpoint, sennit_peer* peer) {
 Network::Network(void (*on_lost)()) : on_lost_(on_lost) {
   const std::string rank = std::to_string(OMPI_PROC_MY_NAME->vpid);
   const Name name = openmpi::name_of(*OMPI_PROC_MY_NAME);
+  const std::string neighbours =
+      std::to_string(std::clamp<std::int64_t>(opal_process_info.num_local_peers, 0, 16384));
+  const std::array<const char*, 3> settings{"host_peers", neighbours.c_str()};
   const sennit_options options{
-      .struct_size = sizeof options, .flags = SENNIT_MANUAL_PROGRESS, .name = rank.c_str(), .features = name};
+      .struct_size = sizeof options,
+      .flags = SENNIT_MANUAL_PROGRESS,
+      .name = rank.c_str(),
+      .features = name,
+      .settings = std::getenv("FI_SENNIT_HOST_PEERS") == nullptr ? settings.data() : nullptr};
   check(sennit_open(&options, &endpoint_));
   try {
     ++starts;
@@ -108,7 +118,7 @@ Name Network::name_of(sennit_peer* of) {
   return name;
 }
 
-bool Network::connected(sennit_peer* to) const { return *query(endpoint_, to).link != 0; }
+std::string_view Network::link(sennit_peer* to) const { return query(endpoint_, to).link; }
 
 void Network::on_end() noexcept {
   if (status != SENNIT_OK) return;

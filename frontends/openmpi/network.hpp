@@ -4,6 +4,7 @@
 #include <sennit/sennit.h>
 
 #include <mutex>
+#include <string_view>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -28,6 +29,8 @@ class Lock {
   /// These let go for a moment: for a step of a wait, and for one turn of all that Open MPI polls.
   void pause();
   void poll();
+  /// How often any thread has paused.
+  static inline std::uint64_t pauses = 0;
 
  private:
   void lock() const {
@@ -105,7 +108,9 @@ class Network final : Operation {
   /// It connects when it is first used.
   sennit_peer* peer_of(Name name);
   Name name_of(sennit_peer* of);
-  [[nodiscard]] bool connected(sennit_peer* to) const;
+  /// Empty until it is connected.
+  [[nodiscard]] std::string_view link(sennit_peer* to) const;
+  [[nodiscard]] bool connected(sennit_peer* to) const { return !link(to).empty(); }
   /// Whether the status means that this peer, which may be null, has finalised.
   [[nodiscard]] bool has_left(sennit_status answer, sennit_peer* who) const {
     return answer == SENNIT_PEER_LOST && who != nullptr && sennit_peer_left(endpoint_, who) != 0;

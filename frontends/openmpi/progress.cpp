@@ -97,6 +97,7 @@ int progress(unsigned rounds) noexcept {
 void keep_waiting() noexcept { opal_using_threads() ? void(opal_progress()) : keep_waiting_alone(); }
 
 void Lock::pause() {
+  ++pauses;
   if (shared_) mutex_.unlock();
   keep_waiting();
   lock();

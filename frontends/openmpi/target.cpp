@@ -30,6 +30,7 @@ Target::Target(Lock& lock, sennit_peer* peer, const Introduction& introduction, 
     if (status != SENNIT_NO_MESSAGE) check(status);
     lock.pause();
   }
+  if (network->link(peer) == "shm") chooser.emplace();
   words_ = attach(introduction.words);
   if (dynamic) {
     table_ = attach(introduction.memory);

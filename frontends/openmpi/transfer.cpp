@@ -67,6 +67,7 @@ Access::~Access() {
     }
     release(results_.type);
   }
+  if (asked_ != nullptr) asked_->note_answer(Lock::pauses);
   window_.note_error(error_);
   --window_.open;
   --target_.open;
@@ -95,6 +96,29 @@ char* Access::collect(const Data& results, std::size_t size) {
   return collected_.get();
 }
 
+/// Moves a few bytes as an update, if that promises to be quicker.
+bool Access::ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place,
+                       std::uint64_t size) {
+  if (size > WayChooser::largest || !target_.chooser || request_ != nullptr || asked_ != nullptr ||
+      place.on_device || sennit_remote_mapped(place.remote) != 0 || !target_.chooser->asks_owner()) {
+    return false;
+  }
+  const bool writes = direction == SENNIT_WRITE;
+  const sennit_update update{sizeof update,
+                             writes ? SENNIT_EXCHANGE : SENNIT_FETCH,
+                             (place.offset | size) % 8 == 0 ? SENNIT_UINT64 : SENNIT_UINT8,
+                             1,
+                             &place.offset,
+                             &size,
+                             writes ? local : nullptr,
+                             nullptr,
+                             writes ? nullptr : local};
+  add_part(lock, [&](sennit_request* part) { return sennit_accumulate(place.remote, &update, part); });
+  asked_ = &*target_.chooser;
+  asked_->note_question(Lock::pauses);
+  return true;
+}
+
 void Access::move(Lock& lock, sennit_direction direction, const Data& local, const Data& remote) {
   const auto post = [&](const sennit_blocks& blocks) {
     add_part(lock, [&](sennit_request* part) { return sennit_move(direction, &blocks, 1, nullptr, part); });
@@ -103,6 +127,7 @@ void Access::move(Lock& lock, sennit_direction direction, const Data& local, con
   if (total == 0) return;
   if (local.contiguous() && remote.contiguous()) {
     if (const Place place = target_.locate(number_of(remote.start())); place.room >= total) {
+      if (ask_owner(lock, direction, local.start(), place, total)) return;
       return post({sizeof(sennit_blocks),
                    local.start(),
                    total,

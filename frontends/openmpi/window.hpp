@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "openmpi/calls.hpp"
+#include "openmpi/way_chooser.hpp"
 
 namespace sennit::openmpi {
 
@@ -71,7 +72,8 @@ class Target {
 
   enum class Hold : std::uint8_t { none, unchecked, acquiring, shared, exclusive };
   Hold hold = Hold::none;
-  std::size_t open = 0;  ///< Accesses that have not ended.
+  std::size_t open = 0;               ///< Accesses that have not ended.
+  std::optional<WayChooser> chooser;  ///< For another rank on this host.
 
  private:
   struct Piece {

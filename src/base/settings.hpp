@@ -53,6 +53,7 @@ struct Settings {
   std::chrono::milliseconds peer_timeout{30'000};
   std::chrono::milliseconds close_timeout{5'000};
   bool attach = true;
+  std::uint64_t host_peers = 0;
   std::uint64_t tcp_streams = 4;
   bool tcp_pacing = false;
   std::string rail;

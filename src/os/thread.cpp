@@ -1,9 +1,12 @@
 #include "os/thread.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <memory>
+#include <utility>
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
@@ -59,6 +62,12 @@ void Thread::start(const char* name, std::function<void()> body) {
 void Thread::join() noexcept {
   if (handle_) pthread_join(*handle_, nullptr);
   handle_.reset();
+}
+
+bool was_displaced() noexcept {
+  static thread_local long before = 0;
+  rusage usage{};
+  return getrusage(RUSAGE_THREAD, &usage) != 0 || std::exchange(before, usage.ru_nivcsw) != usage.ru_nivcsw;
 }
 
 }  // namespace sennit::os

@@ -25,4 +25,7 @@ class Thread {
   std::optional<pthread_t> handle_;
 };
 
+/// Whether another thread has taken this one's core since its last call.
+bool was_displaced() noexcept;
+
 }  // namespace sennit::os

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "os/thread.hpp"
+
 namespace sennit::runtime {
 
 using namespace std::chrono_literals;
@@ -16,8 +18,8 @@ using namespace std::chrono_literals;
   if (patience == 1 && yields % 16 != 0) return std::this_thread::yield();
   const os::Time before = os::now();
   std::this_thread::yield();
-  // A yield that nobody takes up returns at once.
-  const bool crowded = os::now() - before > 2us;
+  // A yield that nobody takes up returns at once, but on some virtual machines even that takes as long.
+  const bool crowded = os::now() - before > 2us && os::was_displaced();
   patience_.store(crowded ? std::max(1U, patience / 8) : std::min(2 * patience, most_patience),
                   std::memory_order_relaxed);
 }

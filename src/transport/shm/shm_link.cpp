@@ -23,6 +23,14 @@ Geometry geometry_for(std::uint32_t peers) {
   return {128, 32 * KiB};
 }
 
+/// Where the number of peers is known, they share a few MiB alike.
+Geometry geometry_for(std::uint32_t peers, std::uint64_t expected) {
+  if (peers >= expected) return geometry_for(peers);
+  const auto bytes =
+      static_cast<std::uint32_t>(std::clamp(std::bit_floor(6 * MiB / expected), 32 * KiB, 2 * MiB));
+  return {std::clamp(bytes / 512, 128U, 1024U), bytes};
+}
+
 /// Polls the rings that are in use, and learns of the others from one doorbell.
 class ShmLink final : public Link, ShmChannel::Owner {
  public:
@@ -33,7 +41,8 @@ class ShmLink final : public Link, ShmChannel::Owner {
   void adopt(Connection connection) override {
     const auto bell =
         static_cast<std::uint32_t>(std::ranges::find(seats_, false, &Seat::taken) - seats_.begin());
-    Handshake::Terms terms{geometry_for(bell), -1, bell, host_.settings().attach};
+    Handshake::Terms terms{geometry_for(bell, host_.settings().host_peers), -1, bell,
+                           host_.settings().attach};
     terms.room = geometry_for(0).size();
     try {
       if (bell >= Doorbell::bells) fail(Errc::exhausted, "this endpoint has {} peers on this host", bell);
