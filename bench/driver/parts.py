@@ -172,6 +172,37 @@ def hpcc(request: Request) -> bool:
     return all(ours["Success"] == "1" for _, ours in runs)
 
 
+def in_turns(request: Request, line: Line, figures: Sequence[str], pattern: str) -> bool:
+    """Prints the median of each figure, which is a group of the pattern, and less is better."""
+    stacks = (line, over_sennit(request.build, line))
+
+    def run(stack: Line) -> list[float]:
+        output = subprocess.check_output(stack, stdin=subprocess.DEVNULL, text=True)
+        return [float(group) for match in re.finditer(pattern, output) for group in match.groups()]
+
+    runs = [[run(stack) for stack in stacks] for _ in range(request.rounds)]
+    print(f"{'':38}{'stock':>12}{SENNIT:>12}{'lead':>8}")
+    for index, figure in enumerate(figures):
+        stock, ours = (statistics.median(turn[side][index] for turn in runs) for side in (0, 1))
+        print(f"{figure:38}{cell(stock, 3)}{cell(ours, 3)}{cell(stock / ours, 2, 8)}")
+    return True
+
+
+def ranks(request: Request) -> bool:
+    """Memory and first contact with 64 ranks on one host, beside stock Open MPI 5"""
+    mpi = Mpi.installed("openmpi")
+    mpi.compile(binary := request.build / "ranks", "ranks")
+    figures = ("first all-to-all, ms", "later ones, ms", "MiB a rank")
+    return in_turns(request, mpi.line(f"--oversubscribe -n 64 {binary}"), figures, r"(\S+) (\S+) (\S+)")
+
+
+def lammps(request: Request) -> bool:
+    """LAMMPS on two ranks, of one host (shm) or two (tcp), beside Debian's stock Open MPI 4.1"""
+    placing = PINNED if request.link == "shm" else "--map-by node --bind-to none"
+    line = ["/usr/bin/mpirun.openmpi", *placing.split(), "-n", "2", "lmp", "-log", "none", "-in"]
+    return in_turns(request, [*line, str(BENCH / "mpi/melt.lammps")], ["seconds"], r"Loop time of (\S+)")
+
+
 @dataclass(frozen=True)
 class Part:
     run: Callable[[Request], bool]
@@ -201,6 +232,8 @@ PARTS = {
     "crowd": Part(crowd, hosts="twohosts", needs_peers=True),
     "oversubscribed": Part(oversubscribed, needs_peers=True),
     "hpcc": Part(hpcc, hosts="twohosts", rounds=3),
+    "lammps": Part(lammps, BOTH, hosts="twohosts", rounds=5),
+    "ranks": Part(ranks, rounds=3, needs_peers=True),
     "flows": Part(flows, hosts="twohosts", rounds=7, needs_peers=True),
     "rail": Part(rail, needs_peers=True),
     "match": Part(program("fabric_bench", "The cost of a match among 100 and 50,000 entries", "match")),

@@ -41,9 +41,9 @@ class Mpi:
     def line(self, flags: str) -> Line:
         return [str(self.prefix / "bin/mpiexec"), *flags.split()]
 
-    def compile(self, binary: Path) -> None:
+    def compile(self, binary: Path, program: str = "mpibench") -> None:
         libraries = self.prefix / "lib"
-        source = [f"-I{self.prefix}/include", f"{BENCH}/mpi/mpibench.c"]
+        source = [f"-I{self.prefix}/include", f"{BENCH}/mpi/{program}.c"]
         linking = [f"-L{libraries}", "-lmpi", f"-Wl,-rpath,{libraries}", "-Wl,--allow-shlib-undefined"]
         subprocess.run(["gcc", "-O3", *source, "-o", str(binary), *linking], check=True)
 

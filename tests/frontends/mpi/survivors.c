@@ -9,7 +9,7 @@
 #endif
 
 #ifdef MPIX_ERR_PROC_FAILED
-enum { LARGE = 1 << 20 };
+enum { LARGE = 1 << 22 };  // No link sends so much before its receive.
 static char data[LARGE];
 
 static int is(int result, int wanted) {
