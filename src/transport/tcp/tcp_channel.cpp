@@ -26,6 +26,8 @@ constexpr std::size_t max_segments = 256;
 /// After a write of this many frames, the next two wait for a poll. Otherwise the first frame of each burst
 /// would leave alone, and a window of sends that is refilled as receipts come would crumble into single ones.
 constexpr unsigned least_burst = 8;
+/// That is forgotten after this time, which covers a round trip within a site.
+constexpr auto burst_memory = 2ms;
 constexpr unsigned reads_per_poll = 8;
 
 wire::Header payload_header(std::size_t size) {
@@ -143,8 +145,8 @@ std::byte* TcpChannel::reserve(std::size_t size) {
 }
 
 bool TcpChannel::gathering(bool more) const {
-  return more ||
-         (common_.gathers && (common_.polling || sent_in_poll_ == common_.polls || expects_burst_ > 0));
+  return more || (common_.gathers && (common_.polling || sent_in_poll_ == common_.polls ||
+                                      (expects_burst_ > 0 && (linked() || os::now() < burst_ends_))));
 }
 
 void TcpChannel::hold() {
@@ -274,7 +276,10 @@ void TcpChannel::flush() {
     return;
   }
   if (expects_burst_ > 0) --expects_burst_;
-  if (std::exchange(gathered_, 0) >= least_burst && common_.remembers_bursts) expects_burst_ = 2;
+  if (std::exchange(gathered_, 0) >= least_burst && common_.remembers_bursts) {
+    expects_burst_ = 2;
+    burst_ends_ = os::now() + burst_memory;
+  }
   const iovec held{output_->bytes.data() + begin_, end_ - begin_};
   consume(send({&held, 1}));
 }

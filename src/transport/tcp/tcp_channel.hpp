@@ -91,7 +91,8 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   std::size_t dropped_ = 0;  ///< Output that came after a write had failed.
   std::uint64_t sent_in_poll_ = 0;
   unsigned gathered_ = 0;       ///< Frames since the last write.
-  unsigned expects_burst_ = 0;  ///< For this many more writes.
+  unsigned expects_burst_ = 0;  ///< For this many more writes, until the time below.
+  os::Time burst_ends_;
 
   std::vector<std::byte> partial_;  ///< The start of a frame whose end has not arrived.
   std::size_t payload_left_ = 0;
