@@ -80,6 +80,15 @@ def _describe_interface(interface: dict[str, Any]) -> tuple[int, int, bool, bool
     return address or 0, size, bool(read_only), contiguous
 
 
+def is_pinned(array: Any) -> bool:
+    """Whether it is a host tensor that a GPU may still be copying to or from, as with non_blocking=True."""
+    return is_tensor(array) and sys.modules["torch"].cuda.is_initialized() and bool(array.is_pinned())
+
+
+def wait_for_pinned() -> None:
+    sys.modules["torch"].cuda.current_stream().synchronize()
+
+
 def _streams_of_views(device: Device) -> set[int]:
     """Memory from allocate() is used through the arrays that other libraries have made of it."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")

@@ -134,6 +134,7 @@ std::optional<memory::Kind> take_array(nb::handle object, View& view, Layout* la
   const int type = view.tensor.device_type();
   if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value) return memory::Kind::cuda;
   if (type == nb::device::rocm::value) return memory::Kind::rocm;
+  view.pinned = nb::cast<bool>(call("sennit._arrays", "is_pinned", object));
   return std::nullopt;
 }
 

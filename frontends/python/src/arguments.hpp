@@ -44,6 +44,7 @@ struct View {
 
   Buffer bytes;
   bool read_only = false;
+  bool pinned = false;   ///< It is host memory that a GPU's stream may have copies queued on.
   nb::object on_device;  ///< The array, if it is a GPU's and may have work queued on it.
   StorageHold storage;
   Py_buffer exported{};

@@ -103,6 +103,7 @@ nb::list PyEndpoint::poll() const {
 }
 
 void PyEndpoint::settle(const View& view, Waiter waiter) const {
+  if (view.pinned && synchronize_) call("sennit._arrays", "wait_for_pinned");
   if (view.on_device.is_valid())
     settle_on_device(view, endpoint, devices_known_, synchronize_ ? waiter : Waiter::nobody);
   for (const std::shared_ptr<View>& part : view.parts) settle(*part, waiter);
@@ -198,7 +199,7 @@ nb::object PyRequest::wait(std::optional<double> seconds) {
 
 PyRequest send(const PyPeer& to, const std::shared_ptr<View>& view, std::uint64_t tag) {
   const Buffer bytes = view->bytes;
-  if (!view->on_device.is_valid()) {
+  if (!view->on_device.is_valid() && !view->pinned) {
     auto flight = std::make_unique<Flight>(nullptr);
     if (sennit_try_send(to.owner.get(), to.peer.get(), bytes.data(), bytes.size(), tag) == SENNIT_OK) {
       flight->request = {bytes.size(), tag};

@@ -300,6 +300,21 @@ class Claimed:
         }
 
 
+def test_a_post_waits_for_the_copies_into_a_pinned_tensor(peer, far, monkeypatch):
+    tensor = torch.zeros(4, dtype=torch.uint8)
+
+    class Stream:
+        def synchronize(self):
+            tensor.fill_(7)
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", Stream)
+    for pinned in (False, True):
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _tensor, pinned=pinned: pinned)
+        peer.send(tensor).wait(PATIENCE)
+        assert far.recv().wait(PATIENCE).data == bytes([7 if pinned else 0] * 4)
+
+
 def test_device_memory_that_no_back_end_knows_is_refused(peer, far):
     for call in (peer.send, far.recv, far.register):
         with pytest.raises(sennit.Error, match=r"says that it is on a GPU.*CUDA: .*ROCm: "):
