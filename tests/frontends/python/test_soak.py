@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 
 import sennit
@@ -55,6 +56,16 @@ def send_until_the_end(address, handle, seed, fate, path):
                 with contextlib.suppress(sennit.CancelledError):
                     read.wait(PATIENCE)
                     assert room == NOISE[offset : offset + len(room)]
+            if dice.random() < 0.1:
+                # It writes what is there already, so any other byte shows.
+                offset = dice.randrange(LARGEST)
+                source = bytearray(NOISE[offset : offset + dice.choice(SIZES)])
+                write = remote.write(source, remote_offsets=offset)
+                if dice.random() < 0.3:
+                    write.cancel()
+                with contextlib.suppress(sennit.CancelledError):
+                    write.wait(PATIENCE)
+                source[:] = bytes(len(source))
             while len(sends) > dice.randrange(8):
                 oldest, buffer, request = sends.popleft()
                 try:
@@ -80,18 +91,32 @@ class Inbox:
         self.outcomes = []  # A message's number, or None for a receive that failed.
         self.ended = False
         self.last_news = time.monotonic()
+        self.resume_at = None  # Set while the sender is stopped.
+
+    def post(self, room):
+        """Each of these patterns matches every message."""
+        return self.peer.recv(room, tag=0, ignore=2 ** self.dice.choice([32, 48, 64]) - 1)
 
     def receive(self):
         """Posts a few receives, takes some of their results, and drops the others in any order."""
         rooms = [self.dice.choice([None, self.room]), *[None] * self.dice.randrange(3)]
-        requests = [self.peer.recv(room) for room in rooms]
+        too_small = self.post(bytearray(4)) if self.dice.random() < 0.3 else None
+        requests = [self.post(room) for room in rooms]
+        del too_small
         if self.dice.random() < 0.2:
             requests[-1].cancel()
-        for index in range(self.dice.randrange(len(requests) + 1)):
+        count, timeouts = self.dice.randrange(len(requests) + 1), [0, 0.0001, 0.002]
+        if self.resume_at is None and self.dice.random() < 0.2:
+            with contextlib.suppress(sennit.TimedOutError, sennit.CancelledError, sennit.PeerLostError):
+                requests[-1].wait(0.002)
+                count, timeouts = len(requests), [PATIENCE]  # So the earlier ones have messages too.
+        for index in range(count):
             try:
-                status = requests[index].wait(self.dice.choice([0, 0.0001, 0.002]))
-            except (sennit.TimedOutError, sennit.CancelledError):
+                status = requests[index].wait(self.dice.choice(timeouts))
+            except sennit.TimedOutError:
                 break
+            except sennit.CancelledError:
+                continue
             except sennit.PeerLostError:
                 self.outcomes.append(None)
                 # No sender has this many sends open, so nothing lies behind these failures.
@@ -115,7 +140,6 @@ class Sender(Inbox):
         self.journal.touch()
         self.process = start(__file__, "send", address, handle, seed, fate, self.journal).process
         self.fatal_count = self.dice.randrange(1, 100)
-        self.resume_at = None
 
     def ends(self):
         """What became of each send, as far as the sender has learnt."""
@@ -150,7 +174,7 @@ class Sender(Inbox):
 def share_noise(endpoint):
     allocated = endpoint.allocate(len(NOISE))
     memoryview(allocated)[:] = NOISE
-    return [allocated, endpoint.register(NOISE, read_only=True)]
+    return [allocated, endpoint.register(bytearray(NOISE))]
 
 
 def receive_until_killed(turn, senders):
@@ -197,8 +221,14 @@ def test_soak(link, start, tmp_path):
     assert received > 50 * ROUNDS
 
 
-def test_soak_of_the_receiver(link, start, tmp_path):
-    """It is stopped now and then, and at last killed. No sender may hang, or read wrong bytes from it."""
+def stop(process, seconds):
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+
+
+def test_soak_of_the_receiver(link, start, tmp_path, monkeypatch):
+    """It is stopped now and then, and at last killed. No sender may hang, give up or read wrong bytes."""
+    monkeypatch.setenv("FI_SENNIT_PEER_TIMEOUT", "1 s")
     for turn in range(ROUNDS):
         dice = random.Random(f"{SEED} {turn}")
         seeds = [f"{SEED}.{turn}.{index}" for index in range(3)]
@@ -206,17 +236,26 @@ def test_soak_of_the_receiver(link, start, tmp_path):
         address, handle = receiver.line().split()
         senders = [Sender(start, address, handle, seed, "outlives", tmp_path) for seed in seeds]
         received = {seed: [] for seed in seeds}
-        for _ in range(dice.randrange(1, 300)):
-            seed, number = receiver.line().split()
-            received[seed].append(int(number))
-            if dice.random() < 0.03:
-                receiver.process.send_signal(signal.SIGSTOP)
-                time.sleep(dice.uniform(0, 0.05))
-                receiver.process.send_signal(signal.SIGCONT)
+        quota = dice.randrange(1, 100)
+        # Once, over TCP, it is stopped for longer than a cut path would last.
+        long_stop = turn == 0 and link == "tcp"
+        watchdog = threading.Timer(PATIENCE, receiver.process.kill)
+        watchdog.start()
+        try:
+            while short := [seed for seed in seeds if len(received[seed]) < quota]:
+                line = receiver.line()
+                assert line, f"the receiver has ended, or {short} hang"
+                seed, number = line.split()
+                received[seed].append(int(number))
+                if long_stop or dice.random() < 0.02:
+                    stop(receiver.process, 3.6 if long_stop else dice.uniform(0, 0.05))
+                    receiver.process.send_signal(signal.SIGCONT)
+                    long_stop = False
+        finally:
+            watchdog.cancel()
         if dice.random() < 0.5:
-            receiver.process.send_signal(signal.SIGSTOP)
-            time.sleep(dice.uniform(0, 0.05))
-        assert receiver.process.poll() is None
+            stop(receiver.process, dice.uniform(0, 0.05))
+        assert [program.process.poll() for program in (receiver, *senders)] == [None] * (1 + len(senders))
         receiver.kill()
         for sender in senders:
             assert sender.process.wait(PATIENCE) == 0, sender.seed
