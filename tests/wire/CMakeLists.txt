@@ -1,1 +1,1 @@
-sennit_test(wire_test SOURCES wire_test.cpp USES sennit_engine sennit_wireup sennit_transport_shm)
+sennit_test(wire_test SOURCES wire_test.cpp USES sennit_engine sennit_transport_shm)

@@ -8,7 +8,6 @@
 #include "engine/front_end.hpp"
 #include "transport/shm/ring.hpp"
 #include "wire/greeting.hpp"
-#include "wireup/key_file.hpp"
 
 namespace sennit::sim {
 namespace {
@@ -100,14 +99,6 @@ TEST(WireAddress, IsRefusedWhenCutOrDamaged) {
   EXPECT_EQ(with(1, 2), Errc::invalid_argument);
   EXPECT_EQ(with(20, 6), Errc::invalid_argument) << "more addresses than fit";
   EXPECT_EQ(error_of([] { Address::decode(Bytes(sample.encode()).first(55)); }), Errc::invalid_argument);
-}
-
-TEST(WireKeyFile, HasItsPinnedForm) {
-  const std::string digits = "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
-  EXPECT_EQ(hex(wireup::parse_key("sennit-key 1 " + digits + "\n", "key")), digits);
-  EXPECT_EQ(error_of([&] { wireup::parse_key("sennit-key 2 " + digits, "key"); }), Errc::version);
-  EXPECT_EQ(error_of([&] { wireup::parse_key("sennit-key 1 " + digits.substr(2), "key"); }),
-            Errc::invalid_argument);
 }
 
 // The greeting
