@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <emmintrin.h>
 #endif
 
 namespace sennit {
@@ -25,9 +27,38 @@ inline void relax() {
 #endif
 }
 
-/// Takes a line from other cores' caches, by a store to a byte of it that nobody reads. On Zen 4, a prefetch
-/// for writing gains little or nothing.
+/// A count that grows at least once a nanosecond, and may be cheaper than the clock. It can jump between
+/// cores.
+inline std::uint64_t ticks() {
+#if defined(__x86_64__)
+  return __builtin_ia32_rdtsc();
+#else
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+#endif
+}
+
+/// Takes a line from other cores' caches, by a store to a byte of it that nobody reads. Every processor must
+/// heed that, whereas some ignore a prefetch for writing.
 inline void take_line(std::byte* unused) { *static_cast<volatile std::byte*>(unused) = std::byte{}; }
+
+#if defined(__x86_64__)
+constexpr bool can_stream = true;
+
+/// Copies to a whole line, around the cache.
+inline void stream_line(std::byte* to, const std::byte* from) {
+  const auto* in = reinterpret_cast<const __m128i*>(from);
+  auto* out = reinterpret_cast<__m128i*>(to);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) _mm_stream_si128(out + i, _mm_loadu_si128(in + i));
+}
+
+/// Nothing else orders such stores before the one that reports them.
+inline void finish_streaming() { _mm_sfence(); }
+#else
+constexpr bool can_stream = false;
+inline void stream_line(std::byte* to, const std::byte* from) { std::memcpy(to, from, cache_line); }
+inline void finish_streaming() {}
+#endif
 
 /// Whether `rep movsb`, which both memcpy and the kernel use, would take the buffers for overlapping ones. It
 /// compares only their places within a page, and is then up to twenty times slower if

@@ -160,7 +160,7 @@ void ShmChannel::publish_loans_wanted() {
     wanted.store(paces_.wanted(), std::memory_order_relaxed);
 }
 
-void ShmChannel::ring(bool only_expectant) {
+void ShmChannel::sound_bell(bool only_expectant) {
   Control& control = writer_.control();
   Attention attention = Attention::cold;
   if (only_expectant && control.expectant.load() == 0) return;

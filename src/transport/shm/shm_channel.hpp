@@ -99,9 +99,9 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   void notify(bool only_expectant) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (writer_.control().attention.load() == Attention::cold) [[unlikely]]
-      ring(only_expectant);
+      sound_bell(only_expectant);
   }
-  [[gnu::noinline]] void ring(bool only_expectant);
+  [[gnu::noinline]] void sound_bell(bool only_expectant);
 
   Reader reader_;
   Writer writer_;
