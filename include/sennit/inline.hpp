@@ -10,7 +10,7 @@
 namespace sennit {
 namespace detail {
 
-inline Error error_of(sennit_status status) noexcept {
+[[gnu::cold]] inline Error error_of(sennit_status status) noexcept {
   try {
     return {static_cast<Errc>(status), sennit_last_error()};
   } catch (const std::exception&) {
@@ -75,7 +75,7 @@ class SpareFlights {
     return spare;
   }
 
-  static Flight* fresh() {
+  [[gnu::noinline]] static Flight* fresh() {
     struct Keeper {
       Keeper() { list().room = 1024; }
       ~Keeper() {
@@ -93,20 +93,25 @@ inline sennit_numbers numbers_of(const Numbers& numbers) {
                            : sennit_numbers{nullptr, numbers.all()[0], 0};
 }
 
-/// A write only reads through `local`.
-inline sennit_blocks blocks_of(const sennit_remote* remote, ConstBuffer local, const Blocks& blocks) {
+[[noreturn, gnu::cold]] inline void refuse(const Blocks& blocks) {
   using std::to_string;
-  const auto refuse = [](const std::string& text) { throw Error(Errc::invalid_argument, text); };
   const std::size_t count = blocks.local_offsets.all().size();
-  if (const std::size_t remotes = blocks.remote_offsets.all().size(); remotes != count) {
-    refuse("there are " + to_string(count) + " local offsets and " + to_string(remotes) +
-           " remote offsets. Give one of each for every block.");
-  }
-  if (!blocks.sizes && count > 1)
-    refuse(to_string(count) + " blocks need sizes: one for each, or one for all");
-  if (blocks.sizes && blocks.sizes->is_list() && blocks.sizes->all().size() != count) {
-    refuse("there are " + to_string(blocks.sizes->all().size()) + " sizes for " + to_string(count) +
-           " blocks. Give one for each, or one number for all.");
+  const std::size_t remotes = blocks.remote_offsets.all().size();
+  throw Error(Errc::invalid_argument,
+              remotes != count ? "there are " + to_string(count) + " local offsets and " +
+                                     to_string(remotes) + " remote offsets. Give one of each for every block."
+              : !blocks.sizes ? to_string(count) + " blocks need sizes: one for each, or one for all"
+                              : "there are " + to_string(blocks.sizes->all().size()) + " sizes for " +
+                                    to_string(count) + " blocks. Give one for each, or one number for all.");
+}
+
+/// A write only reads through `local`.
+[[gnu::always_inline]] inline sennit_blocks blocks_of(const sennit_remote* remote, ConstBuffer local,
+                                                      const Blocks& blocks) {
+  const std::size_t count = blocks.local_offsets.all().size();
+  if (blocks.remote_offsets.all().size() != count ||
+      (blocks.sizes ? blocks.sizes->is_list() && blocks.sizes->all().size() != count : count > 1)) {
+    refuse(blocks);
   }
   const std::uint64_t start =
       count == 0 ? 0 : std::min<std::uint64_t>(blocks.local_offsets.all()[0], local.size());
@@ -139,9 +144,10 @@ inline const char* version() noexcept { return sennit_version(); }
 // Request
 
 template <typename Post>
-Request Request::start(sennit_endpoint* endpoint, Kind kind, Post&& post) noexcept {
-  return detail::caught<Request>([&] {
-    Request request;
+[[gnu::always_inline]] inline Request Request::start(sennit_endpoint* endpoint, Kind kind,
+                                                     Post&& post) noexcept {
+  Request request;
+  try {
     detail::Flight& flight = *(request.flight_ = detail::SpareFlights::take());
     flight.endpoint = endpoint;
     flight.receives = kind != Kind::acts;
@@ -149,9 +155,13 @@ Request Request::start(sennit_endpoint* endpoint, Kind kind, Post&& post) noexce
     flight.shown.store(false, std::memory_order_relaxed);
     flight.request.flags = kind == Kind::takes_notification ? SENNIT_LAZY : 0;
     flight.request.value = 0;
-    const sennit_status status = post(&flight.request);
-    return status == SENNIT_OK ? std::move(request) : Request(detail::error_of(status));
-  });
+    detail::check(post(&flight.request));
+  } catch (const Error& error) {
+    request = Request(error);
+  } catch (const std::exception&) {
+    request = Request(detail::error_of(SENNIT_EXHAUSTED));
+  }
+  return request;
 }
 
 inline sennit_request* Request::get() const noexcept {
@@ -168,7 +178,7 @@ inline Result<Status> Request::wait(Timeout timeout) noexcept {
 
 /// Filled in place, since a copy would load in wide words what was just stored in narrow ones.
 // NOLINTNEXTLINE(bugprone-exception-escape): the result has a value.
-inline Result<Status> Request::success() noexcept {
+[[gnu::always_inline]] inline Result<Status> Request::success() noexcept {
   Result<Status> result(std::in_place);
   Status& status = result.value();
   status.size = flight_ == nullptr ? size_ : flight_->request.size;

@@ -57,7 +57,9 @@ void Completions::on_received(const engine::Operation& receive, engine::Peer& pe
   request.status = SENNIT_OK;
   request.size = size;
   request.tag = receive.pattern.tag;
-  request.value = has_data ? receive.data : 0;
+  request.value = 0;
+  if (has_data) [[unlikely]]
+    request.value = receive.data;
   task_of(request).sequence = sequence;
   hold(request, &peer);
   publish(request);
@@ -66,9 +68,7 @@ void Completions::on_received(const engine::Operation& receive, engine::Peer& pe
 void Completions::on_complete(const engine::Completion& completion) {
   sennit_request& request = *static_cast<sennit_request*>(completion.context);
   if (completion.error != Errc::ok || task_of(request).gets_message()) return on_other_completion(completion);
-  request.status = SENNIT_OK;
-  request.size = completion.size;
-  publish(request);
+  succeed(request, completion.size);
 }
 
 [[gnu::noinline]] void Completions::on_other_completion(const engine::Completion& completion) {

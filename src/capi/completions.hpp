@@ -18,6 +18,11 @@ class Completions final : public engine::Listener {
   explicit Completions(PeerEvents& events) : events_(events) {}
 
   void finish(sennit_request& request, Errc error, const char* reason = nullptr) noexcept;
+  void succeed(sennit_request& request, std::size_t size) {
+    request.status = SENNIT_OK;
+    request.size = size;
+    publish(request);
+  }
   /// For a request that has ended.
   void line_up(sennit_request& request) noexcept;
   sennit_request* pop(Line line);

@@ -96,12 +96,11 @@ void Core::close() noexcept {
   return true;
 }
 
-void Core::look_around() {
-  // No process ends, and is known to have ended, in less than this.
-  if (closed_ || os::now() < looked_around_ + 50us) return;
+[[gnu::noinline]] void Core::check_peers() {
+  if (closed_) return;
   worker_->check_descriptors();
   worker_->progress();
-  looked_around_ = os::now();
+  looked_around_ = ticks();
 }
 
 }  // namespace sennit::capi

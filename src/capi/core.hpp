@@ -58,7 +58,11 @@ class Core {
       fail_as_closed();
   }
   /// Learns of peers that have just died, which polling the links does not tell.
-  void look_around();
+  void look_around() {
+    // No process ends, and is known to have ended, in less than 50 microseconds.
+    if (ticks() - looked_around_ >= 50'000) [[unlikely]]
+      check_peers();
+  }
 
   static constexpr const char* closed_text = "the endpoint is closed";
 
@@ -71,12 +75,13 @@ class Core {
  private:
   [[noreturn]] static void fail_as_closed();
   void destroy();
+  void check_peers();
 
   bool closed_ = false;
   bool usual_ = false;
   runtime::Worker::Pointer worker_;
   std::mutex closing_;
-  os::Time looked_around_;
+  std::uint64_t looked_around_ = 0;
   const std::string address_;
   int (*const interrupted_)(void*);
   void (*const free_context_)(void*);

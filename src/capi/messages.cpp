@@ -152,15 +152,22 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
                                            sennit_request* request) {
   const auto post_from = [&](sennit_peer* from) {
     engine::MessageReceiver& receiver = endpoint->engine().receiver();
-    if (request == nullptr || buffer == nullptr ||
-        !endpoint->receives.allows_short_way(*endpoint, *request) || (request->flags & SENNIT_LAZY) != 0 ||
-        !receiver.can_post_plain(inner(from), Space::tagged) || !renew_quickly(*endpoint, *request, from)) {
+    Receives& receives = endpoint->receives;
+    bool known = true;
+    const auto can_enrol = [&](const Task* last) {
+      known = last != nullptr;
+      return known ? last->heir != nullptr : receives.can_enrol();
+    };
+    if (request == nullptr || buffer == nullptr || !receives.usual() || (request->flags & SENNIT_LAZY) != 0 ||
+        !receiver.can_post_plain(inner(from), Space::tagged) ||
+        !renew_quickly(*endpoint, *request, from, can_enrol)) {
       return false;
     }
     Task& task = task_of(*request);
+    if (!known) receives.enrol(task);
     task.kind = Task::Kind::receive;
     describe_receive(task, from, {buffer, capacity}, tag, ignore);
-    endpoint->receives.note_start(task);
+    receives.number(task);
     task.id = receiver.post_plain(inner(from), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
     return true;
   };

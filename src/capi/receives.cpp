@@ -62,7 +62,8 @@ void Receives::post(sennit_request& request, engine::Peer* from) {
     for (const iovec& segment : task.segments()) make_way(segment);
   }
   heirs_.make_room();
-  note_start(task);
+  if (task.heir == nullptr) enrol(task);
+  number(task);
   const Errc answer = worker_.engine().receiver().receive(request_for(request, from));
   if (answer != Errc::ok)
     fail(answer, "{} receives are open, which is the limit. Wait for some of them.", engine::limit::receives);
@@ -88,7 +89,7 @@ bool Receives::resume(sennit_request& request) {
 /// Runs what may set messages aside or call their heirs, and ends the settling once no call is left.
 template <typename Action>
 void Receives::reorder(Action&& action) noexcept {
-  care_.fetch_or(Care::unsettled, std::memory_order_relaxed);
+  unsettled_.store(true, std::memory_order_relaxed);
   const auto attempt = [&](auto&& step) {
     try {
       step();
@@ -101,13 +102,15 @@ void Receives::reorder(Action&& action) noexcept {
   attempt(action);
   if (heirs_.first() == nullptr) {
     attempt([&] { worker_.engine().receiver().restore_aside(); });
-    care_.fetch_and(Care::shared, std::memory_order_release);
+    unsettled_.store(false, std::memory_order_release);
   }
   note_usual();
 }
 
 void Receives::note_usual() {
-  usual_ = !closed_ && watched_.empty() && !unsettled() && !worker_.engine().locates();
+  const bool calm = watched_.empty() && !unsettled();
+  usual_ = calm && !closed_ && !worker_.engine().locates();
+  needs_care_.store(shared_ || !calm, std::memory_order_relaxed);
 }
 
 void Receives::park(sennit_request& request) {
@@ -215,7 +218,8 @@ void Receives::watch(sennit_request& request) {
   unwatch(task);
   watched_.emplace(task.buffer.iov_base, &task);
   task.watched.store(true, std::memory_order_relaxed);
-  task.plain = usual_ = false;
+  task.plain = false;
+  note_usual();
 }
 
 // `watched` stays set, so that a test of this request in another thread still takes the lock.
@@ -224,6 +228,7 @@ void Receives::unwatch(Task& task) {
   const auto [first, last] = watched_.equal_range(task.buffer.iov_base);
   const auto found = std::find_if(first, last, [&](const auto& entry) { return entry.second == &task; });
   if (found != last) watched_.erase(found);
+  note_usual();
 }
 
 void Receives::make_way(iovec buffer) {

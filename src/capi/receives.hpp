@@ -16,22 +16,17 @@ namespace sennit::capi {
 class Receives {
  public:
   Receives(runtime::Worker& worker, Completions& completions, bool shared)
-      : worker_(worker), completions_(completions), care_(shared ? Care::shared : 0) {}
+      : worker_(worker), completions_(completions), shared_(shared), needs_care_(shared) {}
 
   /// Starts the receive that the request's task describes.
   void start(sennit_request& request, engine::Peer* from);
   void number(Task& task) { task.order = ++posts_; }
 
-  /// Whether a receive into host memory may take the engine's short way, and note_start() in place of
-  /// start().
-  [[nodiscard]] bool allows_short_way(const sennit_endpoint& endpoint, sennit_request& request) const {
-    return usual_ &&
-           ((endpoint_of(request) == &endpoint && task_of(request).heir != nullptr) || heirs_.has_room());
-  }
-  void note_start(Task& task) {
-    if (task.heir == nullptr) heirs_.add(task);
-    number(task);
-  }
+  /// Whether a receive into host memory may take the engine's short way. In place of start(), it is then
+  /// numbered, and enrolled unless it still is.
+  [[nodiscard]] bool usual() const { return usual_; }
+  [[nodiscard]] bool can_enrol() const { return heirs_.has_room(); }
+  void enrol(Task& task) { heirs_.add(task); }
 
   /// The program looks at a parked receive. True if it is back in the engine.
   bool resume(sennit_request& request);
@@ -44,11 +39,10 @@ class Receives {
 
   // These two need no lock.
   /// Whether any receive may have the wrong message, or lack one.
-  [[nodiscard]] bool unsettled() const {
-    return (care_.load(std::memory_order_acquire) & Care::unsettled) != 0;
-  }
-  /// If not, a plain store can hand a request over.
-  [[nodiscard]] bool needs_care() const { return care_.load(std::memory_order_relaxed) != 0; }
+  [[nodiscard]] bool unsettled() const { return unsettled_.load(std::memory_order_acquire); }
+  /// If not, a plain store can hand a request over: none is unsettled or watched, and no other thread may
+  /// change that.
+  [[nodiscard]] bool needs_care() const { return needs_care_.load(std::memory_order_relaxed); }
 
   /// Gives their right messages to the receives that were posted up to `order`, and to `more` others.
   void settle(std::uint64_t order = UINT64_MAX, unsigned more = 0) noexcept;
@@ -61,11 +55,6 @@ class Receives {
   void unwatch(Task& task);
 
  private:
-  struct Care {
-    static constexpr std::uint8_t shared = 1;  ///< Another thread may settle at any time.
-    static constexpr std::uint8_t unsettled = 2;
-  };
-
   void post(sennit_request& request, engine::Peer* from);
   void give_back(sennit_request& request, bool open);
   void inherit(sennit_request& request);
@@ -79,7 +68,9 @@ class Receives {
   Heirs heirs_{worker_};
   std::multimap<const void*, Task*> watched_;
   std::uint64_t posts_ = 0;
-  std::atomic<std::uint8_t> care_;
+  const bool shared_;
+  std::atomic<bool> needs_care_;
+  std::atomic<bool> unsettled_{false};
   bool closed_ = false;
   bool usual_ = false;  ///< Set by the first start().
 };

@@ -60,10 +60,7 @@ bool hand_over(Core& core, sennit_request& request) {
 
 /// Outside the lock. True if the request has ended, and could be handed over without it.
 [[gnu::always_inline]] inline bool hand_over_quickly(const Core& core, Task& task) {
-  if (task.state.load(std::memory_order_acquire) != State::done ||
-      task.watched.load(std::memory_order_relaxed) || core.receives.needs_care()) {
-    return false;
-  }
+  if (task.state.load(std::memory_order_acquire) != State::done || core.receives.needs_care()) return false;
   task.state.store(State::handed_over, std::memory_order_release);
   return true;
 }
@@ -126,10 +123,12 @@ bool wait_for(Core& core, sennit_request& request, sennit_timeout timeout) {
     for (unsigned polls = 0; polls < quick_polls && !core.closed() && !core.worker().lock().wanted();
          ++polls) {
       if (task.state.load(std::memory_order_relaxed) != State::open) break;
-      core.worker().progress();
+      // Each look at a ring takes away the line that its writer is about to fill.
+      if (!core.worker().progress()) relax();
     }
   }
-  return look(core, request) || core.wait(timeout, [&] { return !is_busy(&request) || look(core, request); });
+  return hand_over_quickly(core, task_of(request)) || look(core, request) ||
+         core.wait(timeout, [&] { return !is_busy(&request) || look(core, request); });
 }
 
 [[gnu::noinline]] sennit_status wait_slowly(sennit_request* request, sennit_timeout timeout) try {

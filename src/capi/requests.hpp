@@ -13,16 +13,22 @@ void refuse(Core& core, sennit_request& request) noexcept;
 void leave_other_endpoint(sennit_request& request);
 
 /// Opens an idle request, or a plain one that has been handed over, with no call. Its hold on `peer` may
-/// stay. False, with nothing changed, for any other.
-inline bool renew_quickly(sennit_endpoint& endpoint, sennit_request& request, const sennit_peer* peer) {
+/// stay. `agrees` is asked last, with the task or with null for an idle request. False, with nothing changed,
+/// for any other request or if that says no.
+template <typename Condition>
+bool renew_quickly(sennit_endpoint& endpoint, sennit_request& request, const sennit_peer* peer,
+                   Condition&& agrees) {
   if (endpoint_of(request) == &endpoint) [[likely]] {
     Task& task = task_of(request);
-    if (task.state.load(std::memory_order_relaxed) != Task::State::handed_over || !task.plain) return false;
+    if (task.state.load(std::memory_order_relaxed) != Task::State::handed_over || !task.plain ||
+        !agrees(&task))
+      return false;
     task.state.store(Task::State::open, std::memory_order_relaxed);
     if (request.peer != peer && request.peer != nullptr) [[unlikely]]
       endpoint.worker().release(*inner(std::exchange(request.peer, nullptr)));
   } else {
-    if (endpoint_of(request) != nullptr || request.struct_size < sizeof request) return false;
+    if (endpoint_of(request) != nullptr || request.struct_size < sizeof request || !agrees(nullptr))
+      return false;
     ++endpoint.references;
     attach_task(endpoint, request);
   }
@@ -40,7 +46,7 @@ sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kin
     if (last != endpoint && last != nullptr) [[unlikely]]
       leave_other_endpoint(*request);
     const runtime::Worker::Post post(core.worker());
-    if (!renew_quickly(*endpoint, *request, nullptr)) [[unlikely]]
+    if (!renew_quickly(*endpoint, *request, nullptr, [](const Task* /*last*/) { return true; })) [[unlikely]]
       renew(*endpoint, *request);
     Task& task = task_of(*request);
     task.kind = kind;

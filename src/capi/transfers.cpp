@@ -95,10 +95,9 @@ sennit_status post_plan(sennit_endpoint* endpoint, engine::Peer& peer, engine::P
                      });
 }
 
-}  // namespace
-
-sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists, size_t count,
-                          const sennit_notice* notice, sennit_request* request) try {
+[[gnu::noinline]] sennit_status move_slowly(sennit_direction direction, const sennit_blocks* lists,
+                                            size_t count, const sennit_notice* notice,
+                                            sennit_request* request) try {
   if (count != 1 || understood(lists, "sennit_blocks").count != 1) {
     engine::Plan plan = make_plan(direction, lists, count);
     return post_plan(lists->remote->endpoint, *lists->remote->peer, plan, notice, request);
@@ -109,6 +108,44 @@ sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists
                        return remote.endpoint->engine().access().transfer(direction_of(direction), access,
                                                                           list_of(*lists), notification);
                      });
+} catch (...) {
+  return failed();
+}
+
+/// One short block of a mapped region, which ends within the call. If false, nothing has started.
+bool move_at_once(engine::Direction direction, const sennit_blocks& blocks, sennit_request& request) {
+  sennit_endpoint& endpoint = *blocks.remote->endpoint;
+  if (!blocks.remote->region->mappable) return false;
+  const runtime::Worker::Post post(endpoint.worker());
+  endpoint.look_around();
+  std::size_t size = 0;
+  const auto copy = [&](const Task* /*last*/) {
+    const engine::BlockList list = list_of(blocks);
+    size = list.sizes[0];
+    return engine::RemoteAccess::try_copy(blocks.remote->peer->actual(), direction, list);
+  };
+  const bool in_host = endpoint.usual() || (!endpoint.closed() && engine::in_host_memory(blocks.local));
+  if (!in_host || !renew_quickly(endpoint, request, nullptr, copy)) return false;
+  task_of(request).kind = Task::Kind::transfer;
+  task_of(request).directed = false;
+  request.tag = request.value = 0;
+  endpoint.completions.succeed(request, size);
+  return true;
+}
+
+}  // namespace
+
+[[gnu::flatten]] sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists,
+                                           size_t count, const sennit_notice* notice,
+                                           sennit_request* request) try {
+  const bool simple = count == 1 && notice == nullptr && request != nullptr && lists != nullptr &&
+                      lists->struct_size == sizeof *lists && lists->count == 1 && lists->remote != nullptr;
+  if (simple && (direction == SENNIT_READ ? move_at_once(engine::Direction::read, *lists, *request)
+                                          : direction == SENNIT_WRITE &&
+                                                move_at_once(engine::Direction::write, *lists, *request))) {
+    return SENNIT_OK;
+  }
+  return move_slowly(direction, lists, count, notice, request);
 } catch (...) {
   return failed();
 }

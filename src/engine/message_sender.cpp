@@ -19,8 +19,32 @@ constexpr unsigned stalled_ticks_to_warn = 20;
   if (!operations_.admits(request)) return Errc::again;
   Operation& send = movers_.open(Role::send, request);
   send.details->bulk = request.size > limit::small_transfer;
-  scheduler_.submit(send);
+  if (!send_for_receipt(send)) scheduler_.submit(send);
   return Errc::ok;
+}
+
+/// The way past the queue for a small message that only needs a receipt. False if it has not left.
+bool MessageSender::send_for_receipt(Operation& send) {
+  Peer& peer = *send.peer;
+  const transport::Channel* channel = peer.queue.clear();
+  if ((send.options & ~option::has_data) != option::on_arrival || send.buffer.segments.size() != 1 ||
+      send.buffer.placement != nullptr || channel == nullptr || channel->traits().commit_is_arrival) {
+    return false;
+  }
+  receipts_.before_request(peer);
+  const auto flags =
+      static_cast<std::uint8_t>(flags_of(send.space, send.options) | wire::flag::wants_receipt);
+  const Bytes bytes(static_cast<const std::byte*>(send.segment.iov_base), send.buffer.size);
+  bool sent = false;
+  operations_.set_up(send, [&](const Operation& opened) {
+    sent = try_send(peer, {flags, opened.pattern.tag, opened.data}, bytes);
+  });
+  if (!sent) return false;
+  peer.queue.start(send, Outstanding::message);
+  movers_.choose(send);
+  Receipts::ask(send);
+  receipts_.await(send);
+  return true;
 }
 
 /// False if the send has ended instead, at the front of its queue.

@@ -82,6 +82,7 @@ class MessageSender final : public Protocol {
 
   Errc locate_and_send(const Request& request);
   Errc queue(const Request& request);
+  bool send_for_receipt(Operation& send);
   Step start(Operation& send) override;
   Step send_eagerly(Operation& send, wire::Envelope envelope);
   Step offer(Operation& send, wire::Envelope envelope);

@@ -29,12 +29,6 @@ void check_pointer(const void* buffer, std::size_t size) {
   return !memory::locate(address, placement);
 }
 
-memory::Copy copy_of(Direction direction, std::byte* local, const RemoteRegion& remote, std::uint64_t offset,
-                     std::size_t size) {
-  std::byte* theirs = remote.mapping->data() + offset;
-  return direction == Direction::read ? memory::Copy{local, theirs, size} : memory::Copy{theirs, local, size};
-}
-
 Plan::Plan(Direction direction, std::span<const BlockList> lists, bool mapped) : direction(direction) {
   std::size_t count = 0;
   for (const BlockList& list : lists) {

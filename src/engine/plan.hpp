@@ -37,13 +37,17 @@ struct BlockList {
 void check_right(const RemoteRegion& remote, Direction direction);
 void check_pointer(const void* buffer, std::size_t size);
 
+inline bool is_inside(std::uint64_t offset, std::uint64_t size, std::uint64_t total) {
+  return offset <= total && size <= total - offset;
+}
+
 /// One block, checked against its buffer and its region.
 struct Piece {
   Piece(const BlockList& list, std::size_t index)
       : local(list.local_offsets[index]), remote(list.remote_offsets[index]), size(list.sizes[index]) {
-    if (local > list.local.size() || size > list.local.size() - local) [[unlikely]]
+    if (!is_inside(local, size, list.local.size())) [[unlikely]]
       reject(index, local, "local buffer", list.local.size());
-    if (remote > list.region().size || size > list.region().size - remote) [[unlikely]]
+    if (!is_inside(remote, size, list.region().size)) [[unlikely]]
       reject(index, remote, "remote region", list.region().size);
   }
 
@@ -58,8 +62,11 @@ struct Piece {
 
 /// Whether the processor can copy to and from this memory.
 bool in_host_memory(const void* address);
-memory::Copy copy_of(Direction direction, std::byte* local, const RemoteRegion& remote, std::uint64_t offset,
-                     std::size_t size);
+inline memory::Copy copy_of(Direction direction, std::byte* local, const RemoteRegion& remote,
+                            std::uint64_t offset, std::size_t size) {
+  std::byte* theirs = remote.mapping->data() + offset;
+  return direction == Direction::read ? memory::Copy{local, theirs, size} : memory::Copy{theirs, local, size};
+}
 
 /// It touches no engine, so a long one can be made outside the endpoint's lock.
 class Plan {

@@ -94,49 +94,25 @@ Errc RemoteAccess::transfer(Direction direction, const Request& request, const B
     const Block block{remote.key, piece.remote, piece.size};
     return transfer(direction, all, {&block, 1}, notification);
   }
-  const memory::Copy bytes = copy_of(direction, local, remote, piece.remote, piece.size);
-  if (piece.size <= memory::CopyList::chunk_size) {
-    const auto action = [&] { copy_bytes(bytes.to, bytes.from, bytes.size); };
-    if (const auto answer = copy_now(all, direction, remote, piece.remote, notification, action))
-      return *answer;
+  if (operations_.admits(request) && try_copy(request.peer->actual(), direction, one_block)) {
+    on_copied(all, direction, notification);
+    return Errc::ok;
   }
   auto copies = std::make_shared<memory::CopyList>(direction == Direction::write);
-  copies->add(remote.mapping, bytes);
+  copies->add(remote.mapping, copy_of(direction, local, remote, piece.remote, piece.size));
   return copy(all, std::move(copies), notification);
 }
 
-/// Runs `action` on the request's bytes of a mapped region, within the post. Empty if that cannot be done
-/// now.
-template <typename Action>
-std::optional<Errc> RemoteAccess::copy_now(const Request& request, Direction direction,
-                                           const RemoteRegion& remote, std::uint64_t offset,
-                                           const Notification* notification, Action&& action) {
-  using State = memory::SharedRegion::State;
-  Peer& peer = request.peer->actual();
-  const memory::SharedRegion& mapping = *remote.mapping;
-  if (peer.state() != Peer::State::connected || !operations_.admits(request)) return std::nullopt;
-  if (direction == Direction::write) {
-    memory::SharedRegion::Write write(mapping);
-    if (!write) return std::nullopt;
-    write.name(mapping.data() + offset, request.size);
-    if (write.begin() == State::open) action();
-  } else if (mapping.state() == State::open) {
-    action();
-  }
-  Completion completion{.context = request.context, .cookie = request.cookie, .peer = &peer};
-  std::optional<Error> failure;
-  if (const State state = mapping.state(); state != State::open) {
-    completion.error = failure.emplace(MappedMover::closed(state)).code();
-    completion.reason = failure->what();
-  } else {
-    peer.counts.note_one_sided(completion.size = request.size, direction == Direction::write);
-  }
-  if (notification != nullptr && !failure) {
+/// For an access to a mapped region that has succeeded within its post.
+void RemoteAccess::on_copied(const Request& request, Direction direction, const Notification* notification) {
+  if (notification != nullptr) {
     on_moved(open_whole(request, direction, notification), Scheduler::Start::now);
   } else if ((request.options & option::silent) == 0) {
-    operations_.listener().on_complete(completion);
+    operations_.listener().on_complete({.context = request.context,
+                                        .cookie = request.cookie,
+                                        .size = request.size,
+                                        .peer = &request.peer->actual()});
   }
-  return Errc::ok;
 }
 
 Errc RemoteAccess::copy(const Request& request, std::shared_ptr<const memory::CopyList> copies,
@@ -268,7 +244,20 @@ Errc RemoteAccess::atomic(const Request& request, const RemoteRegion& remote, st
     apply(atomic.operation, atomic.datatype, remote.mapping->data() + offset, 1, at(request.segments),
           at(atomic.compare), at(atomic.result));
   };
-  if (remote.mapping && copy_now(request, Direction::write, remote, offset, nullptr, action)) return Errc::ok;
+  Peer& peer = request.peer->actual();
+  if (remote.mapping && peer.state() == Peer::State::connected && operations_.admits(request)) {
+    if (remote.mapping->visit(true, offset, word, action)) {
+      peer.counts.note_one_sided(word, true);
+      on_copied(request, Direction::write, nullptr);
+      return Errc::ok;
+    }
+    // It may have been applied, so it must not be tried again.
+    if (const auto state = remote.mapping->state(); state != memory::SharedRegion::State::open) {
+      const Error error = MappedMover::closed(state);
+      operations_.finish(open_whole(request, Direction::write, nullptr), error.code(), error.what());
+      return Errc::ok;
+    }
+  }
   const Block block{remote.key, offset, word};
   return this->atomic(request, {&block, 1}, atomic);
 }

@@ -18,6 +18,26 @@ class RemoteAccess final : public Protocol {
   Errc transfer(Direction direction, const Request& request, const BlockList& one_block,
                 const Notification* notification);
 
+  /// Moves one short block of a mapped region from or to host memory, with no operation. If false, the same
+  /// must be posted as a transfer, which also tells what is wrong.
+  static bool try_copy(Peer& peer, Direction direction, const BlockList& one_block) {
+    const RemoteRegion& remote = one_block.region();
+    const std::uint64_t local = one_block.local_offsets[0];
+    const std::uint64_t offset = one_block.remote_offsets[0];
+    const std::uint64_t size = one_block.sizes[0];
+    const bool writes = direction == Direction::write;
+    if (!remote.mapping || peer.state() != Peer::State::connected || size > memory::CopyList::chunk_size ||
+        one_block.local.data() == nullptr || !is_inside(local, size, one_block.local.size()) ||
+        !is_inside(offset, size, remote.size) || (writes && (remote.rights & memory::right::write) == 0)) {
+      return false;
+    }
+    const memory::Copy bytes = copy_of(direction, one_block.local.data() + local, remote, offset, size);
+    if (!remote.mapping->visit(writes, offset, size, [&] { copy_bytes(bytes.to, bytes.from, size); }))
+      return false;
+    peer.counts.note_one_sided(size, writes);
+    return true;
+  }
+
   Errc atomic(const Request& request, std::span<const Block> blocks, const Atomic& atomic);
   /// On the 64-bit word at `offset`. The request's segment is the operand.
   Errc atomic(const Request& request, const RemoteRegion& remote, std::uint64_t offset, const Atomic& atomic);
@@ -35,9 +55,7 @@ class RemoteAccess final : public Protocol {
   void post_parts(Operation& whole, const Request& request, std::span<const Block> blocks);
   Errc copy(const Request& request, std::shared_ptr<const memory::CopyList> copies,
             const Notification* notification);
-  template <typename Action>
-  std::optional<Errc> copy_now(const Request& request, Direction direction, const RemoteRegion& remote,
-                               std::uint64_t offset, const Notification* notification, Action&& action);
+  void on_copied(const Request& request, Direction direction, const Notification* notification);
   void on_moved(Operation& whole, Scheduler::Start start);
   Step start_query(Operation& query);
 

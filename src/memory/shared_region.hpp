@@ -39,6 +39,20 @@ class SharedRegion {
     std::atomic_thread_fence(std::memory_order_acquire);
     return control().state.load();
   }
+  /// Runs a peer's short access to those bytes, unless the region is closed or has no free slot. True if it
+  /// has run, and the region is still open.
+  template <typename Action>
+  bool visit(bool writes, std::size_t offset, std::size_t size, Action&& action) const {
+    if (writes) {
+      Write write(*this);
+      if (!write) return false;
+      write.name(data_ + offset, size);
+      if (write.begin() == State::open) action();
+    } else if (state() == State::open) {
+      action();
+    }
+    return state() == State::open;
+  }
   /// Takes the page faults now, so that no transfer does.
   void populate() const;
 
