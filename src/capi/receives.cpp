@@ -165,6 +165,7 @@ void Receives::give_back(sennit_request& request, bool open) {
 void Receives::unclaim(sennit_request& probe) {
   if (closed_ || !worker_.engine().receiver().unclaim(&probe)) return;
   reorder([&] { heirs_.call(engine::Space::tagged, *inner(probe.peer), probe.tag, task_of(probe).order); });
+  settle();  // Its sender may still wait for a receive.
 }
 
 void Receives::forget(Task& task) noexcept {

@@ -1,7 +1,8 @@
 /* src/transport/shm/shm_channel.cpp and shm_link.cpp: a reader never sleeps for ever on news that was published.
  * A lost wake-up shows as a state in which no process can move.
  *
- * The news is a frame, or with ROOM the room in a full ring, for which only an expectant peer is woken.
+ * The news is a frame, or with ROOM the room in a full ring, for which only an expectant peer is woken. An item
+ * of room stands for what a reader announces at once: all that one poll frees, or up to 16 slots that it frees singly.
  *
  * sound: AS_SHIPPED ROOM
  * broken: NO_WRITER_FENCE NO_READER_FENCE NO_LAST_LOOK_AT_THE_DOORBELL */
