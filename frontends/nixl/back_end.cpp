@@ -125,7 +125,7 @@ class Agent final : public BackEnd {
                    const std::string& peer, Transfer*& transfer, const PostOptions* /*post*/) override {
     return guarded([&] {
       const sennit_direction direction = operation == Operation::read ? SENNIT_READ : SENNIT_WRITE;
-      transfer = new Transfer(find(peer), prepare(direction, local.all, remote.all));
+      transfer = new Transfer(find(peer), Blocks(direction, local.all, remote.all));
     });
   }
 
@@ -181,7 +181,7 @@ class Agent final : public BackEnd {
     sennit_remote* remote = nullptr;
     owner->check(
         sennit_attach(endpoint_.get(), owner->get(), memory.handle.data(), memory.handle.size(), 0, &remote));
-    made->remote.reset(remote);
+    made->remote.reset(remote, sennit_remote_free);
     return made.release();
   }
 

@@ -81,9 +81,21 @@ void trim_overlaps(std::vector<Descriptor>& sources, std::vector<Descriptor>& de
 
 }  // namespace
 
-Prepared prepare(sennit_direction direction, const std::vector<Descriptor>& local,
-                 const std::vector<Descriptor>& remote) {
+Blocks::Blocks(sennit_direction direction, const std::vector<Descriptor>& local,
+               const std::vector<Descriptor>& remote)
+    : direction_(direction) {
   if (local.size() != remote.size()) throw Failure(Status::invalid, "the two lists differ in length");
+  if (local.size() == 1) {
+    remote_ = remote[0].region->remote;
+    only_ = {.struct_size = sizeof only_,
+             .local = reinterpret_cast<void*>(local[0].address),
+             .local_size = local[0].size,
+             .remote = remote_.get(),
+             .count = 1,
+             .remote_offsets = {.first = remote[0].address - remote[0].region->address},
+             .sizes = {.first = local[0].size}};
+    return;
+  }
   sennit_transfer* transfer = nullptr;
   sennit_status status = local.empty() ? SENNIT_OK : try_prepare(direction, local, remote, &transfer);
   if (status == SENNIT_INVALID_ARGUMENT) {
@@ -93,7 +105,7 @@ Prepared prepare(sennit_direction direction, const std::vector<Descriptor>& loca
     status = try_prepare(direction, ours, theirs, &transfer);
   }
   check(status);
-  return {transfer, sennit_transfer_free};
+  prepared_.reset(transfer);
 }
 
 }  // namespace sennit::nixl

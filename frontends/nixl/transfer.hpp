@@ -8,8 +8,7 @@ namespace sennit::nixl {
 
 class Transfer {
  public:
-  Transfer(std::shared_ptr<Peer> peer, Prepared prepared)
-      : peer_(std::move(peer)), prepared_(std::move(prepared)) {}
+  Transfer(std::shared_ptr<Peer> peer, Blocks blocks) : peer_(std::move(peer)), blocks_(std::move(blocks)) {}
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
   /// Aborts an open post.
@@ -17,10 +16,10 @@ class Transfer {
 
   /// The notice may be null.
   Status post(const sennit_notice* notice) {
-    if (!prepared_ && notice == nullptr) return Status::ok;
-    const sennit_status posted = prepared_
-                                     ? sennit_transfer_post(prepared_.get(), notice, &request_)
-                                     : sennit_notify(peer_->endpoint(), peer_->get(), notice, &request_);
+    if (blocks_.empty() && notice == nullptr) return Status::ok;
+    const sennit_status posted = blocks_.empty()
+                                     ? sennit_notify(peer_->endpoint(), peer_->get(), notice, &request_)
+                                     : blocks_.post(notice, &request_);
     return outcome(posted == SENNIT_OK ? sennit_test(&request_) : posted);
   }
 
@@ -37,7 +36,7 @@ class Transfer {
   }
 
   std::shared_ptr<Peer> peer_;
-  Prepared prepared_;
+  Blocks blocks_;
   sennit_request request_ = SENNIT_REQUEST_INIT;
 };
 

@@ -54,6 +54,7 @@ void CopyThread::join(const std::shared_ptr<SharedJob>& job, std::size_t size) n
   if (size < least_to_share) return;
   if (!std::exchange(tried_, true)) start();
   if (!thread_.joinable()) return;
+  keep_off_this_core();
   {
     const std::lock_guard lock(mutex_);
     jobs_.push_back(job);
@@ -78,6 +79,17 @@ void CopyThread::start() {
     // Whoever makes progress then copies all of it.
   }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+// If no core is idle at that moment, the kernel wakes a thread on its waker's, where it would not help.
+void CopyThread::keep_off_this_core() {
+  const int core = sched_getcpu();
+  cpu_set_t others;
+  if (std::exchange(avoided_core_, core) == core || core < 0 ||
+      sched_getaffinity(0, sizeof others, &others) != 0)
+    return;
+  CPU_CLR(core, &others);
+  if (CPU_COUNT(&others) > 0) pthread_setaffinity_np(thread_.native_handle(), sizeof others, &others);
 }
 
 void CopyThread::run() {

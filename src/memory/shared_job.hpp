@@ -64,6 +64,7 @@ class CopyThread {
 
  private:
   void start();
+  void keep_off_this_core();
   void run();
 
   std::mutex mutex_;
@@ -72,6 +73,7 @@ class CopyThread {
   std::atomic<bool> wanted_{false};  ///< There are jobs, or it must stop.
   bool stopping_ = false;
   bool tried_ = false;
+  int avoided_core_ = -1;
   std::thread thread_;
 };
 

@@ -100,6 +100,15 @@ const std::shared_ptr<OneSided::Window>* OneSided::window_for(std::uint64_t key)
   return &windows_.emplace(key, std::move(window)).first->second;
 }
 
+bool OneSided::owner_lives() const {
+  // No process ends, is reaped and leaves its id to another in less than this.
+  const os::Time now = os::now();
+  if (now < seen_alive_.load(std::memory_order_relaxed) + 50us) return true;
+  if (os::hung_up(socket_)) return false;
+  seen_alive_.store(now, std::memory_order_relaxed);
+  return true;
+}
+
 // Pairs with recall_regions(): either this sees the closing, or the owner sees this copy.
 bool OneSided::copy(bool writes, Window& window, std::span<const iovec> remote, memory::Cursor local,
                     End end) const {
@@ -110,7 +119,7 @@ bool OneSided::copy(bool writes, Window& window, std::span<const iovec> remote, 
   std::array<iovec, local_ranges> room;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const memory::Segments segments = local.peek(room, local.left());
   // A process id can be reused, so a write is checked before it is made and a read before it is believed.
-  if (writes && os::hung_up(socket_)) return false;
+  if (writes && !owner_lives()) return false;
   visit.thread.store(self.second, std::memory_order_relaxed);
   for (int attempt = 0; attempt < copy_attempts; ++attempt) {
     if (const std::uint64_t closings = inbound_.closings.load(); window.seen_at.load() != closings) {
@@ -128,7 +137,7 @@ bool OneSided::copy(bool writes, Window& window, std::span<const iovec> remote, 
             : os::copy_across(writes ? os::Copying::write : os::Copying::read, attach_.process(), segments,
                               std::span(visit.remote).first(remote.size()));
     visit.count.fetch_add(1, std::memory_order_release);
-    if (count == static_cast<ssize_t>(local.left())) return writes || !os::hung_up(socket_);
+    if (count == static_cast<ssize_t>(local.left())) return writes || owner_lives();
     if (count < 0 && count != -EFAULT) break;
   }
   return false;

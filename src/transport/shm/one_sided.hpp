@@ -10,6 +10,7 @@
 
 #include "memory/region.hpp"
 #include "memory/shared_job.hpp"
+#include "os/clock.hpp"
 #include "transport/shm/attach.hpp"
 
 namespace sennit::transport::shm {
@@ -52,6 +53,7 @@ class OneSided {
 
   [[nodiscard]] std::optional<memory::Listing> look_up(std::uint64_t key) const;
   const std::shared_ptr<Window>* window_for(std::uint64_t key);
+  [[nodiscard]] bool owner_lives() const;
   bool plan(Job& job, const Access& access);
   bool copy(bool writes, Window& window, std::span<const iovec> remote, memory::Cursor local, End end) const;
 
@@ -60,6 +62,7 @@ class OneSided {
   const Attach& attach_;
   int socket_;
   memory::CopyThread& helper_;
+  mutable std::atomic<os::Time> seen_alive_{};
   std::unordered_map<std::uint64_t, std::shared_ptr<Window>> windows_;
   std::deque<std::shared_ptr<Job>> jobs_;  ///< The large accesses. A small one is done within its call.
 };
