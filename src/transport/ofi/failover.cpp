@@ -11,7 +11,9 @@ using namespace std::chrono_literals;
 
 /// Each NIC that is tried gets its buffers, so only the nearest few are.
 constexpr std::size_t most_tried = 4;
-constexpr auto trial_length = 2s;
+/// Later rounds wait a multiple of this, in case the hosts are only slow to connect.
+constexpr auto trial_length = 1s;
+constexpr unsigned longest_trials = 8;
 constexpr auto probe_pause = 100ms;
 constexpr auto shortest_rest = 50ms;
 constexpr unsigned most_doublings = 6;
@@ -30,13 +32,17 @@ void Failover::detour(std::string_view reason) {
   socket_.write(record);
   lanes_.doubt(*nic_);
   if (os::now() > resumed_ + long_enough) attempts_ = 0;
-  give_up_trial();
+  cause_size_ = story_.size();
+  give_up_trial({});
 }
 
-void Failover::give_up_trial() {
+unsigned Failover::rounds() const { return attempts_ / std::min(nics_.size(), most_tried); }
+
+void Failover::give_up_trial(std::string_view reason) {
+  if (!reason.empty())
+    story_ = fmt::format("{}; a NIC was last tried in vain: {}", story_.substr(0, cause_size_), reason);
   trial_.reset();
-  const std::size_t rounds = attempts_ / std::min(nics_.size(), most_tried);
-  next_trial_ = os::now() + shortest_rest * (1U << std::min<std::size_t>(rounds, most_doublings));
+  next_trial_ = os::now() + shortest_rest * (1U << std::min(rounds(), most_doublings));
 }
 
 bool Failover::on_record(const Record& record) {
@@ -73,15 +79,15 @@ void Failover::propose() try {
   const std::size_t count = std::min(nics_.size(), most_tried);
   const std::uint32_t attempt = attempts_++;
   Nic* nic = usable((nic_->name.number + 1 + attempt) % count);
-  if (nic == nullptr) return give_up_trial();
+  if (nic == nullptr) return give_up_trial("it does not open");
   trial_.emplace(Trial{nic});
   socket_.write({.kind = Record::Kind::propose,
                  .arrived = static_cast<std::uint32_t>(attempt % count + attempt / count),
                  .sent = ++trial_number_,
                  .nic = nic->name,
                  .address = nic->rail.route_table().address(Traffic::packets)});
-} catch (const Error&) {
-  give_up_trial();
+} catch (const Error& error) {
+  give_up_trial(error.what());
 }
 
 void Failover::on_proposal(const Record& record) {
@@ -110,14 +116,14 @@ void Failover::on_proposal(const Record& record) {
 
 void Failover::on_accept(const Record& record) try {
   Nic* nic = record.refused == 0 ? usable(trial_->nic->name.number) : nullptr;
-  if (nic == nullptr) return give_up_trial();
+  if (nic == nullptr) return give_up_trial("the peer has none to pair it with");
   trial_->carrier = std::make_unique<NicCarrier>(
       *nic->packets, nic->rail.route_table().dial(Traffic::packets, record.address, flow_.peer()));
   trial_->carrier->route().start();
   trial_->next_probe = os::now();
-  trial_->deadline = trial_->next_probe + trial_length;
-} catch (const Error&) {
-  give_up_trial();
+  trial_->deadline = trial_->next_probe + trial_length * std::min(rounds() + 1, longest_trials);
+} catch (const Error& error) {
+  give_up_trial(error.what());
 }
 
 void Failover::on_probe(std::uint32_t trial) {
@@ -132,7 +138,8 @@ void Failover::advance(os::Time now) {
     return;
   }
   if (!trial_->carrier) return;
-  if (!trial_->carrier->failure().empty() || now >= trial_->deadline) return give_up_trial();
+  if (!trial_->carrier->failure().empty()) return give_up_trial(trial_->carrier->failure());
+  if (now >= trial_->deadline && !trial_->heard) return give_up_trial("no packet came through");
   if (terms_.leader && trial_->heard) {
     resume();
     if (carrier_ != nullptr) socket_.write({.kind = Record::Kind::resume});
@@ -154,8 +161,8 @@ void Failover::resume() try {
   story_ = failed == nic_ ? fmt::format("the NIC {} failed, and works again", nic_->rail.name())
                           : fmt::format("the NIC {} failed, so {} has taken over", failed->rail.name(),
                                         nic_->rail.name());
-} catch (const Error&) {
-  give_up_trial();
+} catch (const Error& error) {
+  give_up_trial(error.what());
 }
 
 }  // namespace sennit::transport::ofi

@@ -54,12 +54,14 @@ class Failover {
     bool heard = false;
   };
 
+  /// How often all NICs have been tried.
+  [[nodiscard]] unsigned rounds() const;
   Nic* usable(std::size_t number);
   void propose();
   void on_proposal(const Record& record);
   void on_accept(const Record& record);
   void resume();
-  void give_up_trial();
+  void give_up_trial(std::string_view reason);
 
   Nics& nics_;
   RecordSocket& socket_;
@@ -69,6 +71,7 @@ class Failover {
   Nic* nic_;
   NicCarrier* carrier_;
   std::string story_;
+  std::size_t cause_size_ = 0;  ///< The part of the story that stays while the socket stands in.
 
   std::optional<Trial> trial_;
   std::uint32_t trial_number_ = 0;

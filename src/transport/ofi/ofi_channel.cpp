@@ -467,7 +467,7 @@ bool OfiChannel::serve() {
     // A program that polls would otherwise hear the socket only ten times a second.
     worked = read_socket() || worked;
     if (state_ == State::open && detoured()) failover_->advance(os::now());
-    if (!detoured()) describe_path();
+    if (!traits_.reason.ends_with(failover_->story())) describe_path();
   }
   for (int budget = 32; budget > 0 && state_ == State::open && bulk_.busy() && bulk_.advance(*receiver_);
        --budget) {

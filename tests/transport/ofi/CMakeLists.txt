@@ -53,10 +53,15 @@ if(MPI_C_FOUND)
   set_tests_properties(soft_roce_test PROPERTIES LABELS rdma TIMEOUT 480 ENVIRONMENT SOFT_ROCE_TIMEOUT=420)
   add_executable(outage outage.c)
   target_link_libraries(outage PRIVATE MPI::MPI_C sennit)
-  add_test(NAME soft_roce_outage_test
-           COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce env FI_SENNIT_LINKS=ofi,tcp FI_SENNIT_INTERFACES=lo
-                   $<TARGET_FILE:sennit_command> run ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe -n 2
-                   $<TARGET_FILE:outage> "ip link set roce0 down" "ip link set roce0 up")
+  set(outage FI_SENNIT_LINKS=ofi,tcp FI_SENNIT_INTERFACES=lo FI_SENNIT_PEER_TIMEOUT=8s $<TARGET_FILE:sennit_command> run
+             ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe -n 2 $<TARGET_FILE:outage>)
+  add_test(NAME rail_outage_test COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost env FI_SENNIT_RAIL=tcp ${outage}
+           "ip address del 10.77.0.1/24 dev test0" "stands in" "ip address add 10.77.0.1/24 dev test0" "works again")
+  set_tests_properties(rail_outage_test PROPERTIES LABELS links TIMEOUT 300)
+  # Soft-RoCE connects nobody again once its link has been down. A new address only ends its open connections.
+  add_test(NAME soft_roce_outage_test COMMAND ${PROJECT_SOURCE_DIR}/tools/with-soft-roce env ${outage}
+           "ip link set roce0 address 02:00:00:00:00:02" "works again" "ip link set roce0 down" "stands in"
+           "ip link set roce0 up" "NIC")
   set_tests_properties(soft_roce_outage_test PROPERTIES LABELS rdma TIMEOUT 360 ENVIRONMENT SOFT_ROCE_TIMEOUT=300)
   test_with_newest(soft_roce_test with-soft-roce
                    ${CMAKE_CURRENT_SOURCE_DIR}/nic-suite ${PROJECT_BINARY_DIR} ${MPIEXEC_EXECUTABLE})

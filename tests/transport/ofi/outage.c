@@ -1,13 +1,14 @@
 // An MPI job, and beside it a paged cache through the C interface, while a NIC goes down and comes back.
 //
-// usage: mpirun -n 2 outage DOWN_COMMAND UP_COMMAND
+// usage: mpirun -n 2 outage [COMMAND WORDS]...
+// After each command, traffic goes on until the path's reason has those words.
 #include <mpi.h>
 #include <sennit/sennit.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { PAGES = 64, PAGE = 4096, SIZE = 2 * PAGES * PAGE, MOST_ROUNDS = 400 };
+enum { PAGES = 64, PAGE = 4096, SIZE = 2 * PAGES * PAGE, LONGEST_STAGE_S = 90 };
 
 static unsigned char cache[SIZE], copy[SIZE], message[SIZE], answer[SIZE];
 
@@ -73,38 +74,37 @@ static void read_pages(const struct Pair* pair, int round, const char* command) 
 static int path_says(const struct Pair* pair, const char* words) {
   sennit_peer_info info = {.struct_size = sizeof info};
   require(sennit_peer_query(pair->endpoint, pair->connection.peer, &info) == SENNIT_OK, "asking");
+  static char last[1024];
+  if (strncmp(last, info.reason, sizeof last - 1) != 0) fprintf(stderr, "%s\n", info.reason);
+  snprintf(last, sizeof last, "%s", info.reason);
   return strstr(info.reason, words) != NULL;
 }
 
 int main(int count, char** words) {
-  enum { BEFORE, DOWN, UP, AFTER, DONE } stage = BEFORE;
   int rank = 0;
   MPI_Init(&count, &words);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  require(count == 3, "it takes two commands");
+  require(count % 2 == 1, "each command needs its words");
   struct Pair pair = {.connection = SENNIT_REQUEST_INIT};
   meet(&pair, rank);
-  for (int round = 0; stage != DONE; ++round) {
-    require(round < MOST_ROUNDS, "the path has not changed");
+  double began = MPI_Wtime();
+  for (int round = 0, next = 1; next <= count; ++round) {
     fill(cache, round, rank);
     fill(message, round, rank);
     MPI_Sendrecv(message, SIZE, MPI_BYTE, 1 - rank, 0, answer, SIZE, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD,
                  MPI_STATUS_IGNORE);
     fill(message, round, 1 - rank);
     require(memcmp(message, answer, SIZE) == 0, "a message is wrong");
-    int next = (int)stage;
     if (rank == 0) {
-      const int goes_on = stage == BEFORE ? round > 0
-                          : stage == DOWN ? path_says(&pair, "socket stands in")
-                          : stage == UP   ? path_says(&pair, "works again")
-                                          : 1;
-      read_pages(&pair, round, goes_on && stage < UP ? words[1 + stage] : NULL);
-      next += goes_on;
+      const int goes_on = round > 0 && path_says(&pair, next == 1 ? "using the NIC" : words[next - 1]);
+      read_pages(&pair, round, goes_on && next < count ? words[next] : NULL);
+      require(goes_on || MPI_Wtime() < began + LONGEST_STAGE_S, "the path has not changed");
+      if (goes_on) began = MPI_Wtime();
+      next += 2 * goes_on;
     }
     MPI_Bcast(&next, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    stage = next;
   }
-  if (rank == 0) puts("every byte is right, and the NIC works again");
+  if (rank == 0) puts("every byte is right");
   sennit_remote_free(pair.remote);
   sennit_release(&pair.connection);
   sennit_region_free(pair.regions[0]);
