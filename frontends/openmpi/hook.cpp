@@ -1,8 +1,6 @@
 // The one file that any Open MPI may load, before it reads which components to use. It refers to nothing of
 // Open MPI's, finds a build of the component that fits, and only then asks for it.
 #include <dlfcn.h>
-#include <opal/constants.h>
-#include <opal/mca/mca.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -10,7 +8,12 @@
 #include <set>
 #include <string>
 
+#include "openmpi/config.hpp"
 #include "openmpi/variables.hpp"
+
+// These need the configuration.
+#include <opal/constants.h>
+#include <opal/mca/mca.h>
 
 namespace sennit::openmpi {
 namespace {

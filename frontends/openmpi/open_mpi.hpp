@@ -1,11 +1,11 @@
 // Open MPI's internal headers, made fit for C++, and what differs between its releases 4.1 and 5.0.
 #pragma once
 
-#include <ompi_config.h>
-
 #include <cstdint>
 #include <new>
 #include <utility>
+
+#include "openmpi/config.hpp"
 
 // One of them opens this bracket twice.
 #undef BEGIN_C_DECLS
