@@ -15,8 +15,9 @@ void Receipts::owe(Peer& peer) {
 void Receipts::before_request(Peer& peer) {
   PeerReceipts::Owed& owed = peer.receipts.owed;
   if (!owed.linked() || !owed.handed_over) return;
-  // A held receipt is lost if this process ends, so hold one only where the host acknowledges bytes itself.
-  owed.answers = peer.channel()->traits().host_acknowledges;
+  // A receipt may wait only where the sender hears of the arrival even if this process ends meanwhile.
+  const transport::Traits& traits = peer.channel()->traits();
+  owed.answers = traits.host_acknowledges || traits.keeps_receipts;
   owed.unlink();
   send(peer, true);
 }
@@ -29,7 +30,8 @@ void Receipts::before_request(Peer& peer) {
       owed.answers = false;
       owed.unlink();
     }
-    owed.answers ? environment_.poll_soon() : send(*owed.peer, false);
+    if (owed.answers) environment_.poll_soon();
+    if (!owed.answers || owed.peer->channel()->traits().keeps_receipts) send(*owed.peer, owed.answers);
   });
   return true;
 }

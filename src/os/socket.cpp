@@ -266,9 +266,12 @@ bool hung_up(int socket) {
   return poll(&entry, 1, 0) > 0;
 }
 
-ssize_t send_bytes(int socket, Bytes bytes) {
-  return result(syscall(SYS_sendto, socket, bytes.data(), bytes.size(), MSG_NOSIGNAL, nullptr, 0));
+ssize_t send_bytes(int socket, Bytes bytes, bool corked) {
+  const int flags = MSG_NOSIGNAL | (corked ? MSG_MORE : 0);
+  return result(syscall(SYS_sendto, socket, bytes.data(), bytes.size(), flags, nullptr, 0));
 }
+
+void uncork(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
 ssize_t send_segments(int socket, std::span<const iovec> segments, std::span<const int> descriptors) {
   if (descriptors.size() > max_descriptors) return -EINVAL;

@@ -62,7 +62,9 @@ bool hung_up(int socket);
 
 // These return the count or -errno. A receive returns 0 at the end of the stream.
 
-ssize_t send_bytes(int socket, Bytes bytes);
+/// With `corked`, TCP keeps them back until the next send, uncork() or the end of this process.
+ssize_t send_bytes(int socket, Bytes bytes, bool corked = false);
+void uncork(int socket);
 ssize_t send_segments(int socket, std::span<const iovec> segments, std::span<const int> descriptors = {});
 ssize_t receive_bytes(int socket, MutableBytes bytes);
 ssize_t receive_segments(int socket, std::span<const iovec> segments);

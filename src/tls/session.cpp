@@ -108,7 +108,7 @@ struct Session::Callbacks {
     SSL_CTX_clear_options(context, SSL_CTX_get_options(context));
     SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_COMPRESSION);
     SSL_CTX_set_security_level(context, 2);  // A stricter openssl.cnf would forbid our one suite.
-    SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
+    SSL_CTX_set_read_ahead(context, 1);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_psk_use_session_callback(context, offer_key);
     SSL_CTX_set_psk_find_session_callback(context, find_key);
@@ -196,7 +196,7 @@ std::optional<std::size_t> Session::read(Bytes& input, MutableBytes room, bool p
   errno = 0;
   std::size_t total = 0;
   bool genuine = true;
-  while (genuine && total < room.size() && (!input.empty() || SSL_pending(ssl_.get()) > 0)) {
+  while (genuine && total < room.size() && (!input.empty() || SSL_has_pending(ssl_.get()) == 1)) {
     std::size_t count = 0;
     // The thread's queue of errors may hold the program's, so SSL_get_error() could not be trusted.
     genuine =

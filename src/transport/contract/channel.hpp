@@ -69,6 +69,7 @@ struct Traits {
   bool commit_is_arrival = false;  ///< A committed frame no longer depends on this process or a network.
   /// The peer's host takes bytes with no help from its process, and Channel::undelivered() shows that.
   bool host_acknowledges = false;
+  bool keeps_receipts = false;  ///< One that is committed with `more` leaves even if this process ends.
   bool encrypted = false;
   bool lends_descriptors = false;  ///< Channel::lend_descriptor can work.
 };

@@ -13,7 +13,8 @@ class TcpChannel;
 
 using Storage = std::unique_ptr<StreamBuffer>;
 
-/// What the channels of one link have in common. Buffers are shared, so an idle peer holds none.
+/// What the channels of one link have in common. Buffers are shared, so an idle peer holds none but the two
+/// records of each TLS session. To free those would add a tenth to what encryption costs a small message.
 struct Common {
   explicit Common(Host& served) : host(served) {}
 

@@ -99,8 +99,9 @@ bool Stream::seal(memory::Cursor& cursor, bool padded) {
       if (!seal(cursor, kind == Next::padded_heartbeat)) return -session_->failure();
     }
     sealed_ += records.size();
-    if (kind == Next::data) data_reach_ = sealed_ + longest_claim;
-    const ssize_t count = os::send_bytes(socket(), records);
+    corked_ = kind == Next::corked_data;
+    if (kind == Next::data || corked_) data_reach_ = sealed_ + longest_claim;
+    const ssize_t count = os::send_bytes(socket(), records, corked_);
     if (is_failure(count)) return count;
     if (count == std::ssize(records)) continue;
     backlog_.assign(records.begin() + std::max<ssize_t>(count, 0), records.end());

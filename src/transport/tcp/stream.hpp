@@ -37,6 +37,11 @@ class Stream {
   [[nodiscard]] std::size_t backlog() const { return backlog_.size() - backlog_begin_; }
   [[nodiscard]] std::size_t unacknowledged() const { return backlog() + os::unacknowledged(socket()); }
   void next_is_heartbeat(bool padded) { next_ = padded ? Next::padded_heartbeat : Next::heartbeat; }
+  /// An encrypted stream's next bytes wait in the kernel for the send after them, or for uncork().
+  void next_is_corked() { next_ = Next::corked_data; }
+  void uncork() {
+    if (std::exchange(corked_, false)) os::uncork(socket());
+  }
   /// A record whose length was raised on the way would wait for bytes that a slow stream does not bring. This
   /// says when padded heartbeats are to bring them, which is `patience` after it has first seen the need.
   os::Time padding_at(os::Time now, std::chrono::milliseconds patience);
@@ -51,7 +56,7 @@ class Stream {
   [[nodiscard]] bool buffered() const { return buffered_; }
 
  private:
-  enum class Next : std::uint8_t { data, heartbeat, padded_heartbeat };
+  enum class Next : std::uint8_t { data, corked_data, heartbeat, padded_heartbeat };
 
   ssize_t send_records(memory::Segments segments, std::size_t total);
   bool seal(memory::Cursor& cursor, bool padded);
@@ -63,6 +68,7 @@ class Stream {
   os::Descriptor socket_;
   std::unique_ptr<tls::Session> session_;
   bool buffered_ = false;
+  bool corked_ = false;
   Next next_ = Next::data;
   std::uint64_t sealed_ = 0;      ///< Bytes of records so far.
   std::uint64_t data_reach_ = 0;  ///< How far a record of data could claim to go.

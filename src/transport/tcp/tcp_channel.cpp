@@ -68,6 +68,7 @@ TcpChannel::TcpChannel(Common& common, Connection connection)
       .eager_limit = MiB,
       // Anyone on the path can acknowledge bytes, and a host does so for records that are then refused.
       .host_acknowledges = !stream_.encrypted(),
+      .keeps_receipts = stream_.encrypted(),
       .encrypted = stream_.encrypted()};
   if (!local_) choose_pacing(stream_.socket(), common_.host.settings());
   common_.host.poller().add(stream_.socket(), events_, this);
@@ -165,14 +166,23 @@ void TcpChannel::commit(wire::Header header, bool more) {
   store(output_->bytes.data() + end_, header);
   end_ += header_size + header.size;
   ++gathered_;
-  // Nothing else would tell the peer of an arrival, if this process ended now.
-  const bool urgent = header.type == wire::Type::receipt && !more && !traits_.host_acknowledges;
+  if (header.type == wire::Type::receipt && traits_.keeps_receipts) [[unlikely]]
+    return write_receipt(more);
   // A frame that announces payload must not leave without it, however full the buffer is.
-  if (!urgent && gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
+  if (gathering(more) && end_ < (more ? buffer_size / 2 : flush_size)) {
     hold();
   } else {
     flush();
   }
+}
+
+/// With `more` it waits in the kernel, to share a packet with the program's answer. It starts no burst.
+[[gnu::noinline]] void TcpChannel::write_receipt(bool more) {
+  const std::uint64_t sent_in_poll = sent_in_poll_;
+  if (more) stream_.next_is_corked();
+  flush();
+  sent_in_poll_ = sent_in_poll;
+  if (more) hold();
 }
 
 std::size_t TcpChannel::copy_payload(memory::Segments segments, std::size_t total, bool more) {
@@ -273,7 +283,7 @@ void TcpChannel::flush() {
   if (full_) return;
   if (begin_ == end_) {
     if (stream_.backlog() > 0) send({});
-    return;
+    return stream_.uncork();
   }
   if (expects_burst_ > 0) --expects_burst_;
   if (std::exchange(gathered_, 0) >= least_burst && common_.remembers_bursts) {

@@ -43,6 +43,7 @@ class TcpChannel final : public transport::Channel, public ListHook<>, os::Watch
   [[nodiscard]] bool gathering(bool more) const;
   void hold();
   void stop_holding();
+  void write_receipt(bool more);
   std::byte* room(std::size_t size);
   std::size_t send(memory::Segments segments);
   void consume(std::size_t size);
