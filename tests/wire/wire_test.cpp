@@ -509,7 +509,8 @@ TEST(WireSharedMemory, HasItsPinnedLayout) {
       std::vector<std::size_t>({0, 8, 128, 132, 256, 8, 16, 384, 64, 4480, 128, 256}));
   EXPECT_EQ(offsetof(Control, invitation), 136U);
   EXPECT_EQ(offsetof(Control, loans_wanted), 144U);
-  EXPECT_EQ(offsetof(Control, loan), 4608U);
+  EXPECT_EQ(offsetof(Control, visits), 4608U);
+  EXPECT_EQ(offsetof(Control, loan), 5888U);
   EXPECT_EQ(static_cast<int>(moved), 128);
   EXPECT_EQ(static_cast<int>(lent), 129);
   EXPECT_TRUE(count_from_zero({Attention::cold, Attention::wary}));
