@@ -23,11 +23,6 @@ std::uint64_t context_of(const ompi_communicator_t& comm) {
 #endif
 }
 
-/// Takes a message that nobody will receive, so that its sender is done.
-struct Drain final : Operation {
-  void on_end() noexcept override { delete this; }
-};
-
 }  // namespace
 
 Communicator::Communicator(ompi_communicator_t& comm)
@@ -58,7 +53,7 @@ int Communicator::remove(ompi_communicator_t* comm) {
 void Communicator::drop_messages() const {
   sennit_request& found = network->sight();
   while (sennit_peek(network->endpoint(), nullptr, context_, receipt_bit | UINT32_MAX, &found) == SENNIT_OK) {
-    auto* drain = new (std::nothrow) Drain;
+    auto* drain = new (std::nothrow) Unattended;
     if (sennit_recv(network->endpoint(), found.peer, nullptr, 0, found.tag, 0, drain) == SENNIT_OK) continue;
     delete drain;
     break;

@@ -16,6 +16,8 @@ namespace sennit::openmpi {
 constexpr std::uint64_t own_bit = 1ULL << 63;
 constexpr std::uint64_t receipt_bit = 1ULL << 62;
 constexpr std::uint64_t session_bit = 1ULL << 61;
+/// With a number below it, the tag of a receipt. Its message has that as its value.
+constexpr std::uint64_t numbered_receipt = own_bit | 1ULL << 32;
 constexpr std::uint32_t max_context = (1U << 29) - 1;
 
 class Request;
@@ -52,7 +54,7 @@ class Communicator {
   /// Whether a process that may send to us in it has been lost.
   bool broken() { return !network->lost().empty() && has_lost(); }
 
-  /// The last send that asked for a receipt. The pool may have used it again since.
+  /// The last send that asked for a receipt with no number. The pool may have used it again since.
   const Request* last_for_receipt = nullptr;
 
  private:

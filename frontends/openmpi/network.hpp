@@ -76,6 +76,11 @@ void post_patiently(Lock& lock, Post&& post) {
   check(status);
 }
 
+/// An operation whose end matters to nobody.
+struct Unattended final : Operation {
+  void on_end() noexcept override { delete this; }
+};
+
 /// An operation that its caller waits for.
 class Awaited final : public Operation {
  public:

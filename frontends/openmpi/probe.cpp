@@ -49,7 +49,8 @@ bool look(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message
     return check(obstacle(rank, comm)), false;
   check(answer);
   const int source = rank == MPI_ANY_SOURCE ? ours.rank(seen.peer) : rank;
-  const std::size_t size = seen.value != 0 ? Stream::size_of(seen.value) : seen.size;
+  const std::size_t size =
+      seen.value != 0 && (seen.tag & receipt_bit) == 0 ? Stream::size_of(seen.value) : seen.size;
   if (message != nullptr) {
     ompi_message_t* claimed = claim(seen, source, size, comm);
     if (claimed == nullptr) return false;

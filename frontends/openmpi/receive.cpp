@@ -96,8 +96,9 @@ void Request::on_received() {
 [[gnu::noinline]] void Request::on_unusual_message() {
   ompi_status_public_t& result = req_ompi.req_status;
   // A sender that has gone needs no receipt.
-  if ((tag & receipt_bit) != 0) sennit_inject(network->endpoint(), peer, this, 0, tag | own_bit);
-  if (value != 0) {
+  if ((tag & receipt_bit) != 0) {
+    sennit_inject(network->endpoint(), peer, this, 0, value != 0 ? value : tag | own_bit);
+  } else if (value != 0) {
     packed_.reset();
     result._ucount = std::min(Stream::size_of(value), capacity_);
     if (Stream::size_of(value) > capacity_) result.MPI_ERROR = MPI_ERR_TRUNCATE;

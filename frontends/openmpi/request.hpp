@@ -89,7 +89,7 @@ class Request final : public mca_pml_base_request_t, public Operation {
     plain_ = plain && !tolerant();
     ++holds_;
   }
-  bool send_for_receipt(const Data& all);
+  bool send_for_receipt(Lock& lock, const Data& all);
   void post_send(Lock& lock, const iovec* segments, std::size_t count, std::uint64_t announcement = 0);
   iovec landing();
   void receive_slowly(Communicator& ours, Pattern wanted);

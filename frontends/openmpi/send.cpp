@@ -101,20 +101,32 @@ void start_send(Request& request) {
 
 }  // namespace
 
-/// This takes one round trip, where a send until its match takes two. But a receipt does not say which
-/// message it is for, so only one may be awaited, and none by a send that a revocation could end.
-bool Request::send_for_receipt(const Data& all) {
+/// This takes one round trip, where a send until its match takes two, and the bytes are there for the
+/// receive. A receipt with no number does not say which message it is for, so only one such may be awaited.
+bool Request::send_for_receipt(Lock& lock, const Data& all) {
+  static std::uint32_t numbers = 0;
+  if (tolerant() || !all.contiguous()) return false;
   ompi_communicator_t* comm = req_ompi.req_mpi_object.comm;
   Communicator& ours = Communicator::of(comm);
   const Request* last = ours.last_for_receipt;
-  if ((last != nullptr && last->stage_ == Stage::awaiting_receipt) || tolerant() ||
-      !send_now(all, req_peer, receipt_bit, req_tag, comm)) {
+  const std::uint64_t wanting = ours.tag(req_tag) | receipt_bit;
+  std::uint64_t receipt = wanting | own_bit;
+  receiver_ = ours.peer(req_peer);
+  if ((last == nullptr || last->stage_ != Stage::awaiting_receipt) &&
+      send_now(all, req_peer, receipt_bit, req_tag, comm)) {
+    ours.last_for_receipt = this;
+  } else if (all.size() <= customary_buffering) {
+    receipt = numbered_receipt | numbers++;
+    const iovec whole{all.start(), all.size()};
+    const sennit_outgoing message{sizeof message, &whole, 1, wanting, receipt, SENNIT_UNTIL_SENT, 1};
+    auto leaving = std::make_unique<Unattended>();
+    post_patiently(
+        lock, [&] { return sennit_send_segments(network->endpoint(), receiver_, &message, leaving.get()); });
+    std::ignore = leaving.release();
+  } else {
     return false;
   }
-  receiver_ = ours.peer(req_peer);
-  check(sennit_recv(network->endpoint(), receiver_, this, 0, ours.tag(req_tag) | own_bit | receipt_bit, 0,
-                    this));
-  ours.last_for_receipt = this;
+  check(sennit_recv(network->endpoint(), receiver_, this, 0, receipt, 0, this));
   activate(Stage::awaiting_receipt, true);
   return true;
 }
@@ -123,7 +135,7 @@ void Request::send(Lock& lock) {
   const Data all = data();
   ompi_communicator_t* comm = req_ompi.req_mpi_object.comm;
   req_ompi.req_status = {ompi_comm_rank(comm), req_tag, MPI_SUCCESS, 0, all.size()};
-  if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS && send_for_receipt(all)) return;
+  if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS && send_for_receipt(lock, all)) return;
   if (all.contiguous()) {
     const iovec whole{all.start(), all.size()};
     return post_send(lock, &whole, 1);
