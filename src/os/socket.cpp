@@ -6,6 +6,7 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -235,6 +236,15 @@ bool is_abstract(int socket) {
 pid_t remote_process(int socket) { return credentials_of(socket).pid; }
 
 bool is_own_user(int socket) { return credentials_of(socket).uid == geteuid(); }
+
+bool is_trusted(int socket) {
+  const ucred other = credentials_of(socket);
+  struct stat ours {};
+  struct stat theirs {};
+  return other.uid == geteuid() && other.pid > 0 && stat("/proc/self/ns/pid", &ours) == 0 &&
+         stat(fmt::format("/proc/{}/ns/pid", other.pid).c_str(), &theirs) == 0 &&
+         ours.st_ino == theirs.st_ino;
+}
 
 void set_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);

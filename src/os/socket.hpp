@@ -46,6 +46,9 @@ bool is_abstract(int socket);
 pid_t remote_process(int socket);
 /// Whether this user runs the process at the other end of a Unix socket.
 bool is_own_user(int socket);
+/// The same, and it is in this PID namespace and has no privilege that we lack. So it is no other
+/// container's.
+bool is_trusted(int socket);
 
 /// For options that are only wishes: a failure is ignored.
 void set_option(int socket, int level, int name, int value);

@@ -13,6 +13,7 @@ using Magic = std::array<char, 6>;
 constexpr Magic magic{'S', 'E', 'N', 'N', 'I', 'T'};
 
 constexpr std::uint64_t stream_mode = 2;
+constexpr std::uint64_t shown_mode = 3;
 
 enum class Verdict : std::uint64_t { go_on, other_version, other_endpoint, no_key, full };
 
@@ -20,7 +21,7 @@ enum class Verdict : std::uint64_t { go_on, other_version, other_endpoint, no_ke
 struct Opening {
   Magic magic;
   std::uint16_t version;
-  std::uint64_t mode;  ///< Hello: 1 if keyed, or stream_mode. Challenge: a Verdict.
+  std::uint64_t mode;  ///< Hello: 1 if keyed, stream_mode or shown_mode. Challenge: a Verdict.
   Identity sender;
   Identity target;
   StreamToken token;
@@ -85,22 +86,28 @@ bool is_valid_name(std::string_view name) {
          std::ranges::none_of(name, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; });
 }
 
-Greeting::Greeting(const Credentials& own, bool wants_encryption)
+Greeting::Greeting(const Credentials& own, bool wants_encryption, Path path)
     : own_(own),
       dialer_(false),
+      path_(path),
       wants_encryption_(wants_encryption),
       secret_(own.secret),
       wanted_(sizeof(Opening)) {}
 
-Greeting::Greeting(const Credentials& own, bool wants_encryption, const Address& target)
+Greeting::Greeting(const Credentials& own, bool wants_encryption, const Address& target, Path path)
     : own_(own),
       dialer_(true),
+      path_(path),
       wants_encryption_(wants_encryption),
       keyed_(target.keyed),
       secret_(target.secret),
       peer_(keyed_ ? Identity{} : Identity::of(target.secret)),
       stage_(Stage::challenge),
       wanted_(sizeof(Challenge)) {
+  if (path_ == Path::local && !keyed_) {
+    append(output_, bytes_of(Opening{magic, version, shown_mode, own_.identity, peer_, secret_}));
+    return;
+  }
   start_session(tls::Session::Role::dialer,
                 bytes_of(Opening{magic, version, keyed_ ? 1U : 0U, own_.identity, peer_}));
   shake({});
@@ -136,7 +143,7 @@ void Greeting::on_opening() {
   expect(stage_);
   if (dialer_) return on_challenge();
   const auto hello = load<Opening>(heard_.data());
-  if (hello.version != version) {
+  if (hello.version != version || hello.mode == shown_mode) {
     answer_hello();
   } else if (hello.mode == stream_mode) {
     token_ = hello.token;
@@ -154,6 +161,12 @@ void Greeting::answer_hello() {
     verdict = Verdict::other_version;
   } else if (keyed_ ? !own_.accepts_key : hello.target != own_.identity) {
     verdict = keyed_ ? Verdict::no_key : Verdict::other_endpoint;
+  }
+  if (verdict == Verdict::go_on && hello.mode == shown_mode) {
+    if (path_ != Path::local || !same_token(hello.token, secret_))
+      fail(Errc::denied, "it does not know the address's secret");
+    append(output_, bytes_of(challenge_of(verdict, own_.identity, peer_)));
+    return expect(Stage::details);
   }
   if (verdict == Verdict::go_on)
     return start_session(tls::Session::Role::listener, bytes_of(challenge_of(verdict, own_.identity, peer_)));
@@ -177,6 +190,9 @@ void Greeting::on_challenge() {
     fail(Errc::unreachable, "another endpoint answered");
   }
   peer_ = challenge.sender;
+  if (session_) return;
+  say_details();
+  expect(Stage::details);
 }
 
 void Greeting::on_record_header() {
@@ -214,14 +230,22 @@ void Greeting::on_record(Bytes record) {
     return expect(Stage::details);
   }
   std::array<std::byte, max_record> room{};
-  const std::size_t size = session_->open(record, room).value_or(0);
-  if (size == 0) fail(Errc::protocol, "its greeting was changed on the way");
-  if (stage_ == Stage::details) return on_details(Bytes(room).first(size));
-  expect(room[0] == std::byte{1} ? Stage::chosen : Stage::passed_over);
+  const Bytes message = session_ ? Bytes(room).first(session_->open(record, room).value_or(0))
+                                 : record.subspan(tls::record_header_size);
+  if (message.empty()) fail(Errc::protocol, "its greeting was changed on the way");
+  if (stage_ == Stage::details) return on_details(message);
+  expect(message[0] == std::byte{1} ? Stage::chosen : Stage::passed_over);
 }
 
 void Greeting::say(Bytes message) {
-  if (!session_->seal(message, output_)) throw std::bad_alloc();
+  if (session_) {
+    if (!session_->seal(message, output_)) throw std::bad_alloc();
+    return;
+  }
+  append(output_, bytes_of(std::array<std::uint8_t, tls::record_header_size>{
+                      23, 3, 3, static_cast<std::uint8_t>(message.size() >> 8),
+                      static_cast<std::uint8_t>(message.size())}));
+  append(output_, message);
 }
 
 void Greeting::say_details() {

@@ -7,6 +7,8 @@
 //   Finished, Details    ->
 //                        <-        Details
 //   the end with the lower identity sends one byte: whether this is the pair's connection
+//
+// Where the kernel vouches for the socket, the dialer shows the secret in its opening, and TLS is left out.
 #pragma once
 
 #include <memory>
@@ -67,10 +69,14 @@ std::vector<std::byte> refusal_when_full();
 
 class Greeting {
  public:
+  enum class Path : std::uint8_t {
+    open,
+    local,  ///< For a listener: a Unix socket. For a dialer: one whose other end may be shown the secret.
+  };
   /// Listens.
-  Greeting(const Credentials& own, bool wants_encryption);
+  Greeting(const Credentials& own, bool wants_encryption, Path path = Path::open);
   /// Dials.
-  Greeting(const Credentials& own, bool wants_encryption, const Address& target);
+  Greeting(const Credentials& own, bool wants_encryption, const Address& target, Path path = Path::open);
 
   enum class Stage {
     hello,
@@ -117,6 +123,7 @@ class Greeting {
 
   const Credentials& own_;
   bool dialer_;
+  Path path_;
   bool wants_encryption_;
   bool peer_wants_encryption_ = false;
   bool keyed_ = false;
@@ -129,7 +136,7 @@ class Greeting {
   std::vector<std::byte> heard_;  ///< The other end's opening, once it is whole.
   std::vector<std::byte> input_;
   std::vector<std::byte> output_;
-  std::unique_ptr<tls::Session> session_;
+  std::unique_ptr<tls::Session> session_;  ///< Null if the secret is shown.
 };
 
 }  // namespace sennit::wire

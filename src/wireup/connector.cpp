@@ -17,6 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Stage = wire::Greeting::Stage;
+using Path = wire::Greeting::Path;
 using Setback = Itinerary::Setback;
 
 /// The kernel repeats an unanswered request ever more rarely, so a new socket takes over after this long.
@@ -85,7 +86,8 @@ class Connector::Attempt final : os::Watcher {
         deadline(os::now() + connector.settings_.connect_timeout),
         connector_(connector),
         greeting_(std::in_place, connector.own_,
-                  wants_encryption(connector.settings_, os::remote_address(socket.get()))) {
+                  wants_encryption(connector.settings_, os::remote_address(socket.get())),
+                  local ? Path::local : Path::open) {
     connector_.poller_.add(socket.get(), EPOLLIN, this);
   }
   Attempt(Connector& connector, os::Descriptor opened, Dial& for_dial, Place& tried)
@@ -109,7 +111,7 @@ class Connector::Attempt final : os::Watcher {
     if (dial->target.address.keyed && !connector_.own_.key)
       connector_.own_.key = load_key(connector_.settings_);
     greeting_.emplace(connector_.own_, wants_encryption(connector_.settings_, place->address),
-                      dial->target.address);
+                      dial->target.address, local && os::is_trusted(socket.get()) ? Path::local : Path::open);
     // If this fails, reading tells why: a listener that refuses does not wait for the hello.
     os::send_bytes(socket.get(), greeting_->take_output());
     connector_.poller_.change(socket.get(), EPOLLIN, this);

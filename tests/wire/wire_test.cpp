@@ -205,6 +205,21 @@ TEST_F(WireGreeting, KeepsItsSessionIfEitherEndWantsEncryption) {
   }
 }
 
+TEST_F(WireGreeting, TakesAShownSecretOnlyIfItIsRightAndOnAUnixSocket) {
+  using Path = Greeting::Path;
+  const auto agree = [&](Path path, std::size_t flips) {
+    Talker dialer{.greeting = Greeting(guest, false, sample, Path::local), .flips = flips};
+    Talker listener{Greeting(host, false, path)};
+    talk(dialer, listener, 1);
+    EXPECT_EQ(hex(Bytes(dialer.said).subspan(8, 8)), "0300000000000000");
+    EXPECT_EQ(listener.said.empty(), !listener.agreed());
+    return dialer.agreed() && listener.agreed() && listener.greeting.peer_details().name == "kv";
+  };
+  EXPECT_TRUE(agree(Path::local, SIZE_MAX));
+  EXPECT_FALSE(agree(Path::open, SIZE_MAX));
+  for (std::size_t at = 48; at < 64; ++at) EXPECT_FALSE(agree(Path::local, at)) << at;
+}
+
 TEST_F(WireGreeting, SucceedsInPiecesOfAnySize) {
   guest.details.offer.assign(wire::Details::max_offer, std::byte{7});
   guest.details.name.assign(wire::Details::max_name, 'n');
