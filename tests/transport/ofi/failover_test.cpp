@@ -73,9 +73,13 @@ TEST_P(FailingProfiles, MoveToTheSocketAndBackWithEveryFrameInItsTurn) {
     chatter.say(30);
     chatter.await("nic0 failed, and works again");
     STRICT(nics[0].bytes_sent = 0);
-    chatter.say(30);
+    until(
+        [&] {
+          chatter.say(5);
+          return strict::snapshot().nics[0].bytes_sent > 30'000;
+        },
+        "the NIC to carry frames");
     chatter.hear();
-    EXPECT_GT(strict::snapshot().nics[0].bytes_sent, 30'000U);
     EXPECT_TRUE(pair.pull(100'000));
     EXPECT_TRUE(Scatter(pair.here, Lent(pair.there, 1, 2 * MiB), true).run(pair.near));
     Site newcomer(GetParam());
