@@ -59,6 +59,8 @@ class OfiLink final : public Link, os::Watcher {
     }
     common_.news = false;
     bool worked = false;
+    // By index: a packet may open another NIC.
+    // NOLINTNEXTLINE(modernize-loop-convert)
     for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
       Nic& nic = *common_.nics.opened()[index];
       if (in_use(nic)) worked = poll(nic) || worked;
@@ -78,8 +80,8 @@ class OfiLink final : public Link, os::Watcher {
     if (common_.news) return false;
     // A channel may wait for room in the provider, which nothing signals.
     bool needs_alarm = !common_.waiting.empty();
-    for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
-      Nic& nic = *common_.nics.opened()[index];
+    for (Nic* opened : common_.nics.opened()) {
+      Nic& nic = *opened;
       if (!in_use(nic) || !nic.rail.failure().empty()) continue;
       const int result = nic.packets && nic.packets->has_arrivals() ? -FI_EAGAIN : nic.rail.try_wait();
       if (result == -FI_EAGAIN) {
@@ -106,8 +108,8 @@ class OfiLink final : public Link, os::Watcher {
 
   bool tick(os::Time now) override {
     bool any = false;
-    for (std::size_t index = 0; index < common_.nics.opened().size(); ++index) {
-      Nic& nic = *common_.nics.opened()[index];
+    for (Nic* opened : common_.nics.opened()) {
+      Nic& nic = *opened;
       nic.rail.poll_events();
       nic.wanted = nic.wanted && now < nic.wanted_until;
       // A provider may have packets of its own to answer.

@@ -164,8 +164,8 @@ void Board::land(Copy& copy) {
   if (copy.landed) return;
   if (!copy.fails && !(copy.kernel && copy.kernel())) {
     // A list is in no order.
-    for (auto piece = copy.pieces.rbegin(); piece != copy.pieces.rend(); ++piece)
-      move(piece->to, piece->from, piece->size);
+    std::for_each(copy.pieces.rbegin(), copy.pieces.rend(),
+                  [&](const auto& piece) { move(piece.to, piece.from, piece.size); });
   }
   copy.landed = true;
   running_.erase(std::ranges::find(running_, &copy, &std::shared_ptr<Copy>::get));
