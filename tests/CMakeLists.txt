@@ -16,6 +16,10 @@ function(sennit_test name)
   target_link_libraries(${name} PRIVATE ${test_USES} GTest::gtest_main)
   # Test code is mostly run once, so the time to compile it matters more than its speed.
   target_compile_options(${name} PRIVATE -O0)
+  # These are slow under ThreadSanitizer, and show it nothing that others do not.
+  if(SENNIT_SANITIZE MATCHES thread AND "unraced" IN_LIST test_LABELS)
+    return()
+  endif()
   add_dependencies(googletest_programs ${name})
   add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tools/testhost $<TARGET_FILE:${name}> --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES LABELS "googletest;${test_LABELS}" TIMEOUT ${test_TIMEOUT}

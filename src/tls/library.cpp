@@ -26,7 +26,13 @@ std::atomic<SSL_CTX*> context{nullptr};
 void shut_gate() { pthread_rwlock_wrlock(&gate); }
 void leave_gate() { pthread_rwlock_unlock(&gate); }
 
-[[maybe_unused]] const int fork_handlers = pthread_atfork(shut_gate, leave_gate, [] { gate = open_gate; });
+/// The child's thread is not the owner that the lock knows, so unlocking is not enough there.
+void renew_gate() {
+  leave_gate();
+  gate = open_gate;
+}
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(shut_gate, leave_gate, renew_gate);
 
 /// Endpoints may be open until the process has gone, so we ask for no teardown, and never free the context.
 SSL_CTX* make_context(bool (*configure)(SSL_CTX*)) {

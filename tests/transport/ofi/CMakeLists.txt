@@ -9,7 +9,7 @@ set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_fol
                                            INTERPROCEDURAL_OPTIMIZATION OFF)
 
 sennit_test(rail_cache_test SOURCES cache_test.cpp USES sennit sennit_gpu_support strict-fi
-            LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
+            LABELS rail unraced ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
 sennit_test(rail_test SOURCES link_test.cpp trouble_test.cpp endpoint_test.cpp failover_test.cpp lease_test.cpp
             USES link_contract provider_harness sennit_transport_ofi sennit_gpu_support strict-fi
             LABELS rail ENVIRONMENT FI_PROVIDER_PATH=${strict_folder})
