@@ -24,6 +24,8 @@ void send_window(Node& from, fi_addr_t receiver, Node& to, fi_addr_t sender, lon
   for (long i = 0; i < window; ++i) {
     check(fi_tinjectdata(from.endpoint.get(), &bytes, sizeof bytes, 0, receiver, 1), "fi_tinjectdata");
   }
+  // A burst leaves at the sender's next poll, which in a job does not wait for the receiver's.
+  if (window > 1) fi_cq_read(from.queue.get(), nullptr, 0);
   for (long received = 0; received < window;) {
     const ssize_t count = fi_cq_read(to.queue.get(), entries.data(), entries.size());
     if (count == -FI_EAGAIN) {
