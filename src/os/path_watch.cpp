@@ -57,7 +57,9 @@ TcpState tcp_state(int socket) {
           .since_receiving = milliseconds(info.tcpi_last_data_recv),
           .pause = milliseconds(info.tcpi_rto / 1000),
           .caps_pauses = info.tcpi_rto > 0 && usual_longest_pause(socket) > 0,
-          .round_trip = std::chrono::microseconds(info.tcpi_rtt)};
+          .round_trip = std::chrono::microseconds(info.tcpi_rtt),
+          .held = info.tcpi_unacked == 0 && info.tcpi_notsent_bytes > 0 &&
+                  info.tcpi_snd_wnd >= info.tcpi_snd_mss};
 }
 
 Keepalive::Keepalive(milliseconds timeout)
@@ -82,7 +84,8 @@ void PathWatch::listen(const TcpState& state, Time now) {
   peer_probes_ |= now - std::exchange(probed_at_, now) < 2 * keepalive_.idle + margin;
 }
 
-milliseconds PathWatch::heartbeat_period() const { return std::clamp<milliseconds>(timeout_ / 3, 1s, 10s); }
+// Lost probes of an idle path count towards the fifteen that held bytes get, so a heartbeat must come early.
+milliseconds PathWatch::heartbeat_period() const { return std::clamp<milliseconds>(timeout_ / 3, 1s, 5s); }
 
 Time PathWatch::heartbeat_at(bool each_way) const {
   const auto idle = each_way ? last_.since_sending : std::min(last_.since_sending, last_.since_receiving);
@@ -124,7 +127,8 @@ void PathWatch::time_last_try(Stall& stall, bool tried, Time now) {
 
 bool PathWatch::is_dead(const TcpState& state, Time now) {
   listen(state, now);
-  const bool tried = state.tries > last_.tries;
+  // Held bytes were pushed at the last look.
+  const bool tried = state.tries > last_.tries || (state.held && last_.held);
   const bool waits = state.queued && (!state.window_closed || state.unanswered_probes > 0);
   if (!waits || state.acknowledged != last_.acknowledged || state.window_closed != last_.window_closed) {
     stall_.reset();
@@ -139,7 +143,10 @@ bool PathWatch::is_dead(const TcpState& state, Time now) {
       stall_->verdict_at = std::min(stall_->verdict_at, now + answer_delay + 4 * state.round_trip);
   }
   // With a user timeout, the kernel would end a connection whose window merely stays closed.
-  if (stall_ && !state.window_closed) {
+  if (state.held) {
+    // It gives these fifteen tries whatever is set, so those must keep their growing pauses.
+    user_timeout_ = longest_pause_ = 0ms;
+  } else if (stall_ && !state.window_closed) {
     if (!state.caps_pauses) time_last_try(*stall_, tried, now);
     if (state.caps_pauses && tried && stall_->tried) pace_tries(*stall_, state, tried_at);
   }
@@ -155,6 +162,8 @@ bool PathWatch::is_dead(const TcpState& state, Time now) {
 bool PathWatch::is_dead(int socket, Time now) {
   const auto [timeout, pause] = std::pair(user_timeout_, longest_pause_);
   const bool dead = is_dead(tcp_state(socket), now);
+  // This has the kernel try at once, and does not count as one of its own tries.
+  if (last_.held) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   if (user_timeout_ != timeout)
     set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(user_timeout_.count()));
   if (longest_pause_ != pause) {

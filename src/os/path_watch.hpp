@@ -23,6 +23,8 @@ struct TcpState {
   std::chrono::milliseconds pause{};  ///< From the last try to the next.
   bool caps_pauses = false;           ///< The kernel has TCP_RTO_MAX_MS, as from Linux 6.15.
   std::chrono::microseconds round_trip{};
+  bool held =
+      false;  ///< The queued bytes have not left this host, as when its link is down or it filters them.
 };
 
 TcpState tcp_state(int socket);

@@ -53,6 +53,43 @@ TEST(PathWatch, LeavesNoLimitThatEndsAShortCutWhileItsProcessIsStopped) {
     EXPECT_EQ(play(true, 30s, 30s, 210ms, stopped), std::nullopt) << stopped.count();
 }
 
+/// As above, but this host refuses the bytes, which are a heartbeat in a cut that began after the last one.
+std::optional<milliseconds> play_held(bool caps_pauses, milliseconds timeout, milliseconds cut) {
+  PathWatch watch(timeout);
+  const Keepalive keepalive(timeout);
+  const milliseconds written = watch.heartbeat_period() + 200ms;
+  TcpState state{
+      .queued = true,
+      .unanswered_probes = static_cast<std::uint32_t>((written - keepalive.idle) / keepalive.interval + 1),
+      .since_acknowledgement = written,
+      .since_sending = written,
+      .since_receiving = written,
+      .pause = 200ms,
+      .caps_pauses = caps_pauses,
+      .held = true};
+  milliseconds pause = state.pause;
+  for (milliseconds now = written, timer = now + pause;; now += 100ms, state.since_sending += 100ms) {
+    if (now >= timer) {
+      // As tcp_probe_timer() does.
+      if (state.unanswered_probes++ >= 15) return now;
+      ++state.tries;
+      pause = std::min(2 * pause, watch.longest_pause() > 0ms ? watch.longest_pause() : 120s);
+      timer = now + pause;
+    }
+    if (watch.is_dead(state, Time(1h + now))) return now;
+    if (now >= cut) return std::nullopt;
+  }
+}
+
+TEST(PathWatch, OutlastsAShorterCutInThisHost) {
+  for (const bool caps_pauses : {false, true}) {
+    for (const milliseconds timeout : {3s, 10s, 30s, 45s, 120s, 300s}) {
+      EXPECT_EQ(play_held(caps_pauses, timeout, timeout - 100ms), std::nullopt) << timeout.count();
+      EXPECT_LT(play_held(caps_pauses, timeout, 1h).value(), timeout * 9 / 8 + 2500ms) << timeout.count();
+    }
+  }
+}
+
 TEST(PathWatch, CountsACutFromTheFirstLostProbe) {
   PathWatch watch(30s);
   TcpState state{

@@ -368,8 +368,15 @@ TEST(Cuda, SharesVirtualMemoryByDescriptorAndStagesWhatItCannotShare) {
           const memory::Region& region = rank->expose(mine.data(), mine.size());
           exchange(rank, mine, nullptr, size - round, region.key);
           rank->withdraw(region);
+          rank.meet();
           if (round == 0) descriptors = open_descriptors();
-          EXPECT_TRUE(route.processes == 1 || real() || open_descriptors() == descriptors);
+          // A leak would add one for each of eight pieces. Some close only once the peer has answered.
+          const auto leaks = [&] {
+            return route.processes > 1 && !real() && open_descriptors() > descriptors + 2;
+          };
+          for (const auto end = os::now() + std::chrono::seconds(10); leaks() && os::now() < end;)
+            rank->progress();
+          EXPECT_FALSE(leaks());
           rank.meet();
         }
         EXPECT_EQ(rank->bytes_by(detour == Detour::none ? route.best() : Path::staged), 6 * size - 3);
