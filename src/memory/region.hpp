@@ -40,7 +40,6 @@ inline std::optional<std::uint64_t> offset_in(const auto& region, std::uint64_t 
 }
 
 /// What a peer on this host reads, by cross-memory attach, to find a region with no help from its owner.
-/// docs/wire.md gives the layout.
 struct Listing {
   static constexpr std::size_t ways = 8;
   using Bucket = std::array<Listing, ways>;

@@ -1,4 +1,4 @@
-// The bodies of the engine's frames. docs/wire.md is the specification.
+// The bodies of the engine's frames. docs/wire.md has the rules.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The part of the wire format that links know. docs/wire.md is the specification.
+// The part of the wire format that links know. docs/wire.md has the rules.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,4 @@
-// What two ofi links say to each other. docs/nics.md is the specification; Offer::version covers all of it.
+// What two ofi links say to each other. docs/nics.md has the rules; Offer::version covers all of it.
 #pragma once
 
 #include <array>

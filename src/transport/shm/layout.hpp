@@ -1,4 +1,4 @@
-// What two processes share. docs/wire.md is the specification. The peer can change any of it at any time.
+// What two processes share. docs/wire.md has the rules. The peer can change any of it at any time.
 #pragma once
 
 #include <sys/uio.h>
