@@ -66,7 +66,7 @@ bool WaitSet::wait(os::Time deadline, const std::function<bool()>& ready, bool i
     }
     if (worked || polls == 0) last_work = now;
     if (now < last_work + spin_.time()) continue;
-    sleep(deadline, ready);
+    if (sleep(deadline, ready)) return true;
     if (const os::Time woken = os::now(); woken < deadline) spin_.after_wake_up(woken - last_work);
     if (interruptible) deadline = {};
   }
@@ -80,7 +80,7 @@ bool WaitSet::arm(const os::Signal& signal, std::vector<pollfd>& descriptors) {
   });
 }
 
-void WaitSet::sleep(os::Time deadline, const std::function<bool()>& ready) {
+bool WaitSet::sleep(os::Time deadline, const std::function<bool()>& ready) {
   std::unique_lock signals(signals_mutex_);
   if (spare_.empty()) spare_.emplace_back();
   const auto signal = spare_.begin();
@@ -96,7 +96,8 @@ void WaitSet::sleep(os::Time deadline, const std::function<bool()>& ready) {
     counted = workers_;
     for (Worker* worker : counted) ++worker->sleepers();
   }
-  if (deadline != os::Time() && !ready()) os::sleep_on(descriptors, deadline);
+  const bool was_ready = deadline != os::Time() && ready();
+  if (deadline != os::Time() && !was_ready) os::sleep_on(descriptors, deadline);
   {
     const auto held = lock();
     for (Worker* worker : workers_) {
@@ -111,6 +112,7 @@ void WaitSet::sleep(os::Time deadline, const std::function<bool()>& ready) {
   signals.lock();
   --listening_;
   spare_.splice(spare_.end(), sleeping_, signal);
+  return was_ready;
 }
 
 void WaitSet::interrupt() {

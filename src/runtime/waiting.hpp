@@ -78,6 +78,7 @@ class WaitSet {
   bool progress();
 
   /// Makes progress until `ready()`, which is called outside every lock. False if the deadline came first.
+  /// Once that has been true it is not called again, so it may take what it finds.
   /// With `interruptible` it also returns false after any sleep, so that the caller can look for signals.
   bool wait(os::Time deadline, const std::function<bool()>& ready, bool interruptible = false);
   /// Has every waiter look at its condition again, and makes descriptor() readable.
@@ -92,7 +93,8 @@ class WaitSet {
 
  private:
   bool arm(const os::Signal& signal, std::vector<pollfd>& descriptors);
-  void sleep(os::Time deadline, const std::function<bool()>& ready);
+  /// True if `ready()` made the sleep needless.
+  bool sleep(os::Time deadline, const std::function<bool()>& ready);
 
   struct Pollable {
     os::Poller poller;

@@ -1,1 +1,1 @@
-sennit_test(runtime_test SOURCES peering_test.cpp spin_test.cpp USES sennit_runtime LABELS unit)
+sennit_test(runtime_test SOURCES waiting_test.cpp peering_test.cpp spin_test.cpp USES sennit_runtime LABELS unit)
