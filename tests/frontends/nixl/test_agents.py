@@ -226,7 +226,9 @@ def test_a_peer_that_was_unreachable_is_loaded_again(serve):
     failed = near.prepare("READ", far, WHOLE)
     # A stopped peer on this host would be waited for, so the dial gets no socket instead.
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    # A limit below the few descriptors that a thread waits on would make poll() itself fail.
+    os.close(lowest_free := os.open("/", os.O_RDONLY))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
     try:
         with pytest.raises(errors.nixlRemoteDisconnectError):
             near.transfer(failed)
