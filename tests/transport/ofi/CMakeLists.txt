@@ -3,7 +3,7 @@ if(NOT TARGET sennit_transport_ofi)
 endif()
 
 set(strict_folder ${PROJECT_BINARY_DIR}/rail-double)
-add_library(strict-fi SHARED strict/objects.cpp strict/transfers.cpp)
+add_library(strict-fi SHARED strict/discovery.cpp strict/objects.cpp strict/transfers.cpp)
 target_link_libraries(strict-fi PRIVATE PkgConfig::libfabric ${CMAKE_DL_LIBS})
 set_target_properties(strict-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${strict_folder}
                                            INTERPROCEDURAL_OPTIMIZATION OFF)

@@ -152,6 +152,8 @@ struct World : State {
 };
 
 World& world();
+const Profile* profile_named(std::string_view name);
+int open_fabric(fi_fabric_attr* attributes, fid_fabric** result, void* context);
 
 /// Notes a broken rule, and returns the error to answer with.
 int violation(const std::string& rule, int error = FI_EINVAL);
