@@ -53,10 +53,13 @@ bool Ip::is_loopback() const {
 bool Ip::is_link_local() const { return octets[0] == 0xfe && (octets[1] & 0xc0) == 0x80; }
 
 bool Ip::is_public() const {
-  constexpr std::array<std::pair<const char*, std::size_t>, 5> inside{
-      {{"10.0.0.0", 8}, {"172.16.0.0", 12}, {"192.168.0.0", 16}, {"169.254.0.0", 16}, {"fc00::", 7}}};
+  static const std::array<std::pair<Ip, std::size_t>, 5> inside{{{parse("10.0.0.0").value(), 8},
+                                                                 {parse("172.16.0.0").value(), 12},
+                                                                 {parse("192.168.0.0").value(), 16},
+                                                                 {parse("169.254.0.0").value(), 16},
+                                                                 {parse("fc00::").value(), 7}}};
   return !is_loopback() && !is_link_local() && std::ranges::none_of(inside, [&](const auto& network) {
-    return in_network(parse(network.first).value(), network.second);
+    return in_network(network.first, network.second);
   });
 }
 

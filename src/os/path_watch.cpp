@@ -44,10 +44,11 @@ TcpState tcp_state(int socket) {
   tcp_info info{};
   socklen_t size = sizeof info;
   getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  // Bytes in flight when a window shrinks to nothing are repeated as probes, and not counted as lost.
+  const bool window_closed = info.tcpi_unacked == 0 ? info.tcpi_snd_wnd < info.tcpi_snd_mss
+                                                    : info.tcpi_snd_wnd == 0 && info.tcpi_retransmits == 0;
   return {.queued = info.tcpi_unacked > 0 || info.tcpi_notsent_bytes > 0,
-          // Bytes in flight when a window shrinks to nothing are repeated as probes, and not counted as lost.
-          .window_closed = info.tcpi_unacked == 0 ? info.tcpi_snd_wnd < info.tcpi_snd_mss
-                                                  : info.tcpi_snd_wnd == 0 && info.tcpi_retransmits == 0,
+          .window_closed = window_closed,
           .acknowledged = info.tcpi_bytes_acked,
           .segments_received = info.tcpi_segs_in,
           .tries = info.tcpi_total_retrans + info.tcpi_backoff + info.tcpi_probes,
@@ -58,8 +59,7 @@ TcpState tcp_state(int socket) {
           .pause = milliseconds(info.tcpi_rto / 1000),
           .caps_pauses = info.tcpi_rto > 0 && usual_longest_pause(socket) > 0,
           .round_trip = std::chrono::microseconds(info.tcpi_rtt),
-          .held = info.tcpi_unacked == 0 && info.tcpi_notsent_bytes > 0 &&
-                  info.tcpi_snd_wnd >= info.tcpi_snd_mss};
+          .held = info.tcpi_unacked == 0 && info.tcpi_notsent_bytes > 0 && !window_closed};
 }
 
 Keepalive::Keepalive(milliseconds timeout)
@@ -163,7 +163,7 @@ bool PathWatch::is_dead(int socket, Time now) {
   const auto [timeout, pause] = std::pair(user_timeout_, longest_pause_);
   const bool dead = is_dead(tcp_state(socket), now);
   // This has the kernel try at once, and does not count as one of its own tries.
-  if (last_.held) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  if (last_.held) uncork(socket);
   if (user_timeout_ != timeout)
     set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(user_timeout_.count()));
   if (longest_pause_ != pause) {

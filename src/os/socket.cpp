@@ -16,6 +16,7 @@
 #include <memory>
 
 #include "base/text.hpp"
+#include "os/process.hpp"
 
 namespace sennit::os {
 namespace {
@@ -239,11 +240,10 @@ bool is_own_user(int socket) { return credentials_of(socket).uid == geteuid(); }
 
 bool is_trusted(int socket) {
   const ucred other = credentials_of(socket);
-  struct stat ours {};
   struct stat theirs {};
-  return other.uid == geteuid() && other.pid > 0 && stat("/proc/self/ns/pid", &ours) == 0 &&
+  return other.uid == geteuid() && other.pid > 0 &&
          stat(fmt::format("/proc/{}/ns/pid", other.pid).c_str(), &theirs) == 0 &&
-         ours.st_ino == theirs.st_ino;
+         theirs.st_ino == pid_namespace();
 }
 
 void set_option(int socket, int level, int name, int value) {
