@@ -19,6 +19,14 @@ bool Bulk::on_notice(wire::Type type, Bytes body) {
     messenger_.notify(notice::lease, bytes_of(lessor_.lend(*this, peer_, load<std::uint64_t>(body.data()))));
   } else if (type == notice::recall && body.size() == sizeof(std::uint64_t)) {
     leases_.end(load<std::uint64_t>(body.data()));
+  } else if (type == notice::ask_ticket && body.size() == sizeof(TicketHead)) {
+    entrances_.report_cuts();
+    std::array<std::byte, wire::max_ticket> room{};
+    MutableBytes ticket(room);
+    exposures_.renew(load<TicketHead>(body.data()), peer_, ticket);
+    messenger_.notify(notice::ticket, ticket);
+  } else if (type == notice::ticket && body.size() >= sizeof(TicketHead)) {
+    transfers_.on_ticket(body);
   } else {
     return false;
   }

@@ -10,14 +10,16 @@ namespace sennit::transport::ofi {
 /// Holds the parts together, and gives each notice to the one that owns it.
 class Bulk final : Lessor::Tenant {
  public:
-  Bulk(Nics& nics, Lessor& lessor, const Host& host, const Offer& peer, Messenger& messenger)
+  Bulk(Nics& nics, Lessor& lessor, Exposures& exposures, const Host& host, const Offer& peer,
+       Messenger& messenger)
       : lessor_(lessor),
+        exposures_(exposures),
         peer_(peer),
         messenger_(messenger),
         entrances_(nics, host.settings(), messenger),
         lanes_(host.settings(), messenger),
         leases_(messenger),
-        transfers_({nics, lanes_, leases_, host.regions()}, host.settings()) {}
+        transfers_({nics, lanes_, leases_, messenger, host.regions()}, host.settings()) {}
   ~Bulk() { lessor_.forget(*this); }
 
   Entrances& entrances() { return entrances_; }
@@ -35,6 +37,7 @@ class Bulk final : Lessor::Tenant {
   void on_recalled(std::uint64_t key, bool cut) override;
 
   Lessor& lessor_;
+  Exposures& exposures_;
   const Offer& peer_;
   Messenger& messenger_;
   Entrances entrances_;

@@ -16,19 +16,44 @@ bool Exposures::worth_exposing(const memory::Buffer& buffer) const {
 
 std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buffer, const Offer& peer,
                                                        MutableBytes& ticket) {
+  Exposure& exposure = pool_.take();
+  exposure.buffer = buffer;
+  exposure.peer = &peer;
+  exposure.serial = ++last_serial_;
+  exposure.revocable = true;
+  if (!write_ticket(exposure, ticket)) {
+    exposure.peer = nullptr;
+    pool_.give(exposure);
+    return std::nullopt;
+  }
+  std::atomic_ref(nics_.guards()[exposure.slot]).store(exposure.serial);
+  return transport::ExposureId{exposure.slot};
+}
+
+void Exposures::renew(TicketHead head, const Offer& peer, MutableBytes& ticket) {
+  Exposure* exposure = pool_.at(head.slot);
+  if (exposure != nullptr && exposure->peer == &peer && exposure->serial == head.serial &&
+      write_ticket(*exposure, ticket)) {
+    return;
+  }
+  store(ticket.data(), TicketHead{head.serial, head.slot});
+  ticket = ticket.first(sizeof head);
+}
+
+bool Exposures::write_ticket(Exposure& exposure, MutableBytes& ticket) {
+  const memory::Buffer& buffer = exposure.buffer;
   std::array<iovec, max_segments> room;
   const memory::Segments segments = memory::Cursor(buffer.segments, buffer.size).peek(room, buffer.size);
-  if (buffer.size == 0 || memory::total_size(segments) < buffer.size) return std::nullopt;
+  if (buffer.size == 0 || memory::total_size(segments) < buffer.size) return false;
 
-  Exposure& exposure = pool_.take();
-  exposure.revocable = true;
+  exposure.regions.clear();
   // Pinning pages is slower than one NIC, so a second would gain nothing there.
   std::size_t wanted = costly(buffer) ? 1 : std::clamp<std::size_t>(buffer.size / stripe_size, 1, max_rails);
   while (wanted > 0 &&
          (exposure.slot >= Nics::max_exposures || ticket_size(segments.size(), wanted) > ticket.size()))
     --wanted;
-  TicketHead head{++last_serial_, static_cast<std::uint32_t>(segments.size()), 0};
-  nics_.choose(buffer.placement, wanted, nics_.facing(peer), [&](Nic& nic) {
+  TicketHead head{exposure.serial, exposure.slot, static_cast<std::uint16_t>(segments.size()), 0};
+  nics_.choose(buffer.placement, wanted, nics_.facing(*exposure.peer), [&](Nic& nic) {
     try {
       offer_on(nic, exposure, segments, buffer.placement,
                ticket.data() + ticket_size(head.segments, head.rails));
@@ -40,16 +65,12 @@ std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buf
     ++head.rails;
     return true;
   });
-  if (head.rails == 0) {
-    pool_.give(exposure);
-    return std::nullopt;
-  }
+  if (head.rails == 0) return false;
 
   std::byte* next = store(ticket.data(), head);
   for (const iovec& segment : segments) next = store(next, std::uint64_t{segment.iov_len});
   ticket = ticket.first(ticket_size(head.segments, head.rails));
-  std::atomic_ref(nics_.guards()[exposure.slot]).store(head.serial);
-  return transport::ExposureId{exposure.slot};
+  return true;
 }
 
 void Exposures::offer_on(Nic& nic, Exposure& exposure, memory::Segments segments,
@@ -69,6 +90,7 @@ bool Exposures::end(transport::ExposureId id) {
   Exposure& exposure = *pool_.at(static_cast<std::uint32_t>(id));
   // Sequentially consistent: the word must be clear before the program's next store to the buffer.
   std::atomic_ref(nics_.guards()[exposure.slot]).store(0);
+  exposure.peer = nullptr;
   exposure.regions.clear();
   pool_.give(exposure);
   return exposure.revocable;

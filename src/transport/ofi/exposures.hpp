@@ -19,6 +19,9 @@ class Exposures {
   [[nodiscard]] bool worth_exposing(const memory::Buffer& buffer) const;
   std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, const Offer& peer,
                                               MutableBytes& ticket);
+  /// Writes a new ticket for a peer whose pull has broken off, since keys may end with the lanes that were
+  /// cut.
+  void renew(TicketHead head, const Offer& peer, MutableBytes& ticket);
   /// False if a pull that is under way could still read the buffer.
   bool end(transport::ExposureId id);
 
@@ -26,10 +29,14 @@ class Exposures {
   struct Exposure {
     std::uint32_t slot = 0;
     Exposure* next_free = nullptr;
+    memory::Buffer buffer;
+    const Offer* peer = nullptr;  ///< Null once it has ended.
+    std::uint64_t serial = 0;
     std::vector<std::shared_ptr<Region>> regions;
     bool revocable = true;
   };
 
+  bool write_ticket(Exposure& exposure, MutableBytes& ticket);
   /// Registers the segments with one NIC and writes that part of the ticket, or throws.
   void offer_on(Nic& nic, Exposure& exposure, memory::Segments segments, const memory::Placement* device,
                 std::byte* part);

@@ -38,7 +38,7 @@ struct Offer {
     std::uint32_t packet_size = 0;
     Address address;
   };
-  static constexpr std::uint16_t current_version = 3;
+  static constexpr std::uint16_t current_version = 4;
 
   std::uint16_t version = current_version;
   std::uint8_t endpoint_type = 0;
@@ -118,14 +118,16 @@ constexpr std::size_t packet_overhead = sizeof(PacketHeader) + sizeof(wire::Head
 
 /// The link's own frames. The initiator of a read or write is the end whose NIC posts it.
 namespace notice {
-constexpr auto introduce = wire::Type{128};  ///< An Introduction: the initiator wants a lane.
-constexpr auto welcome = wire::Type{129};    ///< An Introduction: the target is ready for that.
-constexpr auto turn_away = wire::Type{130};  ///< An Introduction: it cannot be. It may follow a welcome.
-constexpr auto cut = wire::Type{131};        ///< An Introduction: it has ended the lane, and every lease.
-constexpr auto leave = wire::Type{132};      ///< An Introduction: what is left on the lane must not land.
-constexpr auto ask_lease = wire::Type{133};  ///< A region's key.
-constexpr auto lease = wire::Type{134};      ///< A Lease.
-constexpr auto recall = wire::Type{135};     ///< The key of a region that is no longer lent.
+constexpr auto introduce = wire::Type{128};   ///< An Introduction: the initiator wants a lane.
+constexpr auto welcome = wire::Type{129};     ///< An Introduction: the target is ready for that.
+constexpr auto turn_away = wire::Type{130};   ///< An Introduction: it cannot be. It may follow a welcome.
+constexpr auto cut = wire::Type{131};         ///< An Introduction: it has ended the lane, and every lease.
+constexpr auto leave = wire::Type{132};       ///< An Introduction: what is left on the lane must not land.
+constexpr auto ask_lease = wire::Type{133};   ///< A region's key.
+constexpr auto lease = wire::Type{134};       ///< A Lease.
+constexpr auto recall = wire::Type{135};      ///< The key of a region that is no longer lent.
+constexpr auto ask_ticket = wire::Type{136};  ///< The head of a ticket whose keys may have ended.
+constexpr auto ticket = wire::Type{137};      ///< A new one, or that head with no NIC.
 }  // namespace notice
 
 /// Remote memory as its owner's NIC knows it: by a virtual address or by an offset.
@@ -162,8 +164,9 @@ struct Lease {
 /// word and a Place for each segment.
 struct TicketHead {
   std::uint64_t serial;  ///< What the guard word holds until the exposure ends.
-  std::uint32_t segments;
-  std::uint32_t rails;
+  std::uint32_t slot;    ///< Which guard word that is.
+  std::uint16_t segments;
+  std::uint16_t rails;
 };
 
 constexpr std::size_t max_segments = 32;

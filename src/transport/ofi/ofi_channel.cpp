@@ -75,7 +75,7 @@ OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
     : common_(common),
       connection_(std::move(connection)),
       token_(token),
-      bulk_(common.nics, common.lessor, common.host, peer_, *this),
+      bulk_(common.nics, common.lessor, common.exposures, common.host, peer_, *this),
       now_(os::now()),
       deadline_(now_ + common.host.settings().connect_timeout / 2),
       next_shortage_check_(now_ + shortage_patience) {

@@ -33,6 +33,7 @@ bool Transfer::start(Bytes ticket, const memory::Buffer& into) {
   }
   access_ = {.local = into, .total = into.size};
   serial_ = head.serial;
+  guard_slot_ = head.slot;
   std::size_t missing = into.size;
   for (std::size_t segment = 0; segment < head.segments && missing > 0; ++segment) {
     Window& window = *windows_.emplace_back(std::make_shared<Window>(Window{Window::State::open}));
@@ -48,6 +49,13 @@ bool Transfer::start(Bytes ticket, const memory::Buffer& into) {
   }
   rewind();
   return missing == 0;
+}
+
+bool Transfer::renew(Bytes ticket) {
+  if (state_ != State::asking || serial_ == 0 || load<TicketHead>(ticket.data()).serial != serial_)
+    return false;
+  if (const memory::Buffer into = access_.local; !start(ticket, into)) fail();
+  return true;
 }
 
 void Transfer::rewind() {
@@ -72,13 +80,13 @@ void Transfer::let_go() {
   devices_.clear();
 }
 
-void Transfer::restart(Leases& leases) {
+void Transfer::restart(const Means& means) {
   if (++starts_ > most_starts) return fail();
   if (serial_ != 0) {
-    checks_.clear();
-    return rewind();
+    means.messenger.notify(notice::ask_ticket, bytes_of(TicketHead{serial_, guard_slot_}));
+  } else {
+    for (const auto& window : windows_) means.leases.end(*window);
   }
-  for (const auto& window : windows_) leases.end(*window);
   let_go();
   state_ = State::asking;
 }
@@ -110,8 +118,8 @@ void Transfer::resolve(Leases& leases) {
 }
 
 void Transfer::feed(const Means& means) {
-  if (state_ == State::broken && posts.empty()) restart(means.leases);
-  if (state_ == State::asking) resolve(means.leases);
+  if (state_ == State::broken && posts.empty()) restart(means);
+  if (state_ == State::asking && serial_ == 0) resolve(means.leases);
   while (state_ == State::moving && unposted_ > 0) {
     skip_empty();
     if (!aimed()) aim(means);

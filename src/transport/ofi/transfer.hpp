@@ -11,13 +11,14 @@ struct Means {
   Nics& nics;
   Lanes& lanes;
   Leases& leases;
+  Messenger& messenger;
   const memory::RegionTable* regions;
 };
 
 class Transfer final : public Errand, public ListHook<> {
  public:
   enum class State : std::uint8_t {
-    asking,  ///< For the leases.
+    asking,  ///< For the leases, or a new ticket.
     moving,
     posted,  ///< Only completions are missing.
     broken,  ///< By something that a new start may mend.
@@ -27,6 +28,8 @@ class Transfer final : public Errand, public ListHook<> {
   void start(const Access& access);
   /// False if the ticket is malformed, or is too small.
   bool start(Bytes ticket, const memory::Buffer& into);
+  /// False unless it has asked for this ticket.
+  bool renew(Bytes ticket);
   /// Posts what the NICs have room for.
   void feed(const Means& means);
   void fail() { state_ = State::failed; }
@@ -79,7 +82,7 @@ class Transfer final : public Errand, public ListHook<> {
   void on_done(const Post& post, bool succeeded, std::uint64_t word) override;
   void rewind();
   void let_go();
-  void restart(Leases& leases);
+  void restart(const Means& means);
   void resolve(Leases& leases);
   [[nodiscard]] MutableBytes next_local() const;
   void skip_empty();
@@ -98,6 +101,7 @@ class Transfer final : public Errand, public ListHook<> {
   std::vector<std::shared_ptr<Window>> windows_;
   std::vector<Span> spans_;
 
+  std::uint32_t guard_slot_ = 0;
   State state_ = State::failed;
   unsigned starts_ = 1;
   bool moved_ = false;

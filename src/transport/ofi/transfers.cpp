@@ -25,6 +25,12 @@ bool Transfers::pull(transport::PullId id, Bytes ticket, const memory::Buffer& i
   return false;
 }
 
+void Transfers::on_ticket(Bytes ticket) {
+  for (const auto& [id, transfer] : by_id_) {
+    if (transfer->renew(ticket)) return;
+  }
+}
+
 bool Transfers::worth_registering(const Access& access) const {
   const Rail& rail = means_.nics.opened().front()->rail;
   if (access.local.placement == nullptr && !rail.registers_local()) return true;

@@ -18,6 +18,8 @@ class Transfers {
   void abandon(transport::PullId id);
   void abandon_all();
 
+  void on_ticket(Bytes ticket);
+
   [[nodiscard]] bool busy() const { return !by_id_.empty(); }
   /// Posts what it can, and reports a transfer that has ended. True if one had.
   bool advance(transport::Receiver& receiver);

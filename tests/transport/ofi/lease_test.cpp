@@ -117,10 +117,9 @@ TEST(Leasing, UsesTheNetworkThatThePeerIsOn) {
   }
 }
 
-TEST(Pulls, StartAgainWhenAnotherPeersBufferIsTakenBack) {
-  STRICT(caches_keys = true);
-  Pair pair(rig("efa"));
-  Site third(rig("efa"));
+TEST_P(Revoking, LetsPullsGoOnWhenAnotherPeersBufferIsTakenBack) {
+  Pair pair(rig(GetParam().profile));
+  Site third(rig(GetParam().profile));
   const Ends other = connect(third, pair.here);
   ASSERT_TRUE(pair.pull(MiB));
   std::string bytes = noise(MiB, 1);

@@ -45,7 +45,7 @@ TEST(Agreement, DeclinesAnOfferThatIsCutOrOfAnotherVersion) {
   expect_declined(adopt(here, there, std::move(cut)), "malformed");
   Sockets newer = greet(here, there, false);
   newer.follower.peer_offer[0] = std::byte{9};
-  expect_declined(adopt(here, there, std::move(newer)), "versions 3 and 9");
+  expect_declined(adopt(here, there, std::move(newer)), "versions 4 and 9");
 }
 
 TEST(Agreement, DeclinesWhenPacketsGetThroughOneWayOrNotAtAll) {
