@@ -61,6 +61,7 @@ class CopyThread {
   /// Joins in, if the caller may use a second core and a transfer of `size` bytes is worth it.
   void join(const std::shared_ptr<SharedJob>& job, std::size_t size) noexcept;
   void stop() noexcept;
+  [[nodiscard]] bool may_help() const { return !tried_ || thread_.joinable(); }
 
  private:
   void start();

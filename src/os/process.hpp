@@ -13,8 +13,13 @@ namespace sennit::os {
 std::uint64_t pid_namespace() noexcept;
 pid_t this_thread() noexcept;
 
-/// False only if the thread is known to be stopped, asleep or a zombie, and so inside no copy.
-bool may_be_running(pid_t process, pid_t thread) noexcept;
+enum class Whereabouts : std::uint8_t {
+  outside,  ///< Stopped, frozen, a zombie, or asleep for another reason.
+  running,  ///< Or nothing can be found out.
+  blocked,  ///< The kernel is in the middle of its copy, and waits for a page.
+};
+/// Where a thread is that has announced a cross-memory copy.
+Whereabouts whereabouts_of(pid_t process, pid_t thread) noexcept;
 
 /// False only if the process is known not to be stopped by a signal or a debugger.
 bool may_be_stopped(pid_t process) noexcept;

@@ -52,7 +52,7 @@ std::uint64_t name_of(std::uint32_t generation, std::uint32_t grant, bool copier
 
 std::uint32_t generation_of(std::uint64_t name) { return static_cast<std::uint32_t>(name >> 32); }
 
-/// A lone transfer is halved so that both sides work; in a stream each side takes whole transfers.
+/// A lone transfer is halved so that both sides work; in a stream or an exchange each takes whole ones.
 std::size_t chunk_for(std::size_t size, bool alone) {
   constexpr std::size_t largest = 512 * KiB;
   return round_up(std::max(std::min(alone ? (size + 1) / 2 : size, largest), size / 32768), page);
@@ -60,11 +60,34 @@ std::size_t chunk_for(std::size_t size, bool alone) {
 
 }  // namespace
 
-void await_copy(pid_t process, pid_t thread, int socket, const std::function<bool()>& copying) {
-  // The deadline is for a thread whose state cannot be read.
-  const os::Time deadline = os::now() + 5s;
-  while (copying() && os::may_be_running(process, thread) && !os::hung_up(socket) && os::now() < deadline)
-    std::this_thread::yield();
+void await_copy(pid_t process, pid_t thread, int socket, const std::function<bool()>& copying,
+                std::chrono::milliseconds patience) {
+  const os::Time start = os::now();
+  for (os::Time seen_blocked = start; copying() && !os::hung_up(socket);) {
+    const os::Whereabouts whereabouts = os::whereabouts_of(process, thread);
+    if (whereabouts == os::Whereabouts::outside) return;
+    if (whereabouts == os::Whereabouts::running) {
+      if (os::now() > seen_blocked + patience) return;
+      std::this_thread::yield();
+      continue;
+    }
+    std::this_thread::sleep_for(100us);
+    seen_blocked = os::now();
+    if (seen_blocked > start + patience) {
+      warn_once("stuck copy",
+                "a close or a cancel waits for a peer's copy, which waits for a page of that peer's memory. "
+                "Look for a file system that has stalled, or end that peer.");
+    }
+  }
+}
+
+bool Attach::peer_lives() const {
+  // No process ends, is reaped and leaves its id to another in less than this.
+  const os::Time now = os::now();
+  if (now < seen_alive_.load(std::memory_order_relaxed) + 50us) return true;
+  if (os::hung_up(socket_)) return false;
+  seen_alive_.store(now, std::memory_order_relaxed);
+  return true;
 }
 
 std::optional<transport::ExposureId> Attach::expose(const memory::Buffer& buffer, MutableBytes& ticket) {
@@ -98,7 +121,7 @@ bool Attach::pull(transport::PullId id, Bytes bytes, const memory::Buffer& into)
   // A grant that the source has reused since must not have its description overwritten.
   if (read<Claims>(grant.claims).generation != ticket.generation) return false;
 
-  const std::size_t chunk = chunk_for(into.size, pulls_.empty());
+  const std::size_t chunk = chunk_for(into.size, !active());
   const auto chunks = static_cast<std::uint16_t>((into.size + chunk - 1) / chunk);
   auto* sink = static_cast<std::byte*>(into.segments[0].iov_base);
   pulls_.push_back({id, ticket.grant, ticket.generation, ticket.address, sink, into.size, chunk, chunks});
@@ -216,8 +239,7 @@ void Attach::write_chunk(std::uint32_t index) {
 
 // Pairs with revoke(): either this sees the revocation, or the revoker sees this copy and empties its range.
 bool Attach::copy(Direction direction, Grant& grant, std::uint64_t name, iovec local, std::uint64_t remote) {
-  // A process id can be reused, so a write is checked before it is made and a read before it is believed.
-  if (direction == Direction::write && os::hung_up(socket_)) return false;
+  if (direction == Direction::write && !peer_lives()) return false;
   Copier& copier = outbound_.copier;
   copier.thread.store(os::this_thread(), std::memory_order_relaxed);
   ssize_t count = 0;
@@ -248,7 +270,7 @@ bool Attach::succeeded(Direction direction, ssize_t count, std::size_t wanted) {
                           "host take two copies. FI_SENNIT_ATTACH=off silences this.",
                           std::generic_category().message(static_cast<int>(-count))));
   }
-  return count == static_cast<ssize_t>(wanted) && (direction == Direction::write || !os::hung_up(socket_));
+  return count == static_cast<ssize_t>(wanted) && (direction == Direction::write || peer_lives());
 }
 
 void Attach::revoke(Grant& grant, std::uint64_t name) {

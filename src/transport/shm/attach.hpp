@@ -7,14 +7,16 @@
 #include <optional>
 #include <vector>
 
+#include "os/clock.hpp"
 #include "transport/contract/channel.hpp"
 #include "transport/shm/layout.hpp"
 
 namespace sennit::transport::shm {
 
 /// Waits while a peer's thread is `copying` and may be inside the kernel. Such a copy ends soon, even if its
-/// process is being stopped.
-void await_copy(pid_t process, pid_t thread, int socket, const std::function<bool()>& copying);
+/// process is being stopped, unless it waits for a page. `patience` is for a thread that seems to run on.
+void await_copy(pid_t process, pid_t thread, int socket, const std::function<bool()>& copying,
+                std::chrono::milliseconds patience = std::chrono::seconds(5));
 
 class Attach {
  public:
@@ -37,6 +39,9 @@ class Attach {
   /// One read of the peer's memory, with no grant. True if all of it came.
   bool read_now(const iovec& local, std::uint64_t remote);
 
+  /// A process id can be reused, so a write is checked before it is made and a read before it is believed.
+  /// Any thread may ask.
+  [[nodiscard]] bool peer_lives() const;
   [[nodiscard]] const Rights& rights() const { return rights_; }
   [[nodiscard]] pid_t process() const { return rights_.process; }
   [[nodiscard]] bool can_pull(const memory::Buffer& into) const {
@@ -89,6 +94,7 @@ class Attach {
   Control& outbound_;
   int socket_;
   Rights rights_;
+  mutable std::atomic<os::Time> seen_alive_{};
   std::uint64_t exposed_ = 0;  ///< A bit for each of our grants that is in use.
   std::array<Exposure, grant_count> exposures_{};
   std::vector<Pull> pulls_;

@@ -3,17 +3,16 @@
 #include <algorithm>
 #include <thread>
 
-#include "os/clock.hpp"
 #include "os/process.hpp"
-#include "os/socket.hpp"
 
 namespace sennit::transport::shm {
 namespace {
 
-using namespace std::chrono_literals;
 using Start = transport::Channel::Start;
 
 constexpr std::size_t largest_chunk = 256 * KiB;
+/// With no second thread to share them with, fewer system calls matter more.
+constexpr std::size_t largest_lone_chunk = MiB;
 constexpr std::size_t local_ranges = 64;
 constexpr std::size_t most_windows = 16384;
 /// Each closing of any region can cost a copy one attempt.
@@ -100,27 +99,14 @@ const std::shared_ptr<OneSided::Window>* OneSided::window_for(std::uint64_t key)
   return &windows_.emplace(key, std::move(window)).first->second;
 }
 
-bool OneSided::owner_lives() const {
-  // No process ends, is reaped and leaves its id to another in less than this.
-  const os::Time now = os::now();
-  if (now < seen_alive_.load(std::memory_order_relaxed) + 50us) return true;
-  if (os::hung_up(socket_)) return false;
-  seen_alive_.store(now, std::memory_order_relaxed);
-  return true;
-}
-
 // Pairs with recall_regions(): either this sees the closing, or the owner sees this copy.
 bool OneSided::copy(bool writes, Window& window, std::span<const iovec> remote, memory::Cursor local,
                     End end) const {
-  static thread_local std::pair<std::uint32_t, pid_t> self;
-  if (self.second == 0 || self.first != os::fork_generation())
-    self = {os::fork_generation(), os::this_thread()};
   Visit& visit = outbound_.visits[static_cast<std::size_t>(end)];
   std::array<iovec, local_ranges> room;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const memory::Segments segments = local.peek(room, local.left());
-  // A process id can be reused, so a write is checked before it is made and a read before it is believed.
-  if (writes && !owner_lives()) return false;
-  visit.thread.store(self.second, std::memory_order_relaxed);
+  if (writes && !attach_.peer_lives()) return false;
+  visit.thread.store(os::this_thread(), std::memory_order_relaxed);
   for (int attempt = 0; attempt < copy_attempts; ++attempt) {
     if (const std::uint64_t closings = inbound_.closings.load(); window.seen_at.load() != closings) {
       if (look_up(window.listing.key) != window.listing) return false;
@@ -137,7 +123,7 @@ bool OneSided::copy(bool writes, Window& window, std::span<const iovec> remote, 
             : os::copy_across(writes ? os::Copying::write : os::Copying::read, attach_.process(), segments,
                               std::span(visit.remote).first(remote.size()));
     visit.count.fetch_add(1, std::memory_order_release);
-    if (count == static_cast<ssize_t>(local.left())) return writes || owner_lives();
+    if (count == static_cast<ssize_t>(local.left())) return writes || attach_.peer_lives();
     if (count < 0 && count != -EFAULT) break;
   }
   return false;
@@ -167,7 +153,7 @@ bool OneSided::plan(Job& job, const Access& access) {
     for (std::size_t done = 0; done < block.size;) {
       if (size == limit || job.chunks.back().count == Visit::max_ranges) {
         close_chunk();
-        limit = memory::total_size(local.peek(room, largest_chunk));
+        limit = memory::total_size(local.peek(room, helper_.may_help() ? largest_chunk : largest_lone_chunk));
         job.chunks.push_back({job.windows.back().get(), job.ranges.size(), 0, {}});
       }
       const std::size_t part = std::min(block.size - done, limit - size);

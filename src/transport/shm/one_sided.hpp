@@ -10,7 +10,6 @@
 
 #include "memory/region.hpp"
 #include "memory/shared_job.hpp"
-#include "os/clock.hpp"
 #include "transport/shm/attach.hpp"
 
 namespace sennit::transport::shm {
@@ -21,8 +20,8 @@ void recall_regions(Control& inbound, Control& outbound, pid_t process, int sock
 /// The visitor's side.
 class OneSided {
  public:
-  OneSided(Control& inbound, Control& outbound, const Attach& attach, int socket, memory::CopyThread& helper)
-      : inbound_(inbound), outbound_(outbound), attach_(attach), socket_(socket), helper_(helper) {}
+  OneSided(Control& inbound, Control& outbound, const Attach& attach, memory::CopyThread& helper)
+      : inbound_(inbound), outbound_(outbound), attach_(attach), helper_(helper) {}
   ~OneSided() { abandon_all(); }
 
   // As in transport::Channel.
@@ -53,16 +52,13 @@ class OneSided {
 
   [[nodiscard]] std::optional<memory::Listing> look_up(std::uint64_t key) const;
   const std::shared_ptr<Window>* window_for(std::uint64_t key);
-  [[nodiscard]] bool owner_lives() const;
   bool plan(Job& job, const Access& access);
   bool copy(bool writes, Window& window, std::span<const iovec> remote, memory::Cursor local, End end) const;
 
   Control& inbound_;
   Control& outbound_;
   const Attach& attach_;
-  int socket_;
   memory::CopyThread& helper_;
-  mutable std::atomic<os::Time> seen_alive_{};
   std::unordered_map<std::uint64_t, std::shared_ptr<Window>> windows_;
   std::deque<std::shared_ptr<Job>> jobs_;  ///< The large accesses. A small one is done within its call.
 };

@@ -36,7 +36,7 @@ ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared s
       socket_(std::move(connection.socket)),
       shared_(std::move(shared)),
       attach_(reader_.control(), writer_.control(), socket_.get(), shared_.rights),
-      one_sided_(reader_.control(), writer_.control(), attach_, socket_.get(), owner.copy_thread()),
+      one_sided_(reader_.control(), writer_.control(), attach_, owner.copy_thread()),
       pager_(host.pager()),
       transfers_(forced_way(host.settings())),
       paces_(forced_way(host.settings())) {
