@@ -1,6 +1,8 @@
 // A ring of frames with one writer and one reader. Neither trusts what the other keeps in shared memory.
 #pragma once
 
+#include <algorithm>
+
 #include "transport/shm/layout.hpp"
 
 namespace sennit::transport::shm {
@@ -34,7 +36,6 @@ class Ring {
 
  protected:
   static constexpr std::uint64_t batch = 16;  ///< Frames.
-  /// The reader fetches the first lines of such a body early.
   static constexpr std::size_t long_body = least_line_copy + 2 * cache_line;
 
   [[nodiscard]] Slot& slot(std::uint64_t ahead = 0) const {
@@ -159,7 +160,7 @@ class Reader : public Ring {
   const std::byte* take_small_message(wire::Header& header) {
     const std::uint64_t frames = frames_;
     const Slot& next = slot();
-    const Slot& later = slot(2);
+    const Slot& later = slot(4);
     const std::uint64_t word = next.header.load(std::memory_order_acquire);
     header = std::bit_cast<wire::Header>(word);
     // One comparison checks the sequence number, the type and the size.
@@ -177,11 +178,10 @@ class Reader : public Ring {
       return nullptr;
     const std::byte* body = fits_slot(header.size) ? slot().body.data() : body_at(header.size);
     advance(header.size);
-    // A long body is on its way while its place is looked for, and the next frame while it is copied.
-    if (header.size >= long_body) {
-      for (std::size_t at = 0; at < least_line_copy; at += cache_line) __builtin_prefetch(body + at);
-      if (header.type == wire::Type::payload) __builtin_prefetch(&slot());
-    }
+    // The body is on its way while its place is looked for, and the next frame while a long one is copied.
+    const std::size_t early = std::min<std::size_t>(header.size, least_line_copy);
+    for (std::size_t at = 0; at < early; at += cache_line) __builtin_prefetch(body + at);
+    if (header.size >= long_body && header.type == wire::Type::payload) __builtin_prefetch(&slot());
     return body;
   }
 
