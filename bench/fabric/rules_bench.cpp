@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <list>
+#include <optional>
+#include <thread>
 #include <vector>
 
 #include "frontends/libfabric/harness.hpp"
@@ -35,6 +37,10 @@ struct Row {
   std::chrono::microseconds thinking{};  ///< Before each answer.
   std::size_t posted = burst;            ///< Receives that are open at once.
   std::chrono::nanoseconds loop{};       ///< The program's own time after each empty poll, as MPI has.
+  bool hogs = false;                     ///< A thread that only computes shares each core.
+  bool pinned = true;
+  /// The load is reads of the other end's region. That end computes for `thinking` between its polls.
+  enum { messages, reads, served_reads } kind = messages;
 };
 
 const std::array rows{
@@ -89,6 +95,24 @@ const std::array rows{
         .links = "shm",
         .size = 8,
         .one_core = true},
+    Row{.force = "no-holdout",
+        .load = "8 B latency beside busy threads",
+        .links = "shm",
+        .size = 8,
+        .hogs = true},
+    Row{.force = "no-paging",
+        .load = "8 B read, no attach, busy target",
+        .links = "shm",
+        .size = 8,
+        .thinking = 2ms,
+        .kind = Row::served_reads},
+    Row{.force = "no-copy-thread",
+        .load = "4 MiB read",
+        .links = "shm",
+        .size = 4 * KiB * KiB,
+        .sleeps = true,
+        .pinned = false,
+        .kind = Row::reads},
 };
 
 /// Pins this process to the first or the last core that it may use.
@@ -110,14 +134,21 @@ void spin(std::chrono::nanoseconds time) {
   }
 }
 
+/// Computes on the core of its maker, if the row says so.
+std::jthread hog(const Row& row) {
+  if (!row.hogs) return {};
+  return std::jthread([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+    }
+  });
+}
+
 /// One end of the pair. It uses bare calls, since the harness's own would be much of what is measured.
 class End {
  public:
   End(const Row& row, const Pipe& other)
       : row_(row),
-        node_({.links = row.links,
-
-               .wait = row.sleeps ? FI_WAIT_UNSPEC : FI_WAIT_NONE}),
+        node_({.links = row.links, .wait = row.sleeps ? FI_WAIT_UNSPEC : FI_WAIT_NONE}),
         out_(pattern(row.size)),
         in_(row.size, '.') {
     for (std::size_t i = 0; i < row.idle_peers; ++i) {
@@ -127,11 +158,18 @@ class End {
       node_.receive(FI_ADDR_UNSPEC, {});
     }
     node_.complete(row.idle_peers);
+    if (row.kind != Row::messages) region_.emplace(node_, row.size, key);
     peer_ = meet(node_, other);
   }
 
   /// A tag of 1 ends the turn.
   void ask(std::uint64_t tag) {
+    if (region_ && tag == 0) {
+      check(fi_read(node_.endpoint.get(), in_.data(), in_.size(), nullptr, peer_, 0, key, nullptr),
+            "fi_read");
+      complete(1);
+      return;
+    }
     receive(1);
     send(row_.burst, row_.size, tag);
     complete(row_.burst + 1);
@@ -150,7 +188,11 @@ class End {
     return tag == 0;
   }
 
+  bool asks = false;
+
  private:
+  static constexpr std::uint64_t key = 1;
+
   void receive(std::size_t count) {
     while (count-- > 0)
       check(fi_trecv(node_.endpoint.get(), in_.data(), in_.size(), nullptr, peer_, 0, 1, nullptr),
@@ -170,7 +212,7 @@ class End {
       const ssize_t taken = row_.sleeps ? fi_cq_sread(node_.queue.get(), entries.data(), most, nullptr, -1)
                                         : fi_cq_read(node_.queue.get(), entries.data(), most);
       if (taken == -FI_EAGAIN) {
-        spin(row_.loop);
+        spin(row_.loop + (region_ && !asks ? row_.thinking : 0us));
         continue;
       }
       check(taken, "fi_cq_read");
@@ -182,6 +224,7 @@ class End {
   const Row& row_;
   Node node_;
   std::list<Node> idle_;
+  std::optional<Region> region_;
   fi_addr_t peer_ = 0;
   std::string out_;
   std::string in_;
@@ -192,19 +235,23 @@ void play_pair(const Row& row, const char* force, const Pipe& parent) {
   // This choice has a setting of its own.
   force == std::string_view("tcp-pacing") ? setenv("FI_SENNIT_TCP_PACING", "on", 1)
                                           : setenv("FI_SENNIT_FORCE", force, 1);
+  if (row.kind == Row::served_reads) setenv("FI_SENNIT_ATTACH", "off", 1);
   const Process other([&](const Pipe& asker) {
-    pin(!row.one_core);
+    if (row.pinned) pin(!row.one_core);
     End end(row, asker);
     for (;;) {
       asker.hear();
+      const std::jthread rival = hog(row);
       while (end.answer()) {
       }
     }
   });
-  pin(false);
+  if (row.pinned) pin(false);
   End end(row, other);
+  end.asks = true;
   while (parent.hear() == "go") {
     other.say();
+    const std::jthread rival = hog(row);
     const auto run = [&](Clock::duration time) {
       const auto start = Clock::now();
       double bursts = 0;
@@ -215,8 +262,11 @@ void play_pair(const Row& row, const char* force, const Pipe& parent) {
       }
       return std::chrono::duration<double, std::micro>(Clock::now() - start).count() / bursts;
     };
-    run(warm_up);
-    const double time = run(measured) / static_cast<double>(std::max<std::size_t>(row.burst, 2));
+    // Beside a hog, a turn must span many time slices.
+    const int stretch = row.hogs ? 6 : 1;
+    const std::size_t messages = row.kind == Row::messages ? std::max<std::size_t>(row.burst, 2) : 1;
+    run(stretch * warm_up);
+    const double time = run(stretch * measured) / static_cast<double>(messages);
     end.ask(1);
     parent.say(std::to_string(time));
   }

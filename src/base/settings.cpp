@@ -171,7 +171,7 @@ std::vector<std::string> force_names() {
   return split_list(
       "ring attach streamed no-ring-growth no-prefetch no-credit-growth no-sweep no-pausing no-gathering "
       "no-burst-memory no-landing no-direct-read no-resting no-lingering no-longer-spin no-yielding "
-      "no-patience");
+      "no-holdout no-patience no-paging no-copy-thread");
 }
 
 bool read_forced(Settings& settings, std::string_view text) {

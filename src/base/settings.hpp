@@ -34,7 +34,10 @@ enum class Force : std::uint8_t {
   no_lingering,
   no_longer_spin,
   no_yielding,
+  no_holdout,
   no_patience,
+  no_paging,
+  no_copy_thread,
 };
 
 enum class Encrypt : std::uint8_t { off, on, automatic };

@@ -203,7 +203,7 @@ void Engine::stop(Reports reports) {
   operations_.stop();
   // Nobody will receive these, and a peer that is closing too may be waiting to be rid of them.
   receiver_.discard_all(nullptr);
-  movers_.mapped().stop();
+  copy_alone();
 }
 
 Engine::Unsent Engine::unsent() {

@@ -31,6 +31,8 @@ class Engine {
   [[nodiscard]] bool locates() const { return movers_.locates(); }
   /// Whether peers may reach device memory with no stop in host memory.
   [[nodiscard]] bool shares_device_memory() const;
+  /// No second thread helps with mapped regions from here on.
+  void copy_alone() { movers_.mapped().stop(); }
   /// For transfers that start from here on.
   void set_peer_to_peer(memory::PeerToPeer mode);
 

@@ -8,6 +8,28 @@ namespace sennit::runtime {
 
 using namespace std::chrono_literals;
 
+bool Holdout::after_yield(os::Time before, os::Time after) {
+  // A peer that needs this very core answers only once in each slice.
+  const bool paid = answers_.exchange(0) >= 4;
+  if (paid || after >= next_try_.load()) {
+    tries_left_.store(8);
+    next_try_.store(after + 1s);
+  }
+  const unsigned tries = tries_left_.load();
+  const bool starts = after - before > 500us && tries > 0;
+  if (starts) tries_left_.store(tries - 1);
+  answers_seen_.store(0);
+  ends_.store(starts ? after + silence : os::Time());
+  return starts;
+}
+
+bool Holdout::goes_on(os::Time now) {
+  if (ends_.load() == os::Time()) return false;
+  if (const unsigned answers = answers_.load(); answers_seen_.exchange(answers) != answers)
+    ends_.store(now + silence);
+  return now < ends_.load();
+}
+
 [[gnu::noinline]] void YieldPolicy::yield() {
   const unsigned patience = patience_.load(std::memory_order_relaxed);
   const unsigned yields = yields_.load(std::memory_order_relaxed) + 1;
@@ -17,9 +39,13 @@ using namespace std::chrono_literals;
   // Right after a switch even the clock is slow to read, so a crowded core asks only now and then.
   if (patience == 1 && yields % 16 != 0) return std::this_thread::yield();
   const os::Time before = os::now();
+  if (holdout_.goes_on(before)) return;
   std::this_thread::yield();
+  const os::Time after = os::now();
   // A yield that nobody takes up returns at once, but on some virtual machines even that takes as long.
-  const bool crowded = os::now() - before > 2us && os::was_displaced();
+  const bool crowded = after - before > 2us && os::was_displaced();
+  if (holds_out_.load(std::memory_order_relaxed) && holdout_.after_yield(before, crowded ? after : before))
+    return patience_.store(most_patience, std::memory_order_relaxed);
   patience_.store(crowded ? std::max(1U, patience / 8) : std::min(2 * patience, most_patience),
                   std::memory_order_relaxed);
 }
@@ -30,6 +56,7 @@ void WaitSet::add(Worker& worker) {
   if (pollable_) pollable_->poller.add(worker.descriptor(), EPOLLIN, nullptr);
   workers_.push_back(&worker);
   if (worker.settings().forces(Force::no_yielding)) yield_policy.never_yield();
+  if (worker.settings().forces(Force::no_holdout)) yield_policy.never_hold_out();
   if (worker.settings().forces(Force::no_longer_spin)) spin_.never_grow();
   interrupt();
 }

@@ -8,20 +8,49 @@
 
 namespace sennit::runtime {
 
+/// A thread that computes keeps the core for a whole time slice, so yielding to it would let one message pass
+/// in each. This has a poller wait longer before its next yield, as long as that brings answers.
+/// Threads that share it may lose each other's updates, which is harmless.
+class Holdout {
+ public:
+  /// A poll has found work, after others that found none and with no yield between.
+  void note_answer() {
+    answers_.store(answers_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+  /// True if a holdout starts.
+  bool after_yield(os::Time before, os::Time after);
+  bool goes_on(os::Time now);
+
+ private:
+  static constexpr std::chrono::microseconds silence{250};  ///< It ends a holdout.
+
+  std::atomic<unsigned> answers_{0};  ///< Since the last yield.
+  std::atomic<unsigned> answers_seen_{0};
+  std::atomic<unsigned> tries_left_{0};
+  std::atomic<os::Time> ends_{};
+  std::atomic<os::Time> next_try_{};
+};
+
 /// Gives the core away when polls find nothing and another thread wants it.
 class YieldPolicy {
  public:
-  /// Call it outside every lock, after each poll. True if it yielded.
+  /// Call it outside every lock, after each poll. True if it has thought of yielding.
   bool after_poll(bool worked) {
-    const unsigned idle = worked ? 0 : idle_.load(std::memory_order_relaxed) + 1;
-    idle_.store(idle, std::memory_order_relaxed);
-    if (idle < patience_.load(std::memory_order_relaxed)) [[likely]]
+    const unsigned idle = idle_.load(std::memory_order_relaxed);
+    if (worked) {
+      if (idle > 0) holdout_.note_answer();
+      idle_.store(0, std::memory_order_relaxed);
+      return false;
+    }
+    idle_.store(idle + 1, std::memory_order_relaxed);
+    if (idle + 1 < patience_.load(std::memory_order_relaxed)) [[likely]]
       return false;
     yield();
     return true;
   }
 
   void never_yield() { allowed_.store(false, std::memory_order_relaxed); }
+  void never_hold_out() { holds_out_.store(false, std::memory_order_relaxed); }
 
   [[nodiscard]] bool crowded() const { return patience_.load(std::memory_order_relaxed) < most_patience / 8; }
 
@@ -31,9 +60,11 @@ class YieldPolicy {
 
   // Threads that share these may lose each other's updates, which is harmless.
   std::atomic<bool> allowed_{true};
+  std::atomic<bool> holds_out_{true};
   std::atomic<unsigned> idle_{0};
   std::atomic<unsigned> yields_{0};
   std::atomic<unsigned> patience_{most_patience};
+  Holdout holdout_;
 };
 
 /// How long a wait spins before it sleeps. Where waking takes longer than that, two ends that answer each

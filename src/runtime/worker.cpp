@@ -54,6 +54,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
   poller_.add(inbox_signal_.descriptor(), EPOLLIN, nullptr);
   reserve_memory_for_errors();
   if (settings_.forces(Force::no_credit_growth)) engine_.credit().never_grow();
+  if (settings_.forces(Force::no_copy_thread)) engine_.copy_alone();
   open_links();
   if (!wire::is_valid_name(options.name)) {
     fail(Errc::invalid_argument, "an endpoint's name has at most {} bytes, and no control character",

@@ -201,7 +201,9 @@ class Worker final : transport::Host, engine::Environment, ProgressThread::Clien
   [[nodiscard]] bool lends(memory::Kind kind) const override {
     return lends_ && (kind == memory::Kind::host || engine_.shares_device_memory());
   }
-  [[nodiscard]] const os::Pager* pager() const override { return &thread_.pager(); }
+  [[nodiscard]] const os::Pager* pager() const override {
+    return settings_.forces(Force::no_paging) ? nullptr : &thread_.pager();
+  }
   void poll_soon() override { thread_.poll_soon(); }
   void cancel_poll_soon() override { thread_.cancel_poll_soon(); }
   os::Time greet(os::Time now) override;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <thread>
 
 #include "transport/shm/shm_channel.hpp"
 
@@ -34,7 +35,12 @@ Geometry geometry_for(std::uint32_t peers, std::uint64_t expected) {
 /// Polls the rings that are in use, and learns of the others from one doorbell.
 class ShmLink final : public Link, ShmChannel::Owner {
  public:
-  explicit ShmLink(Host& host) : host_(host) {}
+  explicit ShmLink(Host& host) : host_(host) {
+    const Settings& settings = host.settings();
+    const bool cores_taken =
+        settings.host_peers > 0 && settings.host_peers + 1 >= std::thread::hardware_concurrency();
+    if (cores_taken || settings.forces(Force::no_copy_thread)) copy_thread_.stop();
+  }
 
   [[nodiscard]] std::string_view name() const override { return "shm"; }
 
