@@ -183,8 +183,8 @@ sennit_status sennit_dequeue(sennit_request* request);
  * for `timeout` at most. */
 size_t sennit_poll(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity,
                    sennit_timeout timeout);
-/* The same for a program that never sleeps, and has other things to poll: it makes progress `rounds` times at
- * most. When nothing has happened for long and another thread wants the core, it yields. */
+/* The same for a program that never sleeps, and has other things to poll: it looks for work `rounds` times at
+ * most, and returns once it has done any. After long idleness it yields, if another thread wants the core. */
 size_t sennit_spin(sennit_endpoint* endpoint, sennit_request** requests, size_t capacity, unsigned rounds);
 
 /* Ends a read, write or connect now, and anything else if no message is lost by that. Its status tells. */
@@ -298,6 +298,10 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
 /* The same if that needs no queue, or SENNIT_AGAIN. Small messages mostly succeed. */
 sennit_status sennit_try_inject(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
                                 uint64_t tag);
+/* The same for bytes that `produce` writes straight into the link's memory. It must not call Sennit. */
+sennit_status sennit_try_inject_through(sennit_endpoint* endpoint, sennit_peer* peer,
+                                        void (*produce)(void* context, void* room, size_t size),
+                                        void* context, size_t size, uint64_t tag);
 
 struct iovec;
 typedef enum sennit_until {
@@ -322,6 +326,11 @@ sennit_status sennit_recv(sennit_endpoint* endpoint, sennit_peer* peer, void* bu
 /* The same into several places. The list is read during the call only. */
 sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer, const struct iovec* segments,
                                    size_t count, uint64_t tag, uint64_t ignore, sennit_request* request);
+/* The same with no buffer: `consume` is shown the bytes in order, as they come. It runs on any thread, under
+ * the endpoint's lock, so it must not call Sennit. A message counts as handed over once it has matched. */
+typedef void (*sennit_consumer)(sennit_request* request, const void* bytes, size_t size);
+sennit_status sennit_recv_through(sennit_endpoint* endpoint, sennit_peer* peer, sennit_consumer consume,
+                                  size_t capacity, uint64_t tag, uint64_t ignore, sennit_request* request);
 /* Receives a message of any size into the request's `data`. */
 sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
                                    uint64_t ignore, sennit_request* request);
@@ -332,13 +341,16 @@ typedef struct sennit_envelope {
   sennit_peer* peer; /* The message holds it. */
   uint64_t tag;
   size_t size;
+  uint64_t value;
 } sennit_envelope;
 /* Takes the oldest waiting message that matches out of the reach of receives, or returns SENNIT_NO_MESSAGE.
- * It makes no progress. One of the next two calls ends the handle. */
+ * It makes no progress. One of the next three calls ends the handle. */
 sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,
                            sennit_envelope* envelope, sennit_message** message);
 sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t capacity,
                                   sennit_request* request);
+sennit_status sennit_message_recv_through(sennit_message* message, sennit_consumer consume, size_t capacity,
+                                          sennit_request* request);
 void sennit_message_give_back(sennit_message* message);
 /* Ends the request within the call: with SENNIT_NO_MESSAGE, or with the `peer`, `tag`, `size` and `value` of
  * the oldest waiting message that matches, which stays where it is. It returns that status. */

@@ -40,15 +40,8 @@ void Completions::on_peer(engine::Peer& peer) {
 [[gnu::noinline]] void Completions::line_up(sennit_request& request) noexcept {
   Task& task = task_of(request);
   const Line line = request.callback != nullptr ? callbacks : queue;
-  task.plain = false;
   if (!task.linked()) lines_[line].push_back(task);
   any_[line].store(true, std::memory_order_relaxed);
-}
-
-sennit_request* Completions::pop(Line line) {
-  Task* task = lines_[line].pop_front();
-  any_[line].store(!lines_[line].empty(), std::memory_order_relaxed);
-  return task == nullptr ? nullptr : &request_of(*task);
 }
 
 void Completions::on_received(const engine::Operation& receive, engine::Peer& peer, std::size_t size,

@@ -25,7 +25,11 @@ class Completions final : public engine::Listener {
   }
   /// For a request that has ended.
   void line_up(sennit_request& request) noexcept;
-  sennit_request* pop(Line line);
+  sennit_request* pop(Line line) {
+    Task* task = lines_[line].pop_front();
+    if (task == nullptr) any_[line].store(false, std::memory_order_relaxed);
+    return task == nullptr ? nullptr : &request_of(*task);
+  }
   /// Needs no lock. It may be true once more after the line has emptied.
   [[nodiscard]] bool any(Line line) const { return any_[line].load(std::memory_order_relaxed); }
 
@@ -45,6 +49,10 @@ class Completions final : public engine::Listener {
   void on_other_completion(const engine::Completion& completion);
   void on_received(const engine::Operation& receive, engine::Peer& peer, std::size_t size,
                    std::uint64_t sequence, bool has_data) noexcept override;
+  void on_bytes(void* context, Bytes bytes) override {
+    auto& request = *static_cast<sennit_request*>(context);
+    task_of(request).consume(&request, bytes.data(), bytes.size());
+  }
   void on_access(const engine::Access& /*access*/) override {}
   void on_peer(engine::Peer& peer) override;
   void publish(sennit_request& request) {

@@ -62,7 +62,8 @@ std::vector<Unreceived> hold_unreceived(Core& core) {
     record.peer.held.all.for_each([&](const engine::UnexpectedMessage& message) {
       if (message.claimed || message.kind == engine::UnexpectedMessage::Kind::failed) return;
       all.push_back({message.sequence,
-                     {sizeof(sennit_envelope), outer(message.peer), message.envelope.tag, message.size},
+                     {sizeof(sennit_envelope), outer(message.peer), message.envelope.tag, message.size,
+                      message.envelope.data},
                      message.envelope.space() == engine::Space::notification});
     });
   }

@@ -4,11 +4,6 @@
 using namespace sennit;
 using namespace sennit::capi;
 
-/// Its request holds the sender and the endpoint, and its address names the engine's claim.
-struct sennit_message {
-  sennit_request probe = SENNIT_REQUEST_INIT;
-};
-
 namespace {
 
 using engine::Space;
@@ -57,15 +52,6 @@ void describe_receive(Task& task, const sennit_peer* peer, iovec buffer, std::ui
   return !core.closed() && (size == 0 || (buffer != nullptr && engine::in_host_memory(buffer)));
 }
 
-[[gnu::noinline]] sennit_status receive_into(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer,
-                                             std::size_t capacity, std::uint64_t tag, std::uint64_t ignore,
-                                             sennit_request* request) {
-  return post(endpoint, request, Task::Kind::receive, [&](Task& task) {
-    describe_receive(task, peer, {buffer, capacity}, tag, ignore);
-    endpoint->receives.start(*request, inner(peer));
-  });
-}
-
 sennit_status receive_whole(sennit_endpoint* endpoint, sennit_peer* peer, Task::Kind kind, std::uint64_t tag,
                             std::uint64_t ignore, sennit_request* request) {
   return post(endpoint, request, kind, [&](Task& task) {
@@ -79,6 +65,76 @@ memory::Segments checked_segments(const iovec* list, std::size_t count) {
   for (const iovec& segment : std::span(list, count))
     engine::check_pointer(segment.iov_base, segment.iov_len);
   return {list, count};
+}
+
+/// The usual receive. False, with nothing done, for any other.
+template <bool may_index>
+bool receive_plainly(sennit_endpoint& endpoint, sennit_peer* peer, iovec buffer, std::uint64_t tag,
+                     std::uint64_t ignore, sennit_request* request) {
+  engine::MessageReceiver& receiver = endpoint.engine().receiver();
+  Receives& receives = endpoint.receives;
+  bool known = true;
+  const auto can_enrol = [&](const Task* last) {
+    known = last != nullptr;
+    return known ? last->heir != nullptr : receives.can_enrol();
+  };
+  if (request == nullptr || buffer.iov_base == nullptr || !receives.usual() ||
+      (request->flags & SENNIT_LAZY) != 0 ||
+      !receiver.can_post_plain<may_index>(inner(peer), Space::tagged) ||
+      !renew_quickly(endpoint, *request, peer, can_enrol)) {
+    return false;
+  }
+  Task& task = task_of(*request);
+  if (!known) receives.enrol(task);
+  task.kind = Task::Kind::receive;
+  describe_receive(task, peer, buffer, tag, ignore);
+  receives.number(task);
+  task.id = receiver.post_plain<may_index>(inner(peer), Space::tagged, tag, ignore, buffer, request).id();
+  return true;
+}
+
+[[gnu::noinline]] sennit_status receive_into(sennit_endpoint* endpoint, sennit_peer* peer, void* buffer,
+                                             std::size_t capacity, std::uint64_t tag, std::uint64_t ignore,
+                                             sennit_request* request) {
+  if (endpoint != nullptr && endpoint->worker().post_quickly([&] {
+        return receive_plainly<true>(*endpoint, peer, {buffer, capacity}, tag, ignore, request);
+      })) {
+    return SENNIT_OK;
+  }
+  return post(endpoint, request, Task::Kind::receive, [&](Task& task) {
+    describe_receive(task, peer, {buffer, capacity}, tag, ignore);
+    endpoint->receives.start(*request, inner(peer));
+  });
+}
+
+engine::Request request_through(sennit_request& request, sennit_consumer consume, std::size_t capacity) {
+  Task& task = task_of(request);
+  if (consume == nullptr) fail_as_null("function that consumes the message");
+  task.consume = consume;
+  task.buffer = {nullptr, capacity};
+  return {.segments = {&task.buffer, 1},
+          .size = capacity,
+          .context = &request,
+          .options = option::consumed,
+          .space = Space::tagged,
+          .placement = &memory::host_memory,
+          .id = &task.id};
+}
+
+/// `describe(task)` gives the engine's request.
+template <typename Describe>
+sennit_status receive_claimed(sennit_message* message, Task::Kind kind, sennit_request* request,
+                              Describe&& describe) {
+  if (message == nullptr) return failed(Errc::invalid_argument, "the message is null");
+  sennit_endpoint* endpoint = message->endpoint;
+  const sennit_status status = post(endpoint, request, kind, [&](Task& task) {
+    describe_receive(task, nullptr, {}, message->claimed->envelope.tag, 0);
+    task.order = message->order;
+    endpoint->engine().receiver().receive_claimed(describe(task), *message->claimed);
+    message->claimed = nullptr;
+  });
+  sennit_message_give_back(message);
+  return status;
 }
 
 template <bool must_arrive>
@@ -118,6 +174,20 @@ sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const vo
   return try_send<false>(endpoint, peer, buffer, size, tag);
 }
 
+sennit_status sennit_try_inject_through(sennit_endpoint* endpoint, sennit_peer* peer,
+                                        void (*produce)(void*, void*, size_t), void* context, size_t size,
+                                        uint64_t tag) try {
+  if (produce == nullptr) fail_as_null("function that produces the message");
+  const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
+  const bool sent =
+      !endpoint->closed() && engine::MessageSender::try_produce(
+                                 given(inner(peer), "peer"), {static_cast<std::uint8_t>(Space::tagged), tag},
+                                 size, [&](std::byte* room) { produce(context, room, size); });
+  return sent ? SENNIT_OK : SENNIT_AGAIN;
+} catch (...) {
+  return failed();
+}
+
 sennit_status sennit_send_segments(sennit_endpoint* endpoint, sennit_peer* peer,
                                    const sennit_outgoing* message, sennit_request* request) {
   return post(endpoint, request, Task::Kind::send, [&](Task& task) {
@@ -151,25 +221,7 @@ sennit_status sennit_inject(sennit_endpoint* endpoint, sennit_peer* peer, const 
                                            size_t capacity, uint64_t tag, uint64_t ignore,
                                            sennit_request* request) {
   const auto post_from = [&](sennit_peer* from) {
-    engine::MessageReceiver& receiver = endpoint->engine().receiver();
-    Receives& receives = endpoint->receives;
-    bool known = true;
-    const auto can_enrol = [&](const Task* last) {
-      known = last != nullptr;
-      return known ? last->heir != nullptr : receives.can_enrol();
-    };
-    if (request == nullptr || buffer == nullptr || !receives.usual() || (request->flags & SENNIT_LAZY) != 0 ||
-        !receiver.can_post_plain(inner(from), Space::tagged) ||
-        !renew_quickly(*endpoint, *request, from, can_enrol)) {
-      return false;
-    }
-    Task& task = task_of(*request);
-    if (!known) receives.enrol(task);
-    task.kind = Task::Kind::receive;
-    describe_receive(task, from, {buffer, capacity}, tag, ignore);
-    receives.number(task);
-    task.id = receiver.post_plain(inner(from), Space::tagged, tag, ignore, {buffer, capacity}, request).id();
-    return true;
+    return receive_plainly<false>(*endpoint, from, {buffer, capacity}, tag, ignore, request);
   };
   // Each of the two is compiled knowing whether it has a peer.
   const auto post_plain = [&] { return peer != nullptr ? post_from(peer) : post_from(nullptr); };
@@ -190,6 +242,19 @@ sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer,
   });
 }
 
+sennit_status sennit_recv_through(sennit_endpoint* endpoint, sennit_peer* peer, sennit_consumer consume,
+                                  size_t capacity, uint64_t tag, uint64_t ignore, sennit_request* request) {
+  return post(endpoint, request, Task::Kind::consumed, [&](Task& task) {
+    describe_receive(task, peer, {}, tag, ignore);
+    engine::Request receive = request_through(*request, consume, capacity);
+    receive.peer = inner(peer);
+    receive.tag = tag;
+    receive.ignore = ignore;
+    endpoint->receives.settle();
+    accept(endpoint->engine().receiver().receive(receive));
+  });
+}
+
 sennit_status sennit_recv_any_size(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag,
                                    uint64_t ignore, sennit_request* request) {
   return receive_whole(endpoint, peer, Task::Kind::any_size, tag, ignore, request);
@@ -199,58 +264,49 @@ sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_
                            sennit_envelope* envelope, sennit_message** message) try {
   given(message, "place for the message") = nullptr;
   sized(envelope, "sennit_envelope");
-  auto found = std::make_unique<sennit_message>();
-  sennit_request& probe = found->probe;
-  const sennit_status status = post(endpoint, &probe, Task::Kind::probe, [&](Task& task) {
-    endpoint->receives.settle();
-    endpoint->receives.number(task);
-    accept(endpoint->engine().receiver().peek({.peer = inner(peer),
-                                               .context = &probe,
-                                               .tag = tag,
-                                               .ignore = ignore,
-                                               .options = option::claim,
-                                               .space = Space::tagged}));
-  });
-  if (status != SENNIT_OK) return status;
-  if (probe.status != SENNIT_OK) {
-    const sennit_status miss = probe.status == SENNIT_NO_MESSAGE ? SENNIT_NO_MESSAGE : sennit_test(&probe);
-    task_of(probe).state.store(Task::State::handed_over, std::memory_order_relaxed);
-    sennit_release(&probe);
-    return miss;
+  {
+    const runtime::Worker::Entry entry(given(endpoint, "endpoint").worker());
+    endpoint->check_open();
+    const engine::Peer* from = peer == nullptr ? nullptr : &inner(peer)->actual();
+    if ((*message = endpoint->receives.claim({from, tag & ~ignore, ignore})) != nullptr) {
+      const engine::UnexpectedMessage& claimed = *(*message)->claimed;
+      *envelope = {envelope->struct_size, outer(claimed.peer), claimed.envelope.tag, claimed.size,
+                   claimed.envelope.data};
+      (*message)->endpoint = endpoint;
+      ++endpoint->references;
+      return SENNIT_OK;
+    }
+    if (from == nullptr || from->state() == engine::Peer::State::connected) return SENNIT_NO_MESSAGE;
   }
-  *envelope = {envelope->struct_size, probe.peer, probe.tag, probe.size};
-  *message = found.release();
-  return SENNIT_OK;
+  // A peek dials the peer, or tells why nothing can come from it.
+  sennit_request look = SENNIT_REQUEST_INIT;
+  const sennit_status status = sennit_peek(endpoint, peer, tag, ignore, &look);
+  sennit_release(&look);
+  return status == SENNIT_OK ? SENNIT_NO_MESSAGE : status;
 } catch (...) {
   return failed();
 }
 
 sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t capacity,
                                   sennit_request* request) {
-  if (message == nullptr) return failed(Errc::invalid_argument, "the message is null");
-  sennit_endpoint* endpoint = endpoint_of(message->probe);
-  const sennit_status status = post(endpoint, request, Task::Kind::claimed, [&](Task& task) {
+  return receive_claimed(message, Task::Kind::claimed, request, [&](Task& task) {
     engine::check_pointer(buffer, capacity);
-    describe_receive(task, nullptr, {buffer, capacity}, message->probe.tag, 0);
-    task.order = task_of(message->probe).order;
-    accept(endpoint->engine().receiver().receive_claimed(
-        {.segments = {&task.buffer, 1}, .size = capacity, .context = request, .id = &task.id},
-        &message->probe));
+    task.buffer = {buffer, capacity};
+    return engine::Request{
+        .segments = {&task.buffer, 1}, .size = capacity, .context = request, .id = &task.id};
   });
-  sennit_message_give_back(message);
-  return status;
+}
+
+sennit_status sennit_message_recv_through(sennit_message* message, sennit_consumer consume, size_t capacity,
+                                          sennit_request* request) {
+  return receive_claimed(message, Task::Kind::consumed, request,
+                         [&](Task& /*task*/) { return request_through(*request, consume, capacity); });
 }
 
 void sennit_message_give_back(sennit_message* message) {
-  const std::unique_ptr<sennit_message> owned(message);
   if (message == nullptr) return;
-  if (sennit_endpoint* endpoint = endpoint_of(message->probe); !endpoint->inherited()) {
-    guarded([&] {
-      const runtime::Worker::Post post(endpoint->worker());
-      endpoint->receives.unclaim(message->probe);
-    });
-  }
-  sennit_release(&message->probe);
+  Core& core = *message->endpoint;
+  core.release([&] { core.receives.unclaim(*message); });
 }
 
 sennit_status sennit_peek(sennit_endpoint* endpoint, sennit_peer* peer, uint64_t tag, uint64_t ignore,

@@ -162,10 +162,29 @@ void Receives::give_back(sennit_request& request, bool open) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void Receives::unclaim(sennit_request& probe) {
-  if (closed_ || !worker_.engine().receiver().unclaim(&probe)) return;
-  reorder([&] { heirs_.call(engine::Space::tagged, *inner(probe.peer), probe.tag, task_of(probe).order); });
-  settle();  // Its sender may still wait for a receive.
+sennit_message* Receives::claim(const engine::Pattern& pattern) {
+  settle();
+  messages_.make_room();
+  engine::UnexpectedMessage* claimed = worker_.engine().receiver().claim(engine::Space::tagged, pattern);
+  if (claimed == nullptr) return nullptr;
+  sennit_message& message = messages_.take_free();
+  message.claimed = claimed;
+  message.order = ++posts_;
+  return &message;
+}
+
+void Receives::unclaim(sennit_message& message) noexcept {
+  if (engine::UnexpectedMessage* claimed = message.claimed; claimed != nullptr && !closed_) {
+    reorder([&] {
+      const engine::Peer& source = *claimed->peer;
+      const std::uint64_t tag = claimed->envelope.tag;
+      worker_.engine().receiver().set_aside(*claimed);
+      heirs_.call(engine::Space::tagged, source, tag, message.order);
+    });
+    settle();  // Its sender may still wait for a receive.
+    worker_.wake_all();
+  }
+  messages_.give(message);
 }
 
 void Receives::forget(Task& task) noexcept {

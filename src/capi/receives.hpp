@@ -3,6 +3,15 @@
 #include "capi/completions.hpp"
 #include "capi/heirs.hpp"
 
+/// A message that a probe has taken. It holds the endpoint.
+struct sennit_message {
+  sennit_endpoint* endpoint = nullptr;
+  sennit::engine::UnexpectedMessage* claimed = nullptr;  ///< Null once it has been received.
+  std::uint64_t order = 0;                               ///< Of the probe, among receives.
+  sennit_message* next_free = nullptr;
+  std::uint32_t slot = 0;
+};
+
 namespace sennit::capi {
 
 /// Sees to it that a message stays with a receive only once the program has been handed its result, so that
@@ -32,8 +41,10 @@ class Receives {
   bool resume(sennit_request& request);
   /// Takes it out of the engine. Its message, if it has one, goes to the next receive that matches.
   void park(sennit_request& request);
-  /// The same for the message of a probe.
-  void unclaim(sennit_request& probe);
+  /// Null if no message matches.
+  sennit_message* claim(const engine::Pattern& pattern);
+  /// Ends the handle, and gives its message back unless that has been received.
+  void unclaim(sennit_message& message) noexcept;
   /// It takes no other message from here on.
   void forget(Task& task) noexcept;
 
@@ -66,6 +77,7 @@ class Receives {
   runtime::Worker& worker_;
   Completions& completions_;
   Heirs heirs_{worker_};
+  Pool<sennit_message> messages_;
   std::multimap<const void*, Task*> watched_;
   std::uint64_t posts_ = 0;
   const bool shared_;

@@ -31,7 +31,7 @@ void abort(Core& core, sennit_request& request) {
     return;
   } else if (task.kind == Kind::connect) {
     core.worker().cancel(*task.dial);
-  } else if (task.kind <= Kind::transfer) {
+  } else if (task.kind <= Kind::transfer || task.kind == Kind::consumed) {
     return core.engine().operations().abort(task.id);
   }
   task.unlink();
@@ -50,6 +50,13 @@ bool hand_over(Core& core, sennit_request& request) {
   if (!task.ended()) return false;
   core.receives.unwatch(task);
   task.state.store(State::handed_over, std::memory_order_release);
+  return true;
+}
+
+/// The settling that precedes it may line the request up again.
+[[gnu::noinline]] bool hand_over_from_line(Core& core, sennit_request& request) {
+  if (!hand_over(core, request)) return false;
+  task_of(request).unlink();
   return true;
 }
 
@@ -178,10 +185,7 @@ std::size_t take_queued(Core& core, sennit_request** requests, std::size_t capac
     sennit_request* request = core.completions.pop(Completions::queue);
     if (request == nullptr) break;
     Task& task = task_of(*request);
-    if (!hand_over_quickly(core, task) && !hand_over(core, *request)) continue;
-    task.unlink();
-    task.plain = !task.reason && !task.dial && !task.pieces && !task.indexed && request->data == nullptr &&
-                 !task.watched.load(std::memory_order_relaxed);
+    if (!hand_over_quickly(core, task) && !hand_over_from_line(core, *request)) continue;
     requests[count++] = request;
   }
   return count;
@@ -191,8 +195,8 @@ void retire(Core& core, sennit_request& request) noexcept {
   Task& task = task_of(request);
   if (task.heir != nullptr) core.receives.forget(task);
   if (request.peer != nullptr) core.worker().release(*inner(std::exchange(request.peer, nullptr)));
+  task.unlink();
   if (!task.plain) {
-    task.unlink();
     core.receives.unwatch(task);
     sennit_free(std::exchange(request.data, nullptr));
     std::destroy_at(&task);
@@ -236,8 +240,7 @@ bool Callbacks::run_all() {
       if (count == 0) core.receives.settle(0, most_settled);
       request = core.completions.pop(Completions::callbacks);
       if (request == nullptr) break;
-      if (!hand_over(core, *request)) continue;
-      task_of(*request).unlink();
+      if (!hand_over_from_line(core, *request)) continue;
     }
     status_of(*request);
     request->callback(request);
@@ -368,8 +371,9 @@ size_t sennit_spin(sennit_endpoint* endpoint, sennit_request** requests, size_t 
         worked = !core.closed() && core.worker().progress();
       if (core.completions.any(Completions::queue)) count = take_queued(core, requests, capacity);
     }
-    if (rounds == 0 || core.waits.yield_policy.after_poll(worked || count > 0) || count > 0 || rounds == 1)
-      break;
+    worked |= count > 0;
+    if (rounds == 0 || core.waits.yield_policy.after_poll(worked) || worked || rounds == 1) break;
+    relax();
   }
   Callbacks(core).run();
   return count;

@@ -21,7 +21,7 @@ bool renew_quickly(sennit_endpoint& endpoint, sennit_request& request, const sen
   if (endpoint_of(request) == &endpoint) [[likely]] {
     Task& task = task_of(request);
     if (task.state.load(std::memory_order_relaxed) != Task::State::handed_over || !task.plain ||
-        !agrees(&task))
+        task.linked() || !agrees(&task))
       return false;
     task.state.store(Task::State::open, std::memory_order_relaxed);
     if (request.peer != peer && request.peer != nullptr) [[unlikely]]

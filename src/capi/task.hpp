@@ -18,8 +18,9 @@ struct Task : ListHook<> {
     transfer,
     connect,
     event,
-    // These get a message, and all but the first can give it back.
+    // These get a message, and all but the first two can give it back.
     probe,
+    consumed,
     claimed,
     scattered,
     receive,
@@ -54,7 +55,7 @@ struct Task : ListHook<> {
   Kind kind = Kind::send;
   bool directed = false;             ///< A receive from the request's `peer` alone.
   std::atomic<bool> watched{false};  ///< A wait for this receive has timed out; see Receives::watch().
-  bool plain = true;                 ///< It is in no list and owns no memory, so the next post can reuse it.
+  bool plain = true;                 ///< It owns no memory, so the next post can reuse it.
   bool indexed = false;              ///< It is in the index of Heirs.
   engine::OperationId id = engine::OperationId::none;
   iovec buffer{};
@@ -68,6 +69,7 @@ struct Task : ListHook<> {
   std::unique_ptr<char[]> reason;
   std::unique_ptr<Uncut> uncut;
   std::unique_ptr<runtime::Dial> dial;
+  sennit_consumer consume;  ///< Set only for Kind::consumed.
 };
 
 // The reserved bytes start with the endpoint, which is null in an idle request. Otherwise a Task follows.

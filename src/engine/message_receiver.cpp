@@ -75,15 +75,7 @@ void Listener::on_received(const Operation& receive, Peer& peer, std::size_t siz
   Peer* peer = request.peer == nullptr ? nullptr : &request.peer->actual();
   if (peer != nullptr && peer->state() == Peer::State::unconnected) peer->reach();
   UnexpectedMessage* message = held_.find(request.space, pattern_of(request));
-  if (message != nullptr && request.segments.size() == 1 && request.options == 0 && message->whole() &&
-      message->size <= request.size && !movers_.unlocated(request)) {
-    held_.dequeue(*message);
-    copy_bytes(request.segments[0].iov_base, message->bytes(), message->size);
-    operations_.listener().on_complete(
-        completion_of(request, request.segments[0].iov_base, *message, message->size));
-    held_.close(*message, true);
-    return Errc::ok;
-  }
+  if (message != nullptr && copy_at_once(request, *message)) return Errc::ok;
   if (message == nullptr && is_plain(request) && (peer == nullptr || !peer->silent()) &&
       !movers_.unlocated(request)) {
     operations_.make_room();
@@ -98,6 +90,18 @@ void Listener::on_received(const Operation& receive, Peer& peer, std::size_t siz
   if (take_held(receive) && peer != nullptr && peer->silent())
     retire(receive, peer->failure()->code(), peer->failure()->what());
   return Errc::ok;
+}
+
+/// Ends a receive with no operation. False, with nothing done, unless the whole message is here and fits.
+bool MessageReceiver::copy_at_once(const Request& request, UnexpectedMessage& message) {
+  if (!is_plain(request) || !message.whole() || message.size > request.size || movers_.unlocated(request))
+    return false;
+  held_.dequeue(message);
+  copy_bytes(request.segments[0].iov_base, message.bytes(), message.size);
+  operations_.listener().on_complete(
+      completion_of(request, request.segments[0].iov_base, message, message.size));
+  held_.close(message, true);
+  return true;
 }
 
 /// Gives a posted receive the messages that wait for it. True if it is still posted.
@@ -376,7 +380,7 @@ Errc MessageReceiver::receive_claimed(const Request& request, const void* claim)
     operations_.listener().on_complete(completion_of(request, nullptr, message, 0));
     discard(message);
   } else {
-    receive_this(request, message);
+    receive_claimed(request, message);
   }
   claims_.erase(found);
   return Errc::ok;
@@ -387,10 +391,12 @@ void MessageReceiver::receive_this(const Request& request, UnexpectedMessage& me
   deliver(message, *take(receive, *message.peer, message.envelope, message.size, message.sequence));
 }
 
-bool MessageReceiver::unclaim(const void* claim) {
-  const auto node = claims_.extract(claim);
-  if (node) set_aside(*node.mapped());
-  return bool(node);
+UnexpectedMessage* MessageReceiver::claim(Space space, const Pattern& pattern) {
+  UnexpectedMessage* message = held_.find(space, pattern);
+  if (message == nullptr) return nullptr;
+  held_.dequeue(*message);
+  message->claimed = true;
+  return message;
 }
 
 void MessageReceiver::on_retract(Peer& peer, wire::Reader body) {

@@ -14,23 +14,25 @@ class MessageReceiver final : public Protocol {
     operations.assign(Role::receive, *this);
   }
 
-  /// Whether post_plain() can take a receive into one segment of host memory now. These two call nothing, so
-  /// that a front end's post need save no registers.
+  /// Whether post_plain() can take a receive into one segment of host memory now. Unless it may add to an
+  /// index, these two call nothing, so that a front end's post need save no registers.
+  template <bool may_index>
   [[nodiscard]] bool can_post_plain(const Peer* peer, Space space) {
     return (peer == nullptr || peer->state() == Peer::State::connected) && held_.empty(space) &&
-           operations_.has_room() && !posted(space).indexes_early();
+           operations_.has_room() && (may_index || !posted(space).indexes_early());
   }
+  template <bool may_index>
   Operation& post_plain(Peer* peer, Space space, std::uint64_t tag, std::uint64_t ignore, iovec buffer,
                         void* context) {
     Operation& receive = open_plain(peer, space, tag, ignore, buffer, context);
-    posted(space).append(receive);
+    may_index ? posted(space).push_back(receive) : posted(space).append(receive);
     return receive;
   }
 
   Errc receive(const Request& request) {
     if (movers_.unlocated(request)) [[unlikely]]
       return locate_and_receive(request);
-    if (!is_plain(request) || !can_post_plain(request.peer, request.space)) [[unlikely]]
+    if (!is_plain(request) || !can_post_plain<false>(request.peer, request.space)) [[unlikely]]
       return receive_slowly(request);
     posted(request.space).append(open_plain(request.peer, request));
     return Errc::ok;
@@ -39,12 +41,18 @@ class MessageReceiver final : public Protocol {
   Errc peek(const Request& request);
   /// Receives, or with option::discard drops, the message that a peek with the context `claim` took.
   Errc receive_claimed(const Request& request, const void* claim);
+  /// The same two for a front end that keeps the message itself, until the engine stops. Null if none
+  /// matches.
+  UnexpectedMessage* claim(Space space, const Pattern& pattern);
+  void receive_claimed(const Request& request, UnexpectedMessage& message) {
+    if (!copy_at_once(request, message)) receive_this(request, message);
+  }
 
   // A message that is given back may belong to a receive that has ended with a later one, and only the front
   // end knows of those. So these three set it aside, where no receive finds it by itself.
 
-  /// False if there is no such claim.
-  bool unclaim(const void* claim);
+  /// For one that was claimed.
+  void set_aside(UnexpectedMessage& message);
   /// Ends an open receive with Errc::canceled, and keeps the message that it has begun to take.
   void give_back(OperationId id);
   /// For one that has ended.
@@ -172,6 +180,7 @@ class MessageReceiver final : public Protocol {
 
   Errc locate_and_receive(const Request& request);
   Errc receive_slowly(const Request& request);
+  bool copy_at_once(const Request& request, UnexpectedMessage& message);
   bool take_held(Operation& receive);
   Operation* match(Peer& peer, const wire::Envelope& envelope, std::size_t size, std::uint64_t sequence);
   Operation* take(Operation& receive, Peer& peer, const wire::Envelope& envelope, std::size_t size,
@@ -180,7 +189,7 @@ class MessageReceiver final : public Protocol {
   void start_sink(Operation& receive, const wire::Envelope& envelope, Kind kind, Bytes bytes,
                   std::size_t size);
   [[nodiscard]] bool keeps_whole(const Operation& receive) const {
-    return keeps_cut_messages && receive.matched().overflow > 0;
+    return keeps_cut_messages && receive.matched().overflow > 0 && !receive.has(option::consumed);
   }
   Operation* open_filler(Operation& receive, std::size_t size);
   bool provide_buffer(Operation& receive);
@@ -188,7 +197,6 @@ class MessageReceiver final : public Protocol {
   void deliver_whole(Operation& receive, OwnedBytes& owned, Bytes bytes);
   void acknowledge(UnexpectedMessage& message);
   void discard(UnexpectedMessage& message);
-  void set_aside(UnexpectedMessage& message);
   void receive_this(const Request& request, UnexpectedMessage& message);
   void on_refilled(Operation& filler, Errc error, const char* reason);
 

@@ -15,26 +15,20 @@ class MessageSender final : public Protocol {
 
   /// Sends host memory in one frame, with no operation. False, and nothing has happened, if it would wait.
   static bool try_send(Peer& peer, const wire::Envelope& envelope, Bytes bytes, bool more = false) {
-    transport::Channel* channel = peer.queue.clear();
-    const std::size_t size = bytes.size();
-    if (channel == nullptr || size > peer.queue.inline_limit() || !peer.credit.covers(size)) [[unlikely]]
-      return false;
-    const auto body_size = static_cast<std::uint32_t>(envelope.size() + size);
-    const wire::Header header{body_size, wire::Type::message, envelope.flags};
-    // A link that holds nothing back has no use for `more`.
-    if (envelope.size() == sizeof envelope.tag && channel->traits().commit_is_arrival) {
-      if (!channel->send_frame(header, envelope.tag, bytes.data())) [[unlikely]]
-        return false;
-    } else {
-      std::byte* body = channel->reserve(body_size);
-      if (body == nullptr) [[unlikely]]
-        return false;
-      copy_bytes(envelope.write(body), bytes.data(), size);
-      channel->commit(header, more);
-    }
-    peer.credit.spend(size);
-    peer.counts.note_sent(size);
-    return true;
+    return try_frame(peer, envelope, bytes.size(), [&](transport::Channel& channel, wire::Header header) {
+      // A link that holds nothing back has no use for `more`.
+      if (envelope.size() == sizeof envelope.tag && channel.traits().commit_is_arrival)
+        return channel.send_frame(header, envelope.tag, bytes.data());
+      return fill_frame(channel, header, envelope, more,
+                        [&](std::byte* room) { copy_bytes(room, bytes.data(), bytes.size()); });
+    });
+  }
+  /// The same for bytes that `produce(room)` writes where the link takes them from.
+  template <typename Produce>
+  static bool try_produce(Peer& peer, const wire::Envelope& envelope, std::size_t size, Produce&& produce) {
+    return try_frame(peer, envelope, size, [&](transport::Channel& channel, wire::Header header) {
+      return fill_frame(channel, header, envelope, false, produce);
+    });
   }
 
   Errc send(const Request& request) {
@@ -61,6 +55,29 @@ class MessageSender final : public Protocol {
   bool tick();
 
  private:
+  template <typename Write>
+  static bool try_frame(Peer& peer, const wire::Envelope& envelope, std::size_t size, Write&& write) {
+    transport::Channel* channel = peer.queue.clear();
+    if (channel == nullptr || size > peer.queue.inline_limit() || !peer.credit.covers(size)) [[unlikely]]
+      return false;
+    const auto body_size = static_cast<std::uint32_t>(envelope.size() + size);
+    if (!write(*channel, {body_size, wire::Type::message, envelope.flags})) [[unlikely]]
+      return false;
+    peer.credit.spend(size);
+    peer.counts.note_sent(size);
+    return true;
+  }
+  template <typename Produce>
+  static bool fill_frame(transport::Channel& channel, wire::Header header, const wire::Envelope& envelope,
+                         bool more, Produce&& produce) {
+    std::byte* body = channel.reserve(header.size);
+    if (body == nullptr) [[unlikely]]
+      return false;
+    produce(envelope.write(body));
+    channel.commit(header, more);
+    return true;
+  }
+
   static std::uint8_t flags_of(Space space, std::uint32_t options) {
     return static_cast<std::uint8_t>(static_cast<std::uint32_t>(space) | (options & option::has_data));
   }

@@ -48,6 +48,8 @@ constexpr std::uint32_t unordered = 1U << 15;
 constexpr std::uint32_t silent = 1U << 16;
 /// Nobody will wait for it, so close does, as for option::inject.
 constexpr std::uint32_t detached = 1U << 17;
+/// A receive whose bytes go to Listener::on_bytes. Its one segment has a size, but no address.
+constexpr std::uint32_t consumed = 1U << 18;
 /// A read or write that must not pass earlier messages, so the peer's engine takes part.
 constexpr std::uint32_t after_messages = 1U << 24;
 }  // namespace option
@@ -160,6 +162,8 @@ class Listener {
   /// Completion. The operation has been closed, and its pattern has the message's tag.
   virtual void on_received(const Operation& receive, Peer& peer, std::size_t size, std::uint64_t sequence,
                            bool has_data) noexcept;
+  /// The next bytes of a receive with option::consumed. The peer may be able to change them.
+  virtual void on_bytes(void* /*context*/, Bytes /*bytes*/) {}
   virtual void on_access(const Access& access) = 0;
   /// The peer has connected, has ended, or could not be reached.
   virtual void on_peer(Peer& /*peer*/) {}

@@ -34,6 +34,62 @@ TEST_P(CSegments, PiecesAndTheValueArriveAndAPeekLeavesThem) {
   }
 }
 
+void append(sennit_request* request, const void* bytes, std::size_t size) {
+  static_cast<std::string*>(request->context)->append(static_cast<const char*>(bytes), size);
+}
+
+TEST_P(CSegments, AFunctionGetsWhatFitsWhicheverComesFirst) {
+  enum Order { posted, held, probed };
+  for (const std::size_t size : {8, 12'000, 100'000, 3 << 20}) {
+    for (const Order order : {posted, held, probed}) {
+      for (const std::size_t room : {size + 1, size - 1}) {
+        std::string sent = noise(size, size), got;
+        Request sending, receiving;
+        receiving.context = &got;
+        ASSERT_OK(send(sent, SENNIT_UNTIL_SENT, sending, 5));
+        if (order != posted) arrive();
+        sennit_envelope envelope{.struct_size = sizeof envelope};
+        sennit_message* message = nullptr;
+        if (order == probed) {
+          ASSERT_OK(sennit_probe(far, nullptr, 7, 0, &envelope, &message));
+          EXPECT_EQ(envelope.value, 5U);
+        }
+        ASSERT_OK(order == probed ? sennit_message_recv_through(message, append, room, &receiving)
+                                  : sennit_recv_through(far, nullptr, append, room, 7, 0, &receiving));
+        EXPECT_EQ(receiving.wait(), room < size ? SENNIT_TRUNCATED : SENNIT_OK);
+        EXPECT_OK(sending.wait());
+        EXPECT_TRUE(got == sent.substr(0, room));
+        EXPECT_EQ(receiving.size, got.size());
+      }
+    }
+  }
+}
+
+TEST_P(CSegments, AFunctionGetsNothingOnceItsReceiveIsGivenUp) {
+  std::string got;
+  for (const auto give_up : {sennit_cancel, sennit_abort, sennit_release}) {
+    Request receiving;
+    receiving.context = &got;
+    EXPECT_EQ(sennit_recv_through(far, nullptr, nullptr, 8, 0, 0, &receiving), SENNIT_INVALID_ARGUMENT);
+    ASSERT_OK(sennit_recv_through(far, nullptr, append, 8, 0, 0, &receiving));
+    give_up(&receiving);
+    inject("later");
+    EXPECT_EQ(receive(), "later");
+  }
+  EXPECT_EQ(got, "");
+}
+
+TEST_P(CSegments, AFunctionWritesAMessageOnlyIfThatLeaves) {
+  std::string sent = noise(1000, 1);
+  const auto produce = [](void* from, void* room, std::size_t size) {
+    std::exchange(*static_cast<std::string*>(from), {}).copy(static_cast<char*>(room), size);
+  };
+  EXPECT_EQ(sennit_try_inject_through(near, peer, produce, &sent, 3 << 20, 0), SENNIT_AGAIN);
+  ASSERT_TRUE(
+      soon([&] { return sennit_try_inject_through(near, peer, produce, &sent, 1000, 0) == SENNIT_OK; }));
+  EXPECT_EQ(receive(), noise(1000, 1));
+}
+
 TEST_P(CSegments, ASendUntilMatchedWaitsForItsReceive) {
   std::string sent = "eight by";
   Request sending;

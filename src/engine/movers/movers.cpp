@@ -10,6 +10,7 @@ Movers::Movers(Environment& environment, OperationTable& operations, Scheduler& 
       environment_(environment),
       operations_(operations),
       stream_(operations, scheduler),
+      consuming_(operations, scheduler),
       pull_(operations, scheduler),
       mapped_(operations),
       device_(std::make_unique<DeviceMover>(environment, operations, scheduler, *this, devices)),
@@ -54,6 +55,7 @@ StreamMover& Movers::choose(Operation& operation, std::optional<Ticket> offered)
                    : operation.buffer.size > operation.peer->channel()->traits().eager_limit;
   };
   Mover*& mover = operation.transit().mover;
+  if (mover == nullptr && operation.has(option::consumed)) mover = &consuming_;
   if (mover == nullptr)
     mover = operation.buffer.placement != nullptr ? device_.get() : pulls() ? &pull_ : &stream_;
   return StreamMover::of(operation);
@@ -62,7 +64,8 @@ StreamMover& Movers::choose(Operation& operation, std::optional<Ticket> offered)
 void Movers::fill(Operation& sink, wire::Id source, Ticket ticket) {
   sink.details->remote = source;
   if (sink.buffer.size == 0) return operations_.finish(sink, Errc::ok);
-  if (ticket.device && sink.buffer.placement == nullptr) device_->adopt_pinned(sink);
+  if (ticket.device && sink.buffer.placement == nullptr && !sink.has(option::consumed))
+    device_->adopt_pinned(sink);
   choose(sink, ticket).start(sink, ticket);
 }
 

@@ -64,6 +64,7 @@ class Movers {
   Environment& environment_;
   OperationTable& operations_;
   StreamMover stream_;
+  ConsumingMover consuming_;
   PullMover pull_;
   MappedMover mapped_;
   std::unique_ptr<DeviceMover> device_;

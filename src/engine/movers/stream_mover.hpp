@@ -75,6 +75,20 @@ class StreamMover : public Mover {
   Scheduler& scheduler_;
 };
 
+/// Shows a sink's bytes to the front end, from wherever the link has them.
+class ConsumingMover final : public StreamMover {
+ public:
+  using StreamMover::StreamMover;
+
+  void store(Operation& sink, Bytes bytes) override {
+    sink.transit().cursor.skip(bytes.size());
+    if (!bytes.empty()) operations_.listener().on_bytes(sink.context, bytes);
+  }
+  memory::Segments landing(Operation& /*sink*/, std::span<iovec> /*room*/, std::size_t /*limit*/) override {
+    return {};
+  }
+};
+
 /// Lets the link copy straight from the source's buffer to the sink's.
 class PullMover : public StreamMover {
  public:
