@@ -28,12 +28,23 @@ int imrecv(void* buffer, std::size_t count, ompi_datatype_t* type, ompi_message_
            ompi_request_t** handle);
 
 // probe.cpp
+struct Probed {
+  sennit_message* message;
+  int rank;
+  ompi_communicator_t* comm;  ///< The caller must release it.
+};
+/// Under the lock. Ends the handle of a matched probe.
+Probed unwrap(ompi_message_t*& handle);
 int probe(int rank, int tag, ompi_communicator_t* comm, ompi_status_public_t* status);
 int iprobe(int rank, int tag, ompi_communicator_t* comm, int* found, ompi_status_public_t* status);
 int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message,
            ompi_status_public_t* status);
 int improbe(int rank, int tag, ompi_communicator_t* comm, int* found, ompi_message_t** message,
             ompi_status_public_t* status);
+
+// partitioned.cpp
+/// Replaces the calls of Open MPI 5's own component, whose MPI_Parrived can answer too early.
+void take_over_partitions();
 
 // copy.cpp
 /// Copies as much as fits. Contiguous data may be on a device that Open MPI does not know.

@@ -18,7 +18,7 @@ std::uint64_t context_of(const ompi_communicator_t& comm) {
 #else
   if (OMPI_COMM_IS_GLOBAL_INDEX(&comm)) return std::uint64_t{comm.c_index} << 32;
   // Its index differs between its ranks. The launcher counts these, and some releases number children below.
-  const std::uint64_t child = (comm.c_contextid.cid_sub.u64 * 0x9E3779B97F4A7C15) >> 35;
+  const std::uint64_t child = (comm.c_contextid.cid_sub.u64 * 0x9E3779B97F4A7C15) >> 36;
   return session_bit | ((comm.c_contextid.cid_base ^ child) & max_context) << 32;
 #endif
 }
@@ -52,7 +52,8 @@ int Communicator::remove(ompi_communicator_t* comm) {
 /// The next communicator with this context must not get them.
 void Communicator::drop_messages() const {
   sennit_request& found = network->sight();
-  while (sennit_peek(network->endpoint(), nullptr, context_, receipt_bit | UINT32_MAX, &found) == SENNIT_OK) {
+  while (sennit_peek(network->endpoint(), nullptr, context_, receipt_bit | partition_bit | UINT32_MAX,
+                     &found) == SENNIT_OK) {
     auto* drain = new (std::nothrow) Unattended;
     if (sennit_recv(network->endpoint(), found.peer, nullptr, 0, found.tag, 0, drain) == SENNIT_OK) continue;
     delete drain;

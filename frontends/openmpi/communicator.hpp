@@ -3,7 +3,8 @@
 //   bit 63    a message of the component's own: a receipt, a chunk of a stream, or a copy
 //   bit 62    a synchronous send that wants a receipt, or that receipt
 //   bit 61    the context is a session's, which the launcher has numbered
-//   60 to 32  the context
+//   bit 60    the terms of a partitioned send; with bit 63, a partition, whose number is below
+//   59 to 32  the context
 //   31 to 0   the tag. Collectives use negative ones, which MPI_ANY_TAG does not match.
 #pragma once
 
@@ -16,9 +17,10 @@ namespace sennit::openmpi {
 constexpr std::uint64_t own_bit = 1ULL << 63;
 constexpr std::uint64_t receipt_bit = 1ULL << 62;
 constexpr std::uint64_t session_bit = 1ULL << 61;
+constexpr std::uint64_t partition_bit = 1ULL << 60;
 /// With a number below it, the tag of a receipt. Its message has that as its value.
 constexpr std::uint64_t numbered_receipt = own_bit | 1ULL << 32;
-constexpr std::uint32_t max_context = (1U << 29) - 1;
+constexpr std::uint32_t max_context = (1U << 28) - 1;
 
 class Request;
 
@@ -39,9 +41,14 @@ class Communicator {
   }
 
   [[nodiscard]] std::uint64_t tag(int tag) const { return context_ | static_cast<std::uint32_t>(tag); }
-  sennit_peer* peer(int rank) {
+  /// Null for a rank that has not been named yet, and for MPI_ANY_SOURCE.
+  [[nodiscard]] sennit_peer* known_peer(int rank) const {
     const auto index = static_cast<std::size_t>(rank);
-    return index < peers_.size() && peers_[index] != nullptr ? peers_[index] : find_peer(rank);
+    return index < peers_.size() ? peers_[index] : nullptr;
+  }
+  sennit_peer* peer(int rank) {
+    sennit_peer* known = known_peer(rank);
+    return known != nullptr ? known : find_peer(rank);
   }
   Pattern pattern(int source, int wanted) {
     sennit_peer* from = source == MPI_ANY_SOURCE ? nullptr : peer(source);

@@ -1,5 +1,7 @@
 #include "openmpi/data.hpp"
 
+#include <algorithm>
+
 namespace sennit::openmpi {
 
 Convertor::Convertor(const Data& data, Use use) {
@@ -26,10 +28,57 @@ void Convertor::unpack(const void* from, std::size_t size) {
   if (opal_convertor_unpack(&state_, &piece, &pieces, &size) < 0) throw Failure{MPI_ERR_TYPE};
 }
 
+void Convertor::seek(std::size_t position) { opal_convertor_set_position(&state_, &position); }
+
+bool Convertor::on_device() const {
+#if OMPI_MAJOR_VERSION == 4
+  return (state_.flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)) != 0;
+#else
+  return (state_.flags & (CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)) != 0;
+#endif
+}
+
 Bytes pack(const Data& data) {
   Bytes bytes = allocate(data.size());
   if (data.size() > 0) Convertor(data, Convertor::packing).pack(bytes.get(), data.size());
   return bytes;
+}
+
+Unpacker::Unpacker(const Data& data) : convertor_(data, Convertor::unpacking) {
+  const ompi_datatype_t& wide = *MPI_C_LONG_DOUBLE_COMPLEX;
+  if ((data.type->super.bdt_used & wide.super.bdt_used) != 0 && !on_device())
+    blocks_ = std::make_unique<Blocks>(data);
+}
+
+void Unpacker::scatter(const char* bytes, std::size_t size) {
+  for (iovec block = blocks_->peek(); size > 0 && block.iov_len > 0; block = blocks_->peek()) {
+    const std::size_t some = std::min(size, block.iov_len);
+    std::copy_n(bytes, some, static_cast<char*>(block.iov_base));
+    blocks_->skip(some);
+    bytes += some;
+    size -= some;
+  }
+}
+
+void Unpacker::add(const char* bytes, std::size_t size) noexcept try {
+  if (blocks_) return scatter(bytes, size);
+  while (size > 0 && (gathered_size_ > 0 || size < gathered_.size())) {
+    const std::size_t some = std::min(size, gathered_.size() - gathered_size_);
+    std::copy_n(bytes, some, gathered_.data() + gathered_size_);
+    bytes += some;
+    size -= some;
+    gathered_size_ += some;
+    if (gathered_size_ == gathered_.size())
+      convertor_.unpack(gathered_.data(), std::exchange(gathered_size_, 0));
+  }
+  convertor_.unpack(bytes, size);
+} catch (...) {
+  error_ = current_failure();
+}
+
+void Unpacker::finish() {
+  check(error_);
+  convertor_.unpack(gathered_.data(), std::exchange(gathered_size_, 0));
 }
 
 Blocks::Blocks(const Data& data) {

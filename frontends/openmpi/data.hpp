@@ -48,6 +48,10 @@ class Convertor {
   std::size_t pack(void* to, std::size_t room);
   /// Drops what does not fit.
   void unpack(const void* from, std::size_t size);
+  /// Goes on from that many packed bytes after the start.
+  void seek(std::size_t position);
+  /// Only the program's own threads may then use it.
+  [[nodiscard]] bool on_device() const;
 
  private:
   friend class Blocks;
@@ -70,6 +74,28 @@ class Blocks {
   std::uint32_t next_ = 0;
   std::uint32_t count_ = 0;
   std::array<iovec, 64> batch_;
+};
+
+/// Unpacks bytes that come in pieces of any size. Open MPI's own needs each piece to finish the element that
+/// the last one began, and overruns a buffer if that has more than 16 bytes.
+class Unpacker {
+ public:
+  explicit Unpacker(const Data& data);
+
+  [[nodiscard]] bool on_device() const { return convertor_.on_device(); }
+  /// Drops what does not fit.
+  void add(const char* bytes, std::size_t size) noexcept;
+  /// After the last piece. Throws if any has failed.
+  void finish();
+
+ private:
+  void scatter(const char* bytes, std::size_t size);
+
+  Convertor convertor_;
+  std::unique_ptr<Blocks> blocks_;  ///< Set if it has such elements.
+  std::array<char, 64> gathered_;
+  std::size_t gathered_size_ = 0;
+  int error_ = MPI_SUCCESS;
 };
 
 /// Larger data is not packed whole.

@@ -24,21 +24,26 @@ bool checks(int assertions) { return (assertions & MPI_MODE_NOCHECK) == 0; }
 
 }  // namespace
 
-// A program may poll its own window between flushes, so one with nothing to wait for still makes progress.
+/// A program may poll its own window between flushes, so those with nothing to wait for still make progress.
+/// One that follows an access does so only now and then, since Open MPI may yield the core in it.
+void Window::poll_instead(Lock& lock) {
+  if (!std::exchange(accessed_, false) || ++quick_flushes_ % 16 == 0) lock.poll();
+}
+
 void Window::flush(int rank) {
   // Open MPI checks the rank of every other call.
   if (rank == MPI_PROC_NULL) return;
   if (static_cast<std::size_t>(rank) >= targets_.size()) throw Failure{MPI_ERR_RANK};
   Lock lock;
   const Target* to = targets_[rank].get();
-  if (to == nullptr || to->open == 0) lock.poll();
+  if (to == nullptr || to->open == 0) poll_instead(lock);
   while (to != nullptr && to->open > 0) lock.pause();
   check(std::exchange(error_, MPI_SUCCESS));
 }
 
 void Window::flush_all() {
   Lock lock;
-  if (open == 0) lock.poll();
+  if (open == 0) poll_instead(lock);
   while (open > 0) lock.pause();
   check(std::exchange(error_, MPI_SUCCESS));
 }

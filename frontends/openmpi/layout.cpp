@@ -44,6 +44,8 @@ const char* mismatch() {
     return "its table of waits has another size";
 #if OMPI_MAJOR_VERSION == 4
   if (size_of_symbol(&opal_pmix) != sizeof opal_pmix) return "its table of PMIx functions has another size";
+#else
+  if (size_of_symbol(&mca_part) != sizeof mca_part) return "its table for partitions has another size";
 #endif
   // Fields can move within a structure that keeps its size.
   const ompi_datatype_t& known = *MPI_DOUBLE;

@@ -97,6 +97,7 @@ Network::Network(void (*on_lost)()) : on_lost_(on_lost) {
 
 Network::~Network() {
   sennit_release(&sight_);
+  sennit_release(&lone_);
   for (const auto& [known, name] : names_) sennit_peer_release(endpoint_, known);
   sennit_endpoint_free(endpoint_);
 }
@@ -116,6 +117,17 @@ Name Network::name_of(sennit_peer* of) {
   sennit_peer_hold(endpoint_, of);
   peers_.emplace(name, of);
   return name;
+}
+
+bool Network::meet_neighbour(Name name) {
+  sennit_request dial = SENNIT_REQUEST_INIT;
+  const std::unique_ptr<sennit_request, decltype(&sennit_release)> releaser(&dial, sennit_release);
+  if (sennit_connect(endpoint_, look_up(name).c_str(), SENNIT_FOREVER, &dial) != SENNIT_OK ||
+      sennit_wait(&dial, SENNIT_FOREVER) != SENNIT_OK) {
+    return false;
+  }
+  name_of(dial.peer);
+  return link(dial.peer) == "shm";
 }
 
 std::string_view Network::link(sennit_peer* to) const { return query(endpoint_, to).link; }

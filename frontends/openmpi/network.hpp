@@ -113,6 +113,8 @@ class Network final : Operation {
   /// It connects when it is first used.
   sennit_peer* peer_of(Name name);
   Name name_of(sennit_peer* of);
+  /// Connects now, asleep. False if that fails or gives another link than shared memory.
+  bool meet_neighbour(Name name);
   /// Empty until it is connected.
   [[nodiscard]] std::string_view link(sennit_peer* to) const;
   [[nodiscard]] bool connected(sennit_peer* to) const { return !link(to).empty(); }
@@ -122,6 +124,8 @@ class Network final : Operation {
   }
   /// A request for sennit_peek().
   sennit_request& sight() { return sight_; }
+  /// One for a receive that its caller waits for, outside the queue.
+  sennit_request& lone() { return lone_; }
   [[nodiscard]] const std::unordered_set<Name>& lost() const { return lost_; }
 
  private:
@@ -130,6 +134,7 @@ class Network final : Operation {
   sennit_endpoint* endpoint_ = nullptr;
   void (*const on_lost_)();
   sennit_request sight_ = SENNIT_REQUEST_INIT;
+  sennit_request lone_ = SENNIT_REQUEST_INIT;
   std::unordered_map<Name, sennit_peer*> peers_;
   std::unordered_map<sennit_peer*, Name> names_;  ///< It holds each of them.
   std::unordered_set<Name> lost_;

@@ -40,6 +40,9 @@ extern "C" {
 #include <ompi/runtime/params.h>
 #include <ompi/win/win.h>
 #include <opal/runtime/opal.h>
+#if OMPI_MAJOR_VERSION >= 5
+#include <ompi/mca/part/part.h>
+#endif
 }
 
 #if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI

@@ -1,7 +1,11 @@
 // The component that carries Open MPI's point-to-point messages, and with them its collectives.
+#include <unistd.h>
+
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <cstdio>
+#include <span>
 
 #include "openmpi/calls.hpp"
 #include "openmpi/variables.hpp"
@@ -9,12 +13,32 @@
 namespace sennit::openmpi {
 namespace {
 
+/// As Open MPI's own shared memory does, MPI_Init joins the ranks of a host. Each dials half of the others,
+/// where at first use both ends of a pair would look the other up and dial it.
+void meet_neighbours(std::span<ompi_proc_t*> procs) {
+  const Name own = name_of(*OMPI_PROC_MY_NAME);
+  std::vector<Name> names{own};
+  for (const ompi_proc_t* proc : procs) {
+    const Name name = name_of(proc->super.proc_name);
+    if (OPAL_PROC_ON_LOCAL_NODE(proc->super.proc_flags) && name >> 32 == own >> 32 && name != own)
+      names.push_back(name);
+  }
+  // Each connection takes a descriptor, which a rank that does not need it may lack.
+  if (std::ssize(names) > sysconf(_SC_OPEN_MAX) / 4) return;
+  std::ranges::sort(names, {}, [&](Name name) { return name - own; });
+  const Lock lock;
+  for (std::size_t step = 1; 2 * step <= names.size(); ++step) {
+    if ((2 * step < names.size() || own < names[step]) && !network->meet_neighbour(names[step])) return;
+  }
+}
+
 int add_procs(ompi_proc_t** procs, std::size_t count) {
   if (count == 0) return OMPI_SUCCESS;
   if (const int result = mca_pml_base_pml_check_selected("sennit", procs, count); result != OMPI_SUCCESS) {
     std::fprintf(stderr, "sennit: %s\n", uneven_hosts);
     return result;
   }
+  if (ompi_mpi_state == OMPI_MPI_STATE_INIT_STARTED) meet_neighbours({procs, count});
   if (tolerant()) {
     opal_bitmap_t reachable;
     OBJ_CONSTRUCT(&reachable, opal_bitmap_t);
@@ -51,6 +75,7 @@ int enable(bool /*enable*/) {
 #if OMPI_MAJOR_VERSION >= 5
   // From here, it runs while communicators and requests still work.
   opal_finalize_append_cleanup(finish_sends, "finish_sends", nullptr);
+  take_over_partitions();
 #endif
   return OMPI_SUCCESS;
 }

@@ -1,4 +1,4 @@
-#include "openmpi/calls.hpp"
+#include "openmpi/waiting.hpp"
 
 namespace sennit::openmpi {
 namespace {
@@ -17,22 +17,30 @@ int obstacle(int rank, ompi_communicator_t* comm) {
   return rank == MPI_ANY_SOURCE && Communicator::of(comm).broken() ? peer_error() : MPI_SUCCESS;
 }
 
-ompi_message_t* claim(const sennit_request& seen, int source, std::size_t size, ompi_communicator_t* comm) {
-  ompi_message_t* message = OBJ_NEW(ompi_message_t);
-  if (message == nullptr) throw std::bad_alloc();
-  sennit_envelope envelope{.struct_size = sizeof envelope};
-  sennit_message* claimed = nullptr;
-  const sennit_status status = sennit_probe(network->endpoint(), seen.peer, seen.tag, 0, &envelope, &claimed);
-  if (status != SENNIT_OK) release(message);
-  // Its sender may have been lost just now.
-  if (status == SENNIT_NO_MESSAGE) return nullptr;
-  check(status);
+/// Most programs receive each message before they probe for the next.
+ompi_message_t* spare_handle = nullptr;
+
+ompi_message_t* wrap(sennit_message* claimed, int source, std::size_t size, ompi_communicator_t* comm) {
+  ompi_message_t* message =
+      spare_handle != nullptr ? std::exchange(spare_handle, nullptr) : OBJ_NEW(ompi_message_t);
+  if (message == nullptr) {
+    sennit_message_give_back(claimed);
+    throw std::bad_alloc();
+  }
   OBJ_RETAIN(comm);
   message->comm = comm;
   message->req_ptr = claimed;
   message->peer = source;
   message->count = size;
   return message;
+}
+
+sennit_status peek(const Pattern& wanted, sennit_envelope& envelope) {
+  sennit_request& seen = network->sight();
+  const sennit_status answer =
+      sennit_peek(network->endpoint(), wanted.peer, wanted.tag, wanted.ignore, &seen);
+  envelope = {sizeof envelope, seen.peer, seen.tag, seen.size, seen.value};
+  return answer;
 }
 
 /// With a place for a message, it takes what it finds.
@@ -42,34 +50,40 @@ bool look(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message
   const Lock lock;
   Communicator& ours = Communicator::of(comm);
   const Pattern wanted = ours.pattern(rank, tag);
-  sennit_request& seen = network->sight();
-  const sennit_status answer =
-      sennit_peek(network->endpoint(), wanted.peer, wanted.tag, wanted.ignore, &seen);
+  sennit_envelope seen{.struct_size = sizeof seen};
+  sennit_message* claimed = nullptr;
+  const sennit_status answer = message == nullptr ? peek(wanted, seen)
+                                                  : sennit_probe(network->endpoint(), wanted.peer, wanted.tag,
+                                                                 wanted.ignore, &seen, &claimed);
   if (answer == SENNIT_NO_MESSAGE || (!waits && network->has_left(answer, wanted.peer)))
     return check(obstacle(rank, comm)), false;
   check(answer);
   const int source = rank == MPI_ANY_SOURCE ? ours.rank(seen.peer) : rank;
   const std::size_t size =
       seen.value != 0 && (seen.tag & receipt_bit) == 0 ? Stream::size_of(seen.value) : seen.size;
-  if (message != nullptr) {
-    ompi_message_t* claimed = claim(seen, source, size, comm);
-    if (claimed == nullptr) return false;
-    *message = claimed;
-  }
+  if (message != nullptr) *message = wrap(claimed, source, size, comm);
   if (status != MPI_STATUS_IGNORE) *status = {source, static_cast<int>(seen.tag), status->MPI_ERROR, 0, size};
   return true;
 }
 
 }  // namespace
 
+Probed unwrap(ompi_message_t*& handle) {
+  ompi_message_t& message = *std::exchange(handle, MPI_MESSAGE_NULL);
+  const Probed probed{static_cast<sennit_message*>(message.req_ptr), message.peer, message.comm};
+  if (const int index = std::exchange(message.m_f_to_c_index, MPI_UNDEFINED); index != MPI_UNDEFINED)
+    opal_pointer_array_set_item(&ompi_message_f_to_c_table, index, nullptr);
+  if (ompi_message_t* older = std::exchange(spare_handle, &message)) release(older);
+  return probed;
+}
+
 int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message,
            ompi_status_public_t* status) {
-  // A message that nobody awaits ends no operation, so this looks after every poll.
-  for (unsigned polls = 1; !look<true>(rank, tag, comm, message, status); ++polls) {
-    if (polls % 32 == 0 || opal_progress_yield_when_idle)
-      opal_progress();
-    else
-      progress(1);
+  const auto found = [&] { return look<true>(rank, tag, comm, message, status); };
+  if (opal_using_threads()) {
+    while (!found()) opal_progress();
+  } else {
+    wait_alone_until(found);
   }
   return MPI_SUCCESS;
 }

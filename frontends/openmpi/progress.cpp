@@ -1,29 +1,9 @@
-#include "openmpi/calls.hpp"
+#include "openmpi/waiting.hpp"
 
 namespace sennit::openmpi {
 namespace {
 
-/// Open MPI's own loop around a poll is long, and would notice an answer late.
-constexpr unsigned quick_polls = 64;
-
 ompi_request_fns_t usual_waits;
-
-/// Under the lock. Returns how many operations have ended.
-template <bool alone>
-[[gnu::always_inline]] inline int poll(unsigned rounds) {
-  std::array<sennit_request*, 64> ended;
-  const std::size_t count = sennit_spin(network->endpoint(), ended.data(), ended.size(), rounds);
-  for (std::size_t i = 0; i < count; ++i) {
-    auto* request = static_cast<Request*>(ended[i]->context);
-    if (!alone || request == nullptr || !request->end_quickly()) static_cast<Operation*>(ended[i])->on_end();
-  }
-  return static_cast<int>(count);
-}
-
-[[gnu::always_inline]] inline int progress_alone(unsigned rounds) {
-  const int count = poll<true>(rounds);
-  return requests->any_finished() ? count + requests->report() : count;
-}
 
 [[gnu::noinline]] int progress_among_threads(unsigned rounds) {
   int count = 0;
@@ -38,7 +18,7 @@ template <bool alone>
 }
 
 [[gnu::always_inline]] inline void keep_waiting_alone() {
-  if (opal_progress_yield_when_idle || progress_alone(quick_polls) == 0) opal_progress();
+  step_alone([] { return false; });
 }
 
 [[gnu::noinline]] void await_carefully(ompi_request_t& request) {

@@ -126,6 +126,7 @@ void Requests::let_go(Request& request) noexcept {
   // In case its post has failed.
   request.attached.reset();
   request.packed_.reset();
+  request.unpacker_.reset();
   OMPI_REQUEST_FINI(&request.req_ompi);
   {
     const Lock lock;
@@ -142,9 +143,10 @@ void Requests::let_go(Request& request) noexcept {
       const Lock lock;
       if ((request = finished_) == nullptr) return count;
       if ((finished_ = request->next_) == nullptr) last_finished_ = &finished_;
-      if (request->packed_ || request->stream_ || request->attached || request->abandoned_ ||
-          request->failure_ != MPI_SUCCESS) [[unlikely]] {
+      if (request->packed_ || request->unpacker_ || request->stream_ || request->attached ||
+          request->abandoned_ || request->failure_ != MPI_SUCCESS) [[unlikely]] {
         request->packed_.reset();
+        request->unpacker_.reset();
         request->stream_.reset();
         request->attached.reset();
         request->failure_ = MPI_SUCCESS;

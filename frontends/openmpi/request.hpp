@@ -55,7 +55,11 @@ class Request final : public mca_pml_base_request_t, public Operation {
     }
     stage_ = Stage::idle;
     holds_ = 1;
-    ompi_request_complete(&req_ompi, true);
+    // Otherwise one of Open MPI's own waits has left its mark there.
+    if (req_ompi.req_complete == REQUEST_PENDING) [[likely]]
+      req_ompi.req_complete = REQUEST_COMPLETED;
+    else
+      ompi_request_complete(&req_ompi, true);
     return true;
   }
   /// Its end is reported to Open MPI by the next progress.
@@ -79,6 +83,16 @@ class Request final : public mca_pml_base_request_t, public Operation {
   friend class Requests;
   enum class Wish : std::uint8_t { unknown, cancellation, message };
 
+  void describe(const Data& data, int rank, int message_tag, ompi_communicator_t* comm,
+                mca_pml_base_request_type_t type) {
+    req_ompi.req_mpi_object.comm = comm;
+    req_type = type;
+    req_addr = data.address;
+    req_count = data.count;
+    req_datatype = data.type;
+    req_peer = rank;
+    req_tag = message_tag;
+  }
   void activate(Stage stage, bool plain = false) {
     req_ompi.req_complete = REQUEST_PENDING;
     req_ompi.req_state = OMPI_REQUEST_ACTIVE;
@@ -94,6 +108,8 @@ class Request final : public mca_pml_base_request_t, public Operation {
   iovec landing();
   void receive_slowly(Communicator& ours, Pattern wanted);
   bool receive_in_blocks(const Pattern& wanted);
+  bool unpacks_on_arrival();
+  static void unpack(sennit_request* request, const void* bytes, std::size_t size) noexcept;
   void on_end() noexcept override;
   void on_failed();
   void on_received();
@@ -108,8 +124,8 @@ class Request final : public mca_pml_base_request_t, public Operation {
   bool abandoned_ = false;  ///< Nobody will look at its end.
   int failure_ = MPI_SUCCESS;
   Request* next_ = nullptr;  ///< Among the spare or the finished ones.
-  std::size_t capacity_ = 0;
   Bytes packed_;
+  std::unique_ptr<Unpacker> unpacker_;
   sennit_peer* receiver_ = nullptr;
   std::unique_ptr<Stream> stream_;
 };
@@ -123,20 +139,17 @@ class Requests {
       grow();
     Request& request = *std::exchange(spare_, spare_->next_);
     OMPI_REQUEST_INIT(&request.req_ompi, persistent)
-    request.req_ompi.req_mpi_object.comm = comm;
+    request.describe(data, rank, tag, comm, type);
     OBJ_RETAIN(comm);
-    request.req_type = type;
-    request.req_addr = data.address;
-    request.req_count = data.count;
-    request.req_datatype = data.type;
-    request.req_peer = rank;
-    request.req_tag = tag;
     request.holds_ = 1;
     request.holds_type_ = (data.type->super.flags & OPAL_DATATYPE_FLAG_PREDEFINED) == 0;
     if (request.holds_type_) [[unlikely]]
       OBJ_RETAIN(data.type);
     return request;
   }
+
+  /// make() and Request::receive() in few steps, for the usual receive without threads. Null for any other.
+  Request* receive_plainly(const Data& data, int rank, int tag, ompi_communicator_t* comm);
 
   /// These two run outside the lock. The first gives up the caller's hold, and the second says how many.
   void drop(Request& request) noexcept {

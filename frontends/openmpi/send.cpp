@@ -11,11 +11,22 @@ using namespace std::chrono_literals;
 /// Programs count on Open MPI to buffer messages of up to this size, though MPI does not promise it.
 constexpr std::size_t customary_buffering = 4096;
 
+[[gnu::noinline]] bool pack_now(const Data& data, sennit_peer* peer, std::uint64_t tag) {
+  if (data.size() > most_packed) return false;
+  Convertor convertor(data, Convertor::packing);
+  // Only a device's copy can fail.
+  const auto produce = [](void* from, void* room, std::size_t size) {
+    static_cast<Convertor*>(from)->pack(room, size);
+  };
+  return !convertor.on_device() && sennit_try_inject_through(network->endpoint(), peer, produce, &convertor,
+                                                             data.size(), tag) == SENNIT_OK;
+}
+
 /// True if the message has left, with no request.
 bool send_now(const Data& data, int rank, std::uint64_t flags, int tag, ompi_communicator_t* comm) {
-  if (!data.contiguous()) [[unlikely]]
-    return false;
   Communicator& ours = Communicator::of(comm);
+  if (!data.contiguous()) [[unlikely]]
+    return pack_now(data, ours.peer(rank), ours.tag(tag) | flags);
   return sennit_try_inject(network->endpoint(), ours.peer(rank), data.start(), data.size(),
                            ours.tag(tag) | flags) == SENNIT_OK;
 }

@@ -18,9 +18,9 @@ Stream::Stream(Request& request, Convertor::Use use, sennit_peer* peer, std::uin
       sends_(use == Convertor::packing),
       peer_(peer),
       tag_(own_bit | (announcement % (1U << number_bits))),
-      size_(size_of(announcement)),
-      in_place_(request.data().contiguous()),
-      convertor_(request.data(), use) {
+      size_(size_of(announcement)) {
+  if (sends_) packer_ = std::make_unique<Convertor>(request.data(), use);
+  if (!sends_ && !request.data().contiguous()) unpacker_ = std::make_unique<Unpacker>(request.data());
   for (Chunk& one : chunks_) one.stream = this;
 }
 
@@ -35,7 +35,7 @@ void Stream::send(Chunk& next, std::size_t size) {
   char* bytes = next.bytes.data();
   std::size_t filled = surplus_;
   if (filled > 0) std::memcpy(bytes, chunk(posted_ - 1).bytes.data() + chunk_size, filled);
-  if (filled < size) filled += convertor_.pack(bytes + filled, next.bytes.size() - filled);
+  if (filled < size) filled += packer_->pack(bytes + filled, next.bytes.size() - filled);
   if (filled < size) throw Failure{MPI_ERR_TYPE};
   surplus_ = filled - size;
   const iovec packed{bytes, size};
@@ -46,7 +46,7 @@ void Stream::send(Chunk& next, std::size_t size) {
 void Stream::receive(Chunk& next) {
   const Data all = request_.data();
   const std::size_t offset = posted_ * chunk_size;
-  const iovec place = in_place_ && offset < all.size()
+  const iovec place = !unpacker_ && offset < all.size()
                           ? iovec{all.start() + offset, std::min(chunk_size, all.size() - offset)}
                           : iovec{next.bytes.data(), chunk_size};
   check(sennit_recv(network->endpoint(), peer_, place.iov_base, place.iov_len, tag_, 0, &next));
@@ -56,7 +56,9 @@ void Stream::advance() noexcept {
   try {
     while (ended_ < posted_ && !chunk(ended_).open) {
       const Chunk& oldest = chunk(ended_++);
-      if (!sends_ && !in_place_ && error_ == MPI_SUCCESS) convertor_.unpack(oldest.bytes.data(), oldest.size);
+      if (!unpacker_ || error_ != MPI_SUCCESS) continue;
+      unpacker_->add(oldest.bytes.data(), oldest.size);
+      if (ended_ * chunk_size >= size_) unpacker_->finish();
     }
     for (; error_ == MPI_SUCCESS && posted_ - ended_ < chunks_.size() && posted_ * chunk_size < size_;
          ++posted_) {

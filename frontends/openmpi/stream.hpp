@@ -43,9 +43,9 @@ class Stream {
   sennit_peer* const peer_;
   const std::uint64_t tag_;
   const std::size_t size_;
-  const bool in_place_;      ///< The chunks land where they belong.
   std::size_t surplus_ = 0;  ///< Packed behind the last chunk, for the next.
-  Convertor convertor_;
+  std::unique_ptr<Convertor> packer_;
+  std::unique_ptr<Unpacker> unpacker_;  ///< Unless the chunks land where they belong.
   std::size_t posted_ = 0;
   std::size_t ended_ = 0;
   int error_ = MPI_SUCCESS;

@@ -30,7 +30,8 @@ Target::Target(Lock& lock, sennit_peer* peer, const Introduction& introduction, 
     if (status != SENNIT_NO_MESSAGE) check(status);
     lock.pause();
   }
-  if (network->link(peer) == "shm") chooser.emplace();
+  // With more ranks than cores, an answer would take a switch of processes.
+  if (network->link(peer) == "shm" && !opal_progress_yield_when_idle) chooser.emplace();
   words_ = attach(introduction.words);
   if (dynamic) {
     table_ = attach(introduction.memory);

@@ -176,6 +176,7 @@ Target& Window::target_for_access(Lock& lock, int rank) {
     throw Failure{MPI_ERR_RMA_SYNC};
   }
   found.refresh(lock);
+  accessed_ = true;
   return found;
 }
 

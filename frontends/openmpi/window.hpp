@@ -132,6 +132,7 @@ class Window final : public ompi_osc_base_module_t {
   Target& target(Lock& lock, int rank);
   void let_go() noexcept;
   void change_table(std::size_t index, const Exposure& entry);
+  void poll_instead(Lock& lock);
   void take(Lock& lock, Target& from, bool exclusive);
   void give_back(Lock& lock, Target& to);
   std::vector<int> ranks_of(ompi_group_t* group) const;
@@ -148,6 +149,8 @@ class Window final : public ompi_osc_base_module_t {
   std::unique_ptr<Exposure[]> table_;  ///< An attachment takes the first free entry.
   std::vector<Region> attached_;       ///< In the order of the table.
 
+  bool accessed_ = false;  ///< Since the last flush that had nothing to wait for.
+  unsigned quick_flushes_ = 0;
   bool fenced_ = false;
   std::size_t locks_ = 0;
   enum class All : std::uint8_t { no, checked, unchecked } all_locked_ = All::no;

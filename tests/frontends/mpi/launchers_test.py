@@ -78,7 +78,7 @@ class Mpis(Case):
                 self.expect(launch(mpi, "results", 4), "the results are right", links)
 
     def test_open_mpis_component_keeps_the_rules(self):
-        for name in ("messages", "windows", "threads"):
+        for name in ("messages", "partitions", "windows", "threads"):
             with self.subTest(name):
                 result = launch("openmpi", name, 4)
                 self.expect(result, "are right", {"shm", "tcp"})

@@ -1,5 +1,7 @@
 // MPI's rules for point-to-point messages.
+#include <complex.h>
 #include <limits.h>
+#include <stddef.h>
 
 #include "checks.h"
 
@@ -98,6 +100,40 @@ static int mixed_elements_arrive(void) {
   MPI_Pack(pairs, COUNT, type, out, sizeof out, &position, WORLD);
   MPI_Type_free(&type);
   return memcmp(in, out, position) == 0;
+}
+
+// Pieces of the message end inside elements, whether the sender packs it or has it in one piece.
+static int elements_may_be_cut_anywhere(int packed_by_sender) {
+  enum { COUNT = 9000 };
+  static struct record {
+    long double _Complex wide;
+    double number;
+    char letter;
+  } sent[COUNT], got[COUNT];
+  const MPI_Aint places[] = {offsetof(struct record, letter), offsetof(struct record, number), 0};
+  int right = 1;
+  for (int i = 0; i < COUNT; i++) sent[i] = (struct record){i / 3.0L + i * _Complex_I, i / 7.0, (char)i};
+  for (int fields = 2; fields <= 3; fields++) {
+    MPI_Datatype some;
+    MPI_Datatype type;
+    MPI_Type_create_struct(fields, (int[]){1, 1, 1}, places,
+                           (MPI_Datatype[]){MPI_CHAR, MPI_DOUBLE, MPI_C_LONG_DOUBLE_COMPLEX}, &some);
+    MPI_Type_create_resized(some, 0, sizeof *sent, &type);
+    MPI_Type_commit(&type);
+    int size = 0;
+    MPI_Pack(sent, COUNT, type, out, sizeof out, &size, WORLD);
+    memset(got, 0, sizeof got);
+    MPI_Sendrecv(packed_by_sender ? (void*)out : sent, packed_by_sender ? size : COUNT,
+                 packed_by_sender ? MPI_PACKED : type, partner, 1, got, COUNT, type, partner, 1, WORLD,
+                 MPI_STATUS_IGNORE);
+    for (int i = 0; i < COUNT; i++) {
+      right &= got[i].letter == sent[i].letter && got[i].number == sent[i].number &&
+               got[i].wide == (fields == 3 ? sent[i].wide : 0);
+    }
+    MPI_Type_free(&type);
+    MPI_Type_free(&some);
+  }
+  return right;
 }
 
 static int buffered_send_needs_no_receive(int count) {
@@ -257,6 +293,8 @@ int main(int count, char** arguments) {
   CHECK(a_cancelled_receive_takes_nothing());
   CHECK(synchronous_sends_end_with_their_own_receives());
   CHECK(mixed_elements_arrive());
+  CHECK(elements_may_be_cut_anywhere(0));
+  CHECK(elements_may_be_cut_anywhere(1));
   const int sizes[] = {4, 4096, LARGE};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
     CHECK(synchronous_send_waits_for_its_receive(sizes[i]));

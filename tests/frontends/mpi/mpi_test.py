@@ -143,6 +143,18 @@ class Component(Provider):
     def test_the_rules_of_windows_hold(self):
         self.check_rules("windows")
 
+    def test_the_rules_of_partitions_hold(self):
+        if ") 4." in subprocess.check_output([MPIRUN[0], "--version"], text=True):
+            self.skipTest("Open MPI 4 has no partitions")
+        self.check_rules("partitions")
+
+    def test_the_ranks_of_a_host_meet_in_mpi_init(self):
+        for ranks in (4, 5):
+            with self.subTest(ranks):
+                result = self.attempt("-n", str(ranks), BUILD / "bin/mpi_idle")
+                self.assertEqual(result.returncode, 0, result.stderr)
+                self.assertEqual(result.stderr.count(" link shm "), ranks * (ranks - 1))
+
     def test_buffers_may_be_device_memory(self):
         if not (BUILD / "bin/mpi_devices").exists():
             self.skipTest("this build has no CUDA")
