@@ -65,7 +65,7 @@ Worker::Worker(WorkerOptions options, engine::Listener& listener, const memory::
   if (tcp_) plan.details.links |= wire::link_bit::tcp;
   if (ofi_) {
     plan.details.links |= wire::link_bit::ofi;
-    plan.details.offer = ofi_->offer();
+    plan.details.inventory = ofi_->inventory();
   }
   connector_.emplace(settings_, std::move(plan),
                      [this](wireup::ConnectorEvent event) { post(std::move(event)); });

@@ -37,7 +37,7 @@ struct DetailsHead {
   std::uint64_t features;
   std::uint32_t peer_timeout_ms;
   std::uint16_t port;
-  std::uint16_t offer_size;
+  std::uint16_t inventory_size;
   std::uint8_t links;
   std::uint8_t ips;
   std::uint8_t name_size;
@@ -50,7 +50,7 @@ using Octets = decltype(Ip::octets);
 
 /// More than any record of a greeting holds.
 constexpr std::size_t max_record = 2304;
-static_assert(sizeof(DetailsHead) + Details::max_ips * sizeof(Octets) + Details::max_offer +
+static_assert(sizeof(DetailsHead) + Details::max_ips * sizeof(Octets) + Details::max_inventory +
                   Details::max_name + tls::record_overhead <=
               max_record);
 
@@ -253,12 +253,12 @@ void Greeting::say_details() {
   const auto ips = std::span(details.ips).first(std::min(details.ips.size(), Details::max_ips));
   std::vector<std::byte> message;
   append(message, bytes_of(DetailsHead{details.features, details.peer_timeout_ms, details.port,
-                                       static_cast<std::uint16_t>(details.offer.size()), details.links,
+                                       static_cast<std::uint16_t>(details.inventory.size()), details.links,
                                        static_cast<std::uint8_t>(ips.size()),
                                        static_cast<std::uint8_t>(details.name.size()),
                                        static_cast<std::uint8_t>(wants_encryption_)}));
   for (const Ip& ip : ips) append(message, bytes_of(ip.octets));
-  append(message, details.offer);
+  append(message, details.inventory);
   append(message, std::as_bytes(std::span(details.name)));
   say(message);
 }
@@ -266,13 +266,13 @@ void Greeting::say_details() {
 void Greeting::on_details(Bytes message) {
   Reader reader(message);
   const auto head = reader.take<DetailsHead>();
-  if (head.ips > Details::max_ips || head.offer_size > Details::max_offer ||
+  if (head.ips > Details::max_ips || head.inventory_size > Details::max_inventory ||
       head.name_size > Details::max_name) {
     fail(Errc::protocol, "its greeting is too long");
   }
   peer_details_ = {head.links, head.peer_timeout_ms, head.port};
   for (unsigned i = 0; i < head.ips; ++i) peer_details_.ips.push_back({reader.take<Octets>()});
-  append(peer_details_.offer, reader.take(head.offer_size));
+  append(peer_details_.inventory, reader.take(head.inventory_size));
   peer_details_.features = head.features;
   for (const std::byte letter : reader.take(head.name_size)) peer_details_.name += static_cast<char>(letter);
   peer_wants_encryption_ = head.wants_encryption != 0;

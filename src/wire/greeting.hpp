@@ -35,14 +35,14 @@ constexpr std::uint8_t ofi = 4;
 /// What an endpoint tells a peer that has proved itself.
 struct Details {
   static constexpr std::size_t max_ips = 64;
-  static constexpr std::size_t max_offer = 1024;
+  static constexpr std::size_t max_inventory = 1024;
   static constexpr std::size_t max_name = 63;
 
   std::uint8_t links = 0;
   std::uint32_t peer_timeout_ms = 0;
   std::uint16_t port = 0;
   std::vector<Ip> ips;
-  std::vector<std::byte> offer;
+  std::vector<std::byte> inventory;
   std::uint64_t features = 0;  ///< What it can do beyond its version. A bit that is not known is ignored.
   std::string name;            ///< For people; it may be empty.
 };

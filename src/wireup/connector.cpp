@@ -519,7 +519,7 @@ void Connector::conclude(Attempt& attempt) {
                      .local = attempt.local,
                      .leader = greeting.leader(),
                      .dialled = dialled,
-                     .peer_offer = details.offer,
+                     .peer_inventory = details.inventory,
                      .peer_timeout = peer_timeout,
                      .session = greeting.take_session()},
                     same_network,

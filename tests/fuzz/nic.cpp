@@ -32,8 +32,10 @@ class Scene {
     victim_.table.add(own_region_);
     auto [ours, theirs] = socket_pair();
     socket_ = os::Descriptor::try_open([&, &ours = ours] { return dup(ours.get()); });
-    liar_.link->adopt({.socket = std::move(ours), .leader = leads, .peer_offer = victim_.link->offer()});
-    victim_.link->adopt({.socket = std::move(theirs), .leader = !leads, .peer_offer = liar_.link->offer()});
+    liar_.link->adopt(
+        {.socket = std::move(ours), .leader = leads, .peer_inventory = victim_.link->inventory()});
+    victim_.link->adopt(
+        {.socket = std::move(theirs), .leader = !leads, .peer_inventory = liar_.link->inventory()});
     for (int round = 0; round < 1000 && !open(); ++round) settle();
     require(open(), "the two ends did not agree");
   }

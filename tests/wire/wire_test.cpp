@@ -221,7 +221,7 @@ TEST_F(WireGreeting, TakesAShownSecretOnlyIfItIsRightAndOnAUnixSocket) {
 }
 
 TEST_F(WireGreeting, SucceedsInPiecesOfAnySize) {
-  guest.details.offer.assign(wire::Details::max_offer, std::byte{7});
+  guest.details.inventory.assign(wire::Details::max_inventory, std::byte{7});
   guest.details.name.assign(wire::Details::max_name, 'n');
   guest.details.ips.assign(wire::Details::max_ips + 1, ip("fd00::1"));
   for (std::size_t piece = 1; piece <= 100; ++piece) {
@@ -230,7 +230,7 @@ TEST_F(WireGreeting, SucceedsInPiecesOfAnySize) {
     talk(dialer, listener, piece);
     ASSERT_TRUE(dialer.agreed() && listener.agreed()) << piece;
     EXPECT_TRUE(dialer.greeting.peer() == host.identity && listener.greeting.peer() == guest.identity);
-    EXPECT_TRUE(listener.greeting.peer_details().offer == guest.details.offer);
+    EXPECT_TRUE(listener.greeting.peer_details().inventory == guest.details.inventory);
     EXPECT_EQ(listener.greeting.peer_details().ips.size(), wire::Details::max_ips);
     EXPECT_EQ(dialer.greeting.peer_details().peer_timeout_ms, 30000U);
     EXPECT_EQ(dialer.greeting.peer_details().features, host.details.features);

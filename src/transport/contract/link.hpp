@@ -20,12 +20,12 @@ namespace sennit::transport {
 /// it.
 struct Connection {
   os::Descriptor socket;
-  std::uint64_t serial = 0;           ///< The host's name for it.
-  bool local = false;                 ///< A Unix socket, so the peer is on this host. Otherwise TCP.
-  bool leader = false;                ///< True at exactly one of the two ends.
-  bool dialled = false;               ///< This end made it.
-  std::vector<std::byte> peer_offer;  ///< What the ofi link at the other end returned from offer().
-  std::string remarks;                ///< Why better links were passed over; part of Traits::reason.
+  std::uint64_t serial = 0;               ///< The host's name for it.
+  bool local = false;                     ///< A Unix socket, so the peer is on this host. Otherwise TCP.
+  bool leader = false;                    ///< True at exactly one of the two ends.
+  bool dialled = false;                   ///< This end made it.
+  std::vector<std::byte> peer_inventory;  ///< What the ofi link at the other end returned from inventory().
+  std::string remarks;                    ///< Why better links were passed over; part of Traits::reason.
   /// The shorter of the two ends' settings, since each end's probes are the other's sign of life.
   std::chrono::milliseconds peer_timeout = Settings().peer_timeout;
   /// Set if all further bytes are to be its records. Only the tcp link gets such a connection.
@@ -66,7 +66,7 @@ class Host {
 };
 
 /// The most that a link may say about itself in the greeting.
-constexpr std::size_t max_offer = 1024;
+constexpr std::size_t max_inventory = 1024;
 
 class Link {
  public:
@@ -75,7 +75,7 @@ class Link {
   [[nodiscard]] virtual std::string_view name() const = 0;
 
   /// What a peer must know to reach this link, such as NIC addresses. It is asked once, at the start.
-  [[nodiscard]] virtual std::vector<std::byte> offer() const { return {}; }
+  [[nodiscard]] virtual std::vector<std::byte> inventory() const { return {}; }
 
   /// Both ends call this on the same link. If it throws, the connection has failed.
   virtual void adopt(Connection connection) = 0;

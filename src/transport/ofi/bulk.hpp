@@ -10,7 +10,7 @@ namespace sennit::transport::ofi {
 /// Holds the parts together, and gives each notice to the one that owns it.
 class Bulk final : Lessor::Tenant {
  public:
-  Bulk(Nics& nics, Lessor& lessor, Exposures& exposures, const Host& host, const Offer& peer,
+  Bulk(Nics& nics, Lessor& lessor, Exposures& exposures, const Host& host, const Inventory& peer,
        Messenger& messenger)
       : lessor_(lessor),
         exposures_(exposures),
@@ -38,7 +38,7 @@ class Bulk final : Lessor::Tenant {
 
   Lessor& lessor_;
   Exposures& exposures_;
-  const Offer& peer_;
+  const Inventory& peer_;
   Messenger& messenger_;
   Entrances entrances_;
   Lanes lanes_;

@@ -14,7 +14,7 @@ bool Exposures::worth_exposing(const memory::Buffer& buffer) const {
   return buffer.size >= least_to_register(nics_.opened().front()->rail) || !costly(buffer);
 }
 
-std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buffer, const Offer& peer,
+std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buffer, const Inventory& peer,
                                                        MutableBytes& ticket) {
   Exposure& exposure = pool_.take();
   exposure.buffer = buffer;
@@ -30,7 +30,7 @@ std::optional<transport::ExposureId> Exposures::expose(const memory::Buffer& buf
   return transport::ExposureId{exposure.slot};
 }
 
-void Exposures::renew(TicketHead head, const Offer& peer, MutableBytes& ticket) {
+void Exposures::renew(TicketHead head, const Inventory& peer, MutableBytes& ticket) {
   Exposure* exposure = pool_.at(head.slot);
   if (exposure != nullptr && exposure->peer == &peer && exposure->serial == head.serial &&
       write_ticket(*exposure, ticket)) {
@@ -55,8 +55,8 @@ bool Exposures::write_ticket(Exposure& exposure, MutableBytes& ticket) {
   TicketHead head{exposure.serial, exposure.slot, static_cast<std::uint16_t>(segments.size()), 0};
   nics_.choose(buffer.placement, wanted, nics_.facing(*exposure.peer), [&](Nic& nic) {
     try {
-      offer_on(nic, exposure, segments, buffer.placement,
-               ticket.data() + ticket_size(head.segments, head.rails));
+      expose_on(nic, exposure, segments, buffer.placement,
+                ticket.data() + ticket_size(head.segments, head.rails));
     } catch (const Error& error) {
       warn_of_copies(nic.rail, buffer.placement, error.what());
       exposure.regions.resize(std::size_t{head.rails} * head.segments);
@@ -73,8 +73,8 @@ bool Exposures::write_ticket(Exposure& exposure, MutableBytes& ticket) {
   return true;
 }
 
-void Exposures::offer_on(Nic& nic, Exposure& exposure, memory::Segments segments,
-                         const memory::Placement* device, std::byte* part) {
+void Exposures::expose_on(Nic& nic, Exposure& exposure, memory::Segments segments,
+                          const memory::Placement* device, std::byte* part) {
   part = store(part, Way{nic.name, nics_.guard_on(nic, exposure.slot)});
   for (const iovec& segment : segments) {
     const MutableBytes bytes(static_cast<std::byte*>(segment.iov_base), segment.iov_len);

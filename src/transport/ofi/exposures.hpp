@@ -17,11 +17,11 @@ class Exposures {
 
   /// Whether copying it through packets would cost more than registering it.
   [[nodiscard]] bool worth_exposing(const memory::Buffer& buffer) const;
-  std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, const Offer& peer,
+  std::optional<transport::ExposureId> expose(const memory::Buffer& buffer, const Inventory& peer,
                                               MutableBytes& ticket);
   /// Writes a new ticket for a peer whose pull has broken off, since keys may end with the lanes that were
   /// cut.
-  void renew(TicketHead head, const Offer& peer, MutableBytes& ticket);
+  void renew(TicketHead head, const Inventory& peer, MutableBytes& ticket);
   /// False if a pull that is under way could still read the buffer.
   bool end(transport::ExposureId id);
 
@@ -30,7 +30,7 @@ class Exposures {
     std::uint32_t slot = 0;
     Exposure* next_free = nullptr;
     memory::Buffer buffer;
-    const Offer* peer = nullptr;  ///< Null once it has ended.
+    const Inventory* peer = nullptr;  ///< Null once it has ended.
     std::uint64_t serial = 0;
     std::vector<std::shared_ptr<Region>> regions;
     bool revocable = true;
@@ -38,8 +38,8 @@ class Exposures {
 
   bool write_ticket(Exposure& exposure, MutableBytes& ticket);
   /// Registers the segments with one NIC and writes that part of the ticket, or throws.
-  void offer_on(Nic& nic, Exposure& exposure, memory::Segments segments, const memory::Placement* device,
-                std::byte* part);
+  void expose_on(Nic& nic, Exposure& exposure, memory::Segments segments, const memory::Placement* device,
+                 std::byte* part);
   [[nodiscard]] bool costly(const memory::Buffer& buffer) const;
 
   Nics& nics_;

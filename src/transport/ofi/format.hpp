@@ -1,4 +1,4 @@
-// What two ofi links say to each other. docs/nics.md has the rules; Offer::version covers all of it.
+// What two ofi links say to each other. docs/nics.md has the rules; Inventory::version covers all of it.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@
 
 namespace sennit::transport::ofi {
 
-/// The most NICs that an offer names, and that one transfer uses.
+/// The most NICs that an inventory names, and that one transfer uses.
 constexpr std::size_t max_rails = 8;
 constexpr std::size_t max_nics = 64;
 
@@ -32,7 +32,7 @@ struct Address {
 };
 
 /// In the greeting, cut after the last rail.
-struct Offer {
+struct Inventory {
   struct Rail {
     std::uint32_t network = 0;  ///< A hash of the fabric's name and of the IP network, if any.
     std::uint32_t packet_size = 0;
@@ -48,7 +48,7 @@ struct Offer {
   std::array<char, 36> family{};
   std::array<Rail, max_rails> rails{};  ///< The nearest NIC of each network, the nearest first.
 
-  [[nodiscard]] std::size_t size() const { return offsetof(Offer, rails) + rail_count * sizeof(Rail); }
+  [[nodiscard]] std::size_t size() const { return offsetof(Inventory, rails) + rail_count * sizeof(Rail); }
 };
 
 /// One of an endpoint's NICs.

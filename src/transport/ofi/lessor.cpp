@@ -6,7 +6,7 @@
 
 namespace sennit::transport::ofi {
 
-Lease Lessor::lend(Tenant& tenant, const Offer& offer, std::uint64_t key) {
+Lease Lessor::lend(Tenant& tenant, const Inventory& inventory, std::uint64_t key) {
   const memory::RegionTable* regions = host_.regions();
   const memory::Region* region = regions == nullptr ? nullptr : regions->find(key);
   if (region == nullptr) return {key};
@@ -19,8 +19,8 @@ Lease Lessor::lend(Tenant& tenant, const Offer& offer, std::uint64_t key) {
   }
   Lent& lent = lent_[region];
   if (std::ranges::count(lent.tenants, &tenant) == 0) lent.tenants.push_back(&tenant);
-  enrol(*region, offer, lent);
-  const auto faces = nics_.facing(offer);
+  enrol(*region, inventory, lent);
+  const auto faces = nics_.facing(inventory);
   for (const auto& [nic, registered] : lent.registrations) {
     if (faces(nic->name) && nic->rail.failure().empty() && lease.way_count < max_rails)
       lease.ways[lease.way_count++] = {nic->name, registered->place(region->memory)};
@@ -28,14 +28,14 @@ Lease Lessor::lend(Tenant& tenant, const Offer& offer, std::uint64_t key) {
   return lease;
 }
 
-void Lessor::enrol(const memory::Region& region, const Offer& offer, Lent& lent) {
+void Lessor::enrol(const memory::Region& region, const Inventory& inventory, Lent& lent) {
   // A registration that was bound to an endpoint has ended with it.
   std::erase_if(lent.registrations, [](const Registration& old) { return !old.region->usable(); });
   const memory::Placement* device = region.placement.kind == memory::Kind::host ? nullptr : &region.placement;
   const Use use = ((region.rights & memory::right::read) != 0 ? FI_REMOTE_READ : 0) |
                   ((region.rights & memory::right::write) != 0 ? FI_REMOTE_WRITE : 0);
   nics_.choose(
-      device, std::clamp<std::size_t>(region.size / stripe_size, 1, max_rails), nics_.facing(offer),
+      device, std::clamp<std::size_t>(region.size / stripe_size, 1, max_rails), nics_.facing(inventory),
       [&](Nic& nic) {
         if (std::ranges::count(lent.registrations, &nic, &Registration::nic) > 0) return true;
         try {

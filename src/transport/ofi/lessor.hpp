@@ -20,8 +20,8 @@ class Lessor {
 
   Lessor(Nics& nics, const Host& host) : nics_(nics), host_(host) {}
 
-  /// Registers the region on its nearest NICs that the tenant's offer faces, unless it is there already.
-  Lease lend(Tenant& tenant, const Offer& offer, std::uint64_t key);
+  /// Registers the region on its nearest NICs that the tenant's inventory faces, unless it is there already.
+  Lease lend(Tenant& tenant, const Inventory& inventory, std::uint64_t key);
   /// When these return, no NIC touches the memory for a peer. True if lanes were cut for that.
   bool recall(const memory::Region& region);
   bool recall_all();
@@ -37,7 +37,7 @@ class Lessor {
     std::vector<Tenant*> tenants;
   };
 
-  void enrol(const memory::Region& region, const Offer& offer, Lent& lent);
+  void enrol(const memory::Region& region, const Inventory& inventory, Lent& lent);
 
   Nics& nics_;
   const Host& host_;

@@ -52,7 +52,7 @@ bool Nic::revive(os::Time now) {
 Nics::Nics(std::string_view rail) : guards_(std::make_unique<std::uint64_t[]>(max_exposures)) {
   Discovery found = discover(rail);
   family_ = found.family;
-  family_.copy(offer_.family.data(), offer_.family.size() - 1);
+  family_.copy(inventory_.family.data(), inventory_.family.size() - 1);
   if (found.nics.size() > 1) sort_by_distance(found.nics);
   found.nics.resize(std::min(found.nics.size(), max_nics));
   for (Info& info : found.nics) {
@@ -60,10 +60,10 @@ Nics::Nics(std::string_view rail) : guards_(std::make_unique<std::uint64_t[]>(ma
     slots_.push_back({std::move(info), network_of(entry), pci_address_of(entry)});
   }
   opened_.reserve(slots_.size());
-  for (std::size_t number = 0; number < slots_.size() && offer_.rail_count < max_rails; ++number) {
-    const auto offered = std::span(offer_.rails).first(offer_.rail_count);
-    if (std::ranges::count(offered, slots_[number].network, &Offer::Rail::network) > 0) continue;
-    if (Nic* nic = open(number)) add_to_offer(*nic);
+  for (std::size_t number = 0; number < slots_.size() && inventory_.rail_count < max_rails; ++number) {
+    const auto offered = std::span(inventory_.rails).first(inventory_.rail_count);
+    if (std::ranges::count(offered, slots_[number].network, &Inventory::Rail::network) > 0) continue;
+    if (Nic* nic = open(number)) add_to_inventory(*nic);
   }
   if (opened_.empty()) throw Error(Errc::device, refusal_);
 }
@@ -95,13 +95,14 @@ Nic* Nics::open(std::size_t number) {
   return slot.nic.get();
 }
 
-void Nics::add_to_offer(Nic& nic) {
+void Nics::add_to_inventory(Nic& nic) {
   const fi_info& info = nic.rail.info();
-  offer_.endpoint_type = static_cast<std::uint8_t>(info.ep_attr->type);
-  offer_.protocol = info.ep_attr->protocol;
-  offer_.address_format = info.addr_format;
-  offer_.rails[offer_.rail_count++] = {nic.name.network, static_cast<std::uint32_t>(nic.rail.limits().packet),
-                                       nic.rail.route_table().address(Traffic::packets)};
+  inventory_.endpoint_type = static_cast<std::uint8_t>(info.ep_attr->type);
+  inventory_.protocol = info.ep_attr->protocol;
+  inventory_.address_format = info.addr_format;
+  inventory_.rails[inventory_.rail_count++] = {nic.name.network,
+                                               static_cast<std::uint32_t>(nic.rail.limits().packet),
+                                               nic.rail.route_table().address(Traffic::packets)};
 }
 
 const Nics::Order& Nics::by_distance(const memory::Placement* device) {

@@ -53,10 +53,10 @@ class Nics {
   [[nodiscard]] NicName name_of(std::uint32_t number) const { return {number, slots_[number].network}; }
   /// Opens it on first use. Null if that fails.
   Nic* open(std::size_t number);
-  /// Those of the offer come first, in its order.
+  /// Those of the inventory come first, in its order.
   [[nodiscard]] const std::vector<Nic*>& opened() const { return opened_; }
   [[nodiscard]] const std::string& family() const { return family_; }
-  [[nodiscard]] const Offer& offer() const { return offer_; }
+  [[nodiscard]] const Inventory& inventory() const { return inventory_; }
 
   /// Gives `take` the NICs that reach that memory, the nearest first, until it has accepted `wanted`. Once it
   /// has one, a GPU gets no NIC that is further away: that is some other GPU's. Returns the number accepted.
@@ -76,12 +76,12 @@ class Nics {
         device, wanted, [](NicName /*nic*/) { return true; }, take);
   }
   /// A filter for choose(): the NICs on one of that peer's networks, or all if none is.
-  [[nodiscard]] auto facing(const Offer& peer) const {
+  [[nodiscard]] auto facing(const Inventory& peer) const {
     const auto shared = [&peer](std::uint32_t network) {
       return std::ranges::count(std::span(peer.rails).first(peer.rail_count), network,
-                                &Offer::Rail::network) > 0;
+                                &Inventory::Rail::network) > 0;
     };
-    // An offer that is full may leave networks out.
+    // An inventory that is full may leave networks out.
     const bool all = peer.rail_count == max_rails || std::ranges::none_of(slots_, shared, &Slot::network);
     return [=](NicName nic) { return all || shared(nic.network); };
   }
@@ -113,7 +113,7 @@ class Nics {
 
   void sort_by_distance(std::vector<Info>& infos);
   const Order& by_distance(const memory::Placement* device);
-  void add_to_offer(Nic& nic);
+  void add_to_inventory(Nic& nic);
 
   std::string family_;
   std::unique_ptr<Topology> topology_;
@@ -122,7 +122,7 @@ class Nics {
   std::vector<Nic*> opened_;
   std::deque<Order> orders_;
   std::string refusal_;  ///< Of the first NIC that did not open.
-  Offer offer_;
+  Inventory inventory_;
 };
 
 }  // namespace sennit::transport::ofi

@@ -30,33 +30,35 @@ std::string_view text_of(const std::array<char, size>& text) {
 }
 
 /// Throws, saying why, unless `ours` can talk to what the bytes describe.
-Offer read_offer(Bytes bytes, const Offer& ours) {
-  Offer offer{.version = 0};
-  copy_bytes(&offer, bytes.data(), std::min(bytes.size(), sizeof offer));
-  if (offer.version != Offer::current_version) {
-    fail(Errc::version, "the two ends have versions {} and {} of the ofi link", ours.version, offer.version);
+Inventory read_inventory(Bytes bytes, const Inventory& ours) {
+  Inventory inventory{.version = 0};
+  copy_bytes(&inventory, bytes.data(), std::min(bytes.size(), sizeof inventory));
+  if (inventory.version != Inventory::current_version) {
+    fail(Errc::version, "the two ends have versions {} and {} of the ofi link", ours.version,
+         inventory.version);
   }
-  const auto sound = [](const Offer::Rail& rail) {
+  const auto sound = [](const Inventory::Rail& rail) {
     return rail.address.size <= rail.address.bytes.size() &&
            rail.packet_size >= wire::guaranteed_body + packet_overhead;
   };
-  if (offer.rail_count == 0 || offer.rail_count > max_rails || bytes.size() != offer.size() ||
-      !std::ranges::all_of(std::span(offer.rails).first(offer.rail_count), sound)) {
+  if (inventory.rail_count == 0 || inventory.rail_count > max_rails || bytes.size() != inventory.size() ||
+      !std::ranges::all_of(std::span(inventory.rails).first(inventory.rail_count), sound)) {
     fail(Errc::protocol, "a description of NICs is malformed");
   }
-  if (offer.family != ours.family) {
-    fail(Errc::unreachable, "one end has {} and the other {}", text_of(ours.family), text_of(offer.family));
+  if (inventory.family != ours.family) {
+    fail(Errc::unreachable, "one end has {} and the other {}", text_of(ours.family),
+         text_of(inventory.family));
   }
-  if (offer.endpoint_type != ours.endpoint_type || offer.protocol != ours.protocol ||
-      offer.address_format != ours.address_format) {
+  if (inventory.endpoint_type != ours.endpoint_type || inventory.protocol != ours.protocol ||
+      inventory.address_format != ours.address_format) {
     fail(Errc::unreachable, "the two ends' {} providers differ in protocol or kind of address",
          text_of(ours.family));
   }
-  return offer;
+  return inventory;
 }
 
 /// The rails for packets: the nearest at each end that share a network, or else simply the nearest.
-std::pair<std::size_t, std::size_t> packet_rails(const Offer& leader, const Offer& follower) {
+std::pair<std::size_t, std::size_t> packet_rails(const Inventory& leader, const Inventory& follower) {
   for (std::size_t first = 0; first < leader.rail_count; ++first) {
     for (std::size_t second = 0; second < follower.rail_count; ++second) {
       if (leader.rails[first].network == follower.rails[second].network) return {first, second};
@@ -88,7 +90,7 @@ OfiChannel::OfiChannel(Common& common, Connection connection, Token token)
   watched_ = true;
   Record hello = decision(Record::Kind::hello, token_, refusal_);
   hello.detours = common.host.settings().allows("tcp") ? 1 : 0;
-  // The offer's is out of date once the NIC has been opened anew.
+  // The inventory's is out of date once the NIC has been opened anew.
   hello.address = address_;
   write(hello);
   wake();
@@ -100,8 +102,8 @@ OfiChannel::~OfiChannel() {
 }
 
 void OfiChannel::prepare() {
-  const Offer& ours = common_.nics.offer();
-  peer_ = read_offer(connection_.peer_offer, ours);
+  const Inventory& ours = common_.nics.inventory();
+  peer_ = read_inventory(connection_.peer_inventory, ours);
   std::size_t rail = 0;
   if (connection_.leader) {
     std::tie(rail, peer_rail_) = packet_rails(ours, peer_);

@@ -110,7 +110,7 @@ class OfiChannel final : public transport::Channel, public ListHook<>, os::Watch
   Connection connection_;
   const Token token_;
   State state_ = State::agreeing;
-  Offer peer_;
+  Inventory peer_;
   Nic* nic_ = nullptr;  ///< That of the agreement.
   Address address_;
   std::size_t peer_rail_ = 0;

@@ -20,7 +20,7 @@ constexpr std::uint64_t slot_mask = (std::uint64_t{1} << 24) - 1;
 constexpr std::chrono::nanoseconds shortest_nap = 50us;
 constexpr std::chrono::nanoseconds longest_nap = 4ms;
 
-static_assert(sizeof(Offer) <= max_offer);
+static_assert(sizeof(Inventory) <= max_inventory);
 
 class OfiLink final : public Link, os::Watcher {
  public:
@@ -32,8 +32,8 @@ class OfiLink final : public Link, os::Watcher {
 
   [[nodiscard]] std::string_view name() const override { return "ofi"; }
 
-  [[nodiscard]] std::vector<std::byte> offer() const override {
-    const Bytes bytes = bytes_of(common_.nics.offer()).first(common_.nics.offer().size());
+  [[nodiscard]] std::vector<std::byte> inventory() const override {
+    const Bytes bytes = bytes_of(common_.nics.inventory()).first(common_.nics.inventory().size());
     return {bytes.begin(), bytes.end()};
   }
 

@@ -62,7 +62,7 @@ TEST_P(LinkContract, DescribesItself) {
     EXPECT_EQ(traits.link, end->site->link->name());
     EXPECT_FALSE(traits.reason.empty());
     EXPECT_GE(traits.max_body, wire::guaranteed_body);
-    EXPECT_LE(end->site->link->offer().size(), transport::max_offer);
+    EXPECT_LE(end->site->link->inventory().size(), transport::max_inventory);
   }
 }
 

@@ -220,9 +220,14 @@ void idle(std::chrono::milliseconds time) {
 
 Sockets greet(Site& leader, Site& follower, bool local) {
   auto [first, second] = local ? unix_pair() : loopback_pair();
-  Sockets sockets{
-      {.socket = std::move(first), .local = local, .leader = true, .peer_offer = follower.link->offer()},
-      {.socket = std::move(second), .local = local, .leader = false, .peer_offer = leader.link->offer()}};
+  Sockets sockets{{.socket = std::move(first),
+                   .local = local,
+                   .leader = true,
+                   .peer_inventory = follower.link->inventory()},
+                  {.socket = std::move(second),
+                   .local = local,
+                   .leader = false,
+                   .peer_inventory = leader.link->inventory()}};
   if (leader.encrypts) {
     SessionPair pair;
     sockets.leader.session = std::move(pair.dialer);

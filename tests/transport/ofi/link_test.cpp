@@ -421,7 +421,7 @@ TEST_P(Devices, GoByTheNicNearestToThem) {
     const OnDevice source(GetParam(), 100'000, 1, device);
     const OnDevice sink(GetParam(), 100'000, 2, device);
     const Exposed exposed(pair.near, source.segments, &source.placement);
-    // The offer lists nic1 first, as the nearest to the process.
+    // The inventory lists nic1 first, as the nearest to the process.
     EXPECT_EQ(load<transport::ofi::Way>(exposed.ticket.data() + transport::ofi::ticket_size(1, 0)).nic.number,
               1U - device);
     ASSERT_TRUE(pair.pull(source.segments, sink.buffer(), &source.placement));

@@ -37,14 +37,14 @@ TEST(Agreement, DeclinesAPeerWithAnotherKindOfNic) {
   expect_declined(adopt(here, there, greet(here, there, false)), "one end has strict-");
 }
 
-TEST(Agreement, DeclinesAnOfferThatIsCutOrOfAnotherVersion) {
+TEST(Agreement, DeclinesAnInventoryThatIsCutOrOfAnotherVersion) {
   Site here(rig("efa"));
   Site there(rig("efa"));
   Sockets cut = greet(here, there, false);
-  cut.leader.peer_offer.pop_back();
+  cut.leader.peer_inventory.pop_back();
   expect_declined(adopt(here, there, std::move(cut)), "malformed");
   Sockets newer = greet(here, there, false);
-  newer.follower.peer_offer[0] = std::byte{9};
+  newer.follower.peer_inventory[0] = std::byte{9};
   expect_declined(adopt(here, there, std::move(newer)), "versions 4 and 9");
 }
 
