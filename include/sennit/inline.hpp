@@ -314,8 +314,15 @@ inline Request Transfer::post(Notice notify) const noexcept {
   });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): lists of one block are never refused.
 inline Request Remote::move(sennit_direction direction, ConstBuffer local, const Blocks& blocks,
                             const Notice& notify) const noexcept {
+  if (!notify && blocks.local_offsets.all().size() == 1 && blocks.remote_offsets.all().size() == 1 &&
+      (!blocks.sizes || blocks.sizes->all().size() == 1)) {
+    const sennit_blocks one = detail::blocks_of(remote_.get(), local, blocks);
+    if (sennit_try_move(direction, &one) == SENNIT_OK)
+      return {blocks.sizes ? blocks.sizes->all()[0] : one.sizes.first, 0};
+  }
   return Request::start(nullptr, Request::Kind::acts, [&](sennit_request* request) {
     const sennit_blocks list = detail::blocks_of(remote_.get(), local, blocks);
     return sennit_move(direction, &list, 1, detail::NoticeArgument(notify).get(), request);

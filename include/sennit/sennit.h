@@ -50,7 +50,7 @@ const char* sennit_version(void);
 /* The general meaning of a status. */
 const char* sennit_status_text(sennit_status status);
 /* The cause of this thread's last failure, and its fix. It lasts until the thread's next failure. The routine
- * answers SENNIT_PENDING, SENNIT_NO_MESSAGE and sennit_try_send's SENNIT_AGAIN do not change it. */
+ * answers SENNIT_PENDING, SENNIT_NO_MESSAGE and the SENNIT_AGAIN of sennit_try_* do not change it. */
 const char* sennit_last_error(void);
 
 typedef enum sennit_level { SENNIT_INFO = 0, SENNIT_WARNING = 1 } sennit_level;
@@ -464,6 +464,9 @@ typedef enum sennit_direction { SENNIT_READ = 0, SENNIT_WRITE = 1 } sennit_direc
  * destination. Once it has succeeded the peer gets `notice`, unless that is null. */
 sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists, size_t count,
                           const sennit_notice* notice, sennit_request* request);
+/* The same within the call, or SENNIT_AGAIN. One short block of a mapped region succeeds, and nothing else.
+ */
+sennit_status sennit_try_move(sennit_direction direction, const sennit_blocks* block);
 
 /* The same, checked and merged once, to be posted any number of times. */
 typedef struct sennit_transfer sennit_transfer;

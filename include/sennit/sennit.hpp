@@ -106,7 +106,7 @@ class [[nodiscard]] Request {
   Request() = default;
   /// One that was refused.
   explicit Request(const Error& refusal) noexcept : refusal_(refusal) {}
-  /// A send that ended within its call.
+  /// A send or transfer that ended within its call.
   Request(std::size_t size, std::uint64_t tag) noexcept : size_(size), tag_(tag) {}
   Request(Request&& other) noexcept
       : flight_(std::exchange(other.flight_, nullptr)),
@@ -158,7 +158,7 @@ class [[nodiscard]] Request {
   inline void release() noexcept;
 
   detail::Flight* flight_ = nullptr;
-  std::size_t size_ = 0;  ///< This and the tag are the result of a send that ended within its call.
+  std::size_t size_ = 0;  ///< This and the tag are the result if it ended within its call.
   std::uint64_t tag_ = 0;
   std::optional<Error> refusal_;
 };

@@ -27,7 +27,7 @@ class Completions final : public engine::Listener {
   void line_up(sennit_request& request) noexcept;
   sennit_request* pop(Line line) {
     Task* task = lines_[line].pop_front();
-    if (task == nullptr) any_[line].store(false, std::memory_order_relaxed);
+    if (lines_[line].empty()) any_[line].store(false, std::memory_order_relaxed);
     return task == nullptr ? nullptr : &request_of(*task);
   }
   /// Needs no lock. It may be true once more after the line has emptied.

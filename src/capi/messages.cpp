@@ -107,61 +107,71 @@ bool receive_plainly(sennit_endpoint& endpoint, sennit_peer* peer, iovec buffer,
   });
 }
 
-engine::Request request_through(sennit_request& request, sennit_consumer consume, std::size_t capacity) {
-  Task& task = task_of(request);
+void describe_consumer(Task& task, sennit_consumer consume) {
   if (consume == nullptr) fail_as_null("function that consumes the message");
   task.consume = consume;
-  task.buffer = {nullptr, capacity};
-  return {.segments = {&task.buffer, 1},
-          .size = capacity,
-          .context = &request,
-          .options = option::consumed,
-          .space = Space::tagged,
-          .placement = &memory::host_memory,
-          .id = &task.id};
 }
 
-/// `describe(task)` gives the engine's request.
+/// `describe(task)` checks the buffer, or adds the function that stands for it.
 template <typename Describe>
-sennit_status receive_claimed(sennit_message* message, Task::Kind kind, sennit_request* request,
+sennit_status receive_claimed(sennit_message* message, Task::Kind kind, iovec buffer, sennit_request* request,
                               Describe&& describe) {
   if (message == nullptr) return failed(Errc::invalid_argument, "the message is null");
   sennit_endpoint* endpoint = message->endpoint;
   const sennit_status status = post(endpoint, request, kind, [&](Task& task) {
-    describe_receive(task, nullptr, {}, message->claimed->envelope.tag, 0);
+    describe_receive(task, nullptr, buffer, message->claimed->envelope.tag, 0);
+    describe(task);
     task.order = message->order;
-    endpoint->engine().receiver().receive_claimed(describe(task), *message->claimed);
+    endpoint->engine().receiver().receive_claimed(request_for(*request, nullptr), *message->claimed);
     message->claimed = nullptr;
+    endpoint->receives.unclaim(*message);
+    --endpoint->references;  // The request has another.
   });
-  sennit_message_give_back(message);
+  if (status != SENNIT_OK) sennit_message_give_back(message);
   return status;
+}
+
+/// False unless it has left in one frame, with nothing more to wait for. Under the lock.
+template <bool must_arrive>
+bool send_at_once(Core& core, engine::Peer& to, const void* buffer, std::size_t size, std::uint64_t tag) {
+  const transport::Channel* channel = to.queue.clear();
+  if (channel == nullptr || (must_arrive && !channel->traits().commit_is_arrival) ||
+      ((!core.usual() || buffer == nullptr) && !can_send_from(core, buffer, size))) [[unlikely]] {
+    return false;
+  }
+  return engine::MessageSender::try_send(to, {static_cast<std::uint8_t>(Space::tagged), tag},
+                                         bytes_at(buffer, size));
+}
+
+[[gnu::noinline]] sennit_status send_slowly(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer,
+                                            size_t size, uint64_t tag, sennit_request* request) {
+  return post(endpoint, request, Task::Kind::send, [&](Task& /*task*/) {
+    send(*endpoint, peer, Space::tagged, bytes_at(buffer, size), tag, 0, request);
+  });
 }
 
 template <bool must_arrive>
 sennit_status try_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
                        uint64_t tag) try {
   const runtime::Worker::Post post(given(endpoint, "endpoint").worker());
-  engine::Peer& to = given(inner(peer), "peer");
-  const transport::Channel* channel = to.queue.clear();
-  if (channel == nullptr || (must_arrive && !channel->traits().commit_is_arrival) ||
-      ((!endpoint->usual() || buffer == nullptr) && !can_send_from(*endpoint, buffer, size))) [[unlikely]] {
-    return SENNIT_AGAIN;
-  }
-  return engine::MessageSender::try_send(to, {static_cast<std::uint8_t>(Space::tagged), tag},
-                                         bytes_at(buffer, size))
-             ? SENNIT_OK
-             : SENNIT_AGAIN;
+  return send_at_once<must_arrive>(*endpoint, given(inner(peer), "peer"), buffer, size, tag) ? SENNIT_OK
+                                                                                             : SENNIT_AGAIN;
 } catch (...) {
   return failed();
 }
 
 }  // namespace
 
-sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer, size_t size,
-                          uint64_t tag, sennit_request* request) {
-  return post(endpoint, request, Task::Kind::send, [&](Task& /*task*/) {
-    send(*endpoint, peer, Space::tagged, bytes_at(buffer, size), tag, 0, request);
-  });
+[[gnu::flatten]] sennit_status sennit_send(sennit_endpoint* endpoint, sennit_peer* peer, const void* buffer,
+                                           size_t size, uint64_t tag, sennit_request* request) try {
+  if (endpoint != nullptr && peer != nullptr && request != nullptr) [[likely]] {
+    const runtime::Worker::Post post(endpoint->worker());
+    const auto leaves = [&] { return send_at_once<true>(*endpoint, *inner(peer), buffer, size, tag); };
+    if (end_within_post(*endpoint, *request, Task::Kind::send, size, tag, leaves)) return SENNIT_OK;
+  }
+  return send_slowly(endpoint, peer, buffer, size, tag, request);
+} catch (...) {
+  return failed();
 }
 
 [[gnu::flatten]] sennit_status sennit_try_send(sennit_endpoint* endpoint, sennit_peer* peer,
@@ -245,13 +255,9 @@ sennit_status sennit_recv_segments(sennit_endpoint* endpoint, sennit_peer* peer,
 sennit_status sennit_recv_through(sennit_endpoint* endpoint, sennit_peer* peer, sennit_consumer consume,
                                   size_t capacity, uint64_t tag, uint64_t ignore, sennit_request* request) {
   return post(endpoint, request, Task::Kind::consumed, [&](Task& task) {
-    describe_receive(task, peer, {}, tag, ignore);
-    engine::Request receive = request_through(*request, consume, capacity);
-    receive.peer = inner(peer);
-    receive.tag = tag;
-    receive.ignore = ignore;
-    endpoint->receives.settle();
-    accept(endpoint->engine().receiver().receive(receive));
+    describe_receive(task, peer, {nullptr, capacity}, tag, ignore);
+    describe_consumer(task, consume);
+    endpoint->receives.start(*request, inner(peer));
   });
 }
 
@@ -289,18 +295,14 @@ sennit_status sennit_probe(sennit_endpoint* endpoint, sennit_peer* peer, uint64_
 
 sennit_status sennit_message_recv(sennit_message* message, void* buffer, size_t capacity,
                                   sennit_request* request) {
-  return receive_claimed(message, Task::Kind::claimed, request, [&](Task& task) {
-    engine::check_pointer(buffer, capacity);
-    task.buffer = {buffer, capacity};
-    return engine::Request{
-        .segments = {&task.buffer, 1}, .size = capacity, .context = request, .id = &task.id};
-  });
+  return receive_claimed(message, Task::Kind::claimed, {buffer, capacity}, request,
+                         [&](Task& /*task*/) { engine::check_pointer(buffer, capacity); });
 }
 
 sennit_status sennit_message_recv_through(sennit_message* message, sennit_consumer consume, size_t capacity,
                                           sennit_request* request) {
-  return receive_claimed(message, Task::Kind::consumed, request,
-                         [&](Task& /*task*/) { return request_through(*request, consume, capacity); });
+  return receive_claimed(message, Task::Kind::consumed, {nullptr, capacity}, request,
+                         [&](Task& task) { describe_consumer(task, consume); });
 }
 
 void sennit_message_give_back(sennit_message* message) {

@@ -14,19 +14,6 @@ bool is_lazy(const sennit_request& request) {
   return (request.flags & SENNIT_LAZY) != 0 && !reports(request);
 }
 
-engine::Request request_for(sennit_request& request, engine::Peer* from) {
-  Task& task = task_of(request);
-  return {.peer = from,
-          .segments = task.segments(),
-          .size = memory::total_size(task.segments()),
-          .context = &request,
-          .tag = task.tag,
-          .ignore = task.ignore,
-          .options = task.kind >= Task::Kind::any_size ? engine::option::any_size : 0,
-          .space = task.space(),
-          .id = &task.id};
-}
-
 /// Of one that has left the engine.
 engine::Peer* source_of(sennit_request& request) {
   return task_of(request).directed ? inner(request.peer) : nullptr;
@@ -45,9 +32,31 @@ void or_fail(Completions& completions, sennit_request& request, Action&& action)
 
 }  // namespace
 
+engine::Request request_for(sennit_request& request, engine::Peer* from) {
+  Task& task = task_of(request);
+  const bool consumed = task.kind == Task::Kind::consumed;
+  return {.peer = from,
+          .segments = task.segments(),
+          .size = memory::total_size(task.segments()),
+          .context = &request,
+          .tag = task.tag,
+          .ignore = task.ignore,
+          .options = task.kind >= Task::Kind::any_size ? engine::option::any_size
+                     : consumed                        ? engine::option::consumed
+                                                       : 0,
+          .space = task.space(),
+          .placement = consumed ? &memory::host_memory : nullptr,
+          .id = &task.id};
+}
+
 void Receives::start(sennit_request& request, engine::Peer* from) {
   Task& task = task_of(request);
-  engine::check_pointer(task.buffer.iov_base, task.buffer.iov_len);
+  if (task.kind == Task::Kind::consumed) {
+    has_consumers_ = true;
+    settle();
+  } else {
+    engine::check_pointer(task.buffer.iov_base, task.buffer.iov_len);
+  }
   note_usual();
   if (!is_lazy(request)) return post(request, from);
   Completions::hold(request, from);
@@ -122,6 +131,7 @@ void Receives::park(sennit_request& request) {
     heirs_.remove(task);
     give_back(request, before == State::open);
   });
+  if (has_consumers_) settle();
 }
 
 /// For a receive that has just been parked. It leaves the engine even if this throws.
@@ -169,6 +179,8 @@ sennit_message* Receives::claim(const engine::Pattern& pattern) {
   if (claimed == nullptr) return nullptr;
   sennit_message& message = messages_.take_free();
   message.claimed = claimed;
+  message.sender = claimed->peer;
+  runtime::Worker::hold(*message.sender);
   message.order = ++posts_;
   return &message;
 }
@@ -176,14 +188,14 @@ sennit_message* Receives::claim(const engine::Pattern& pattern) {
 void Receives::unclaim(sennit_message& message) noexcept {
   if (engine::UnexpectedMessage* claimed = message.claimed; claimed != nullptr && !closed_) {
     reorder([&] {
-      const engine::Peer& source = *claimed->peer;
       const std::uint64_t tag = claimed->envelope.tag;
       worker_.engine().receiver().set_aside(*claimed);
-      heirs_.call(engine::Space::tagged, source, tag, message.order);
+      heirs_.call(engine::Space::tagged, *message.sender, tag, message.order);
     });
     settle();  // Its sender may still wait for a receive.
     worker_.wake_all();
   }
+  worker_.release(*message.sender);
   messages_.give(message);
 }
 
@@ -202,6 +214,7 @@ void Receives::inherit(sennit_request& request) {
     const engine::Operation& receive = *worker_.engine().operations().find(task.id);
     own = receive.stage == engine::Stage::posted ? 0 : receive.matched().sequence;
   }
+  if (own != 0 && task.kind == Task::Kind::consumed) return;
   // One that failed for want of a sender gets that sender's message after all.
   if (receiver.oldest_aside(task.space(), heirs_.pattern_of(task)) >= (own == 0 ? UINT64_MAX : own)) return;
   // Another thread may be handing it over. It keeps its place in the line of those that report their end.

@@ -3,9 +3,10 @@
 #include "capi/completions.hpp"
 #include "capi/heirs.hpp"
 
-/// A message that a probe has taken. It holds the endpoint.
+/// A message that a probe has taken. It holds the endpoint and the sender.
 struct sennit_message {
   sennit_endpoint* endpoint = nullptr;
+  sennit::engine::Peer* sender = nullptr;
   sennit::engine::UnexpectedMessage* claimed = nullptr;  ///< Null once it has been received.
   std::uint64_t order = 0;                               ///< Of the probe, among receives.
   sennit_message* next_free = nullptr;
@@ -13,6 +14,9 @@ struct sennit_message {
 };
 
 namespace sennit::capi {
+
+/// The receive that the request's task describes.
+engine::Request request_for(sennit_request& request, engine::Peer* from);
 
 /// Sees to it that a message stays with a receive only once the program has been handed its result, so that
 /// receives match as if those that were given up had never been posted.
@@ -84,7 +88,8 @@ class Receives {
   std::atomic<bool> needs_care_;
   std::atomic<bool> unsettled_{false};
   bool closed_ = false;
-  bool usual_ = false;  ///< Set by the first start().
+  bool has_consumers_ = false;  ///< These cannot exchange a message, so from the first on, none stays aside.
+  bool usual_ = false;          ///< Set by the first start().
 };
 
 }  // namespace sennit::capi

@@ -17,6 +17,10 @@ void abort(Core& core, sennit_request& request) {
   Task& task = task_of(request);
   const bool ended = task.ended();
   if (task.kind >= Kind::claimed && task.state.load(std::memory_order_relaxed) != State::parked) {
+    if (task.kind == Kind::consumed) {
+      core.receives.forget(task);
+      return ended ? void() : core.engine().operations().abort(task.id);
+    }
     const bool spent = task.kind >= Kind::any_size && request.status == SENNIT_OK && request.data == nullptr;
     if (ended && (task.sequence == 0 || spent || core.closed())) return core.receives.forget(task);
     const State before = task.state.load(std::memory_order_relaxed);
@@ -31,7 +35,7 @@ void abort(Core& core, sennit_request& request) {
     return;
   } else if (task.kind == Kind::connect) {
     core.worker().cancel(*task.dial);
-  } else if (task.kind <= Kind::transfer || task.kind == Kind::consumed) {
+  } else if (task.kind <= Kind::transfer) {
     return core.engine().operations().abort(task.id);
   }
   task.unlink();
@@ -109,6 +113,20 @@ Core& core_of(sennit_request* request) {
 }
 
 bool is_busy(const sennit_request* request) { return request != nullptr && endpoint_of(*request) != nullptr; }
+
+[[gnu::always_inline]] inline bool has_succeeded(sennit_request* request) {
+  return is_busy(request) && hand_over_quickly(*endpoint_of(*request), task_of(*request)) &&
+         request->status == SENNIT_OK;
+}
+
+[[gnu::noinline]] sennit_status test_slowly(sennit_request* request) try {
+  Core& core = core_of(request);
+  if (look(core, *request)) return status_of(*request);
+  core.check_not_inherited();
+  return SENNIT_PENDING;
+} catch (...) {
+  return failed();
+}
 
 sennit_status timed_out(Core& core, std::span<sennit_request* const> requests) {
   const runtime::Worker::Entry entry(core.worker());
@@ -255,19 +273,12 @@ bool Callbacks::run_all() {
 using namespace sennit;
 using namespace sennit::capi;
 
-sennit_status sennit_test(sennit_request* request) try {
-  Core& core = core_of(request);
-  if (look(core, *request)) return status_of(*request);
-  core.check_not_inherited();
-  return SENNIT_PENDING;
-} catch (...) {
-  return failed();
+sennit_status sennit_test(sennit_request* request) {
+  return has_succeeded(request) ? SENNIT_OK : test_slowly(request);
 }
 
 sennit_status sennit_wait(sennit_request* request, sennit_timeout timeout) {
-  const bool succeeded = is_busy(request) && hand_over_quickly(*endpoint_of(*request), task_of(*request)) &&
-                         request->status == SENNIT_OK;
-  return succeeded ? SENNIT_OK : wait_slowly(request, timeout);
+  return has_succeeded(request) ? SENNIT_OK : wait_slowly(request, timeout);
 }
 
 sennit_status sennit_wait_any(sennit_request* const* requests, size_t count, sennit_timeout timeout,
@@ -364,7 +375,8 @@ size_t sennit_spin(sennit_endpoint* endpoint, sennit_request** requests, size_t 
   Core& core = given(endpoint, "endpoint");
   given(requests, "place for the requests");
   size_t count = 0;
-  for (bool worked = false;; --rounds) {
+  for (;; --rounds) {
+    bool worked = false;
     {
       const runtime::Worker::Entry entry(core.worker());
       if (rounds > 0 && !core.completions.any(Completions::queue))

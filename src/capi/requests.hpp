@@ -36,6 +36,20 @@ bool renew_quickly(sennit_endpoint& endpoint, sennit_request& request, const sen
   return true;
 }
 
+/// Under the lock. If the request can be opened quickly and `action()` succeeds, it ends with that.
+template <typename Action>
+bool end_within_post(sennit_endpoint& endpoint, sennit_request& request, Task::Kind kind, std::size_t size,
+                     std::uint64_t tag, Action&& action) {
+  if (!renew_quickly(endpoint, request, nullptr, [&](const Task* /*last*/) { return action(); }))
+    return false;
+  task_of(request).kind = kind;
+  task_of(request).directed = false;
+  request.tag = tag;
+  request.value = 0;
+  endpoint.completions.succeed(request, size);
+  return true;
+}
+
 /// Calls `start(task)` under the lock. If that throws, the request is idle again.
 template <typename Start>
 sennit_status post(sennit_endpoint* endpoint, sennit_request* request, Task::Kind kind,

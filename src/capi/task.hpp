@@ -18,10 +18,10 @@ struct Task : ListHook<> {
     transfer,
     connect,
     event,
-    // These get a message, and all but the first two can give it back.
+    // These get a message, and all but a probe and a consumed one can give it back.
     probe,
-    consumed,
     claimed,
+    consumed,
     scattered,
     receive,
     any_size,
@@ -41,7 +41,7 @@ struct Task : ListHook<> {
   };
 
   [[nodiscard]] bool gets_message() const { return kind >= Kind::probe; }
-  [[nodiscard]] bool matches() const { return kind >= Kind::scattered; }
+  [[nodiscard]] bool matches() const { return kind >= Kind::consumed; }
   [[nodiscard]] bool ended() const { return state.load(std::memory_order_acquire) >= State::done; }
   [[nodiscard]] memory::Segments segments() const {
     return kind == Kind::scattered ? memory::Segments(*pieces) : memory::Segments(&buffer, 1);

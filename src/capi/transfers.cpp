@@ -112,25 +112,29 @@ sennit_status post_plan(sennit_endpoint* endpoint, engine::Peer& peer, engine::P
   return failed();
 }
 
-/// One short block of a mapped region, which ends within the call. If false, nothing has started.
-bool move_at_once(engine::Direction direction, const sennit_blocks& blocks, sennit_request& request) {
+bool is_one_mappable_block(const sennit_blocks* blocks) {
+  return blocks != nullptr && blocks->struct_size == sizeof *blocks && blocks->count == 1 &&
+         blocks->remote != nullptr && blocks->remote->region->mappable;
+}
+
+/// Under the lock, after Core::look_around(). If false, nothing has happened.
+bool copy_at_once(sennit_direction direction, const sennit_blocks& blocks) {
+  const sennit_endpoint& endpoint = *blocks.remote->endpoint;
+  if (!endpoint.usual() && (endpoint.closed() || !engine::in_host_memory(blocks.local))) return false;
+  engine::Peer& peer = blocks.remote->peer->actual();
+  // Each of the two is compiled knowing its direction.
+  return direction == SENNIT_READ
+             ? engine::RemoteAccess::try_copy(peer, engine::Direction::read, list_of(blocks))
+             : direction == SENNIT_WRITE &&
+                   engine::RemoteAccess::try_copy(peer, engine::Direction::write, list_of(blocks));
+}
+
+bool move_at_once(sennit_direction direction, const sennit_blocks& blocks, sennit_request& request) {
   sennit_endpoint& endpoint = *blocks.remote->endpoint;
-  if (!blocks.remote->region->mappable) return false;
   const runtime::Worker::Post post(endpoint.worker());
   endpoint.look_around();
-  std::size_t size = 0;
-  const auto copy = [&](const Task* /*last*/) {
-    const engine::BlockList list = list_of(blocks);
-    size = list.sizes[0];
-    return engine::RemoteAccess::try_copy(blocks.remote->peer->actual(), direction, list);
-  };
-  const bool in_host = endpoint.usual() || (!endpoint.closed() && engine::in_host_memory(blocks.local));
-  if (!in_host || !renew_quickly(endpoint, request, nullptr, copy)) return false;
-  task_of(request).kind = Task::Kind::transfer;
-  task_of(request).directed = false;
-  request.tag = request.value = 0;
-  endpoint.completions.succeed(request, size);
-  return true;
+  return end_within_post(endpoint, request, Task::Kind::transfer, numbers_of(blocks.sizes)[0], 0,
+                         [&] { return copy_at_once(direction, blocks); });
 }
 
 }  // namespace
@@ -138,14 +142,20 @@ bool move_at_once(engine::Direction direction, const sennit_blocks& blocks, senn
 [[gnu::flatten]] sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists,
                                            size_t count, const sennit_notice* notice,
                                            sennit_request* request) try {
-  const bool simple = count == 1 && notice == nullptr && request != nullptr && lists != nullptr &&
-                      lists->struct_size == sizeof *lists && lists->count == 1 && lists->remote != nullptr;
-  if (simple && (direction == SENNIT_READ ? move_at_once(engine::Direction::read, *lists, *request)
-                                          : direction == SENNIT_WRITE &&
-                                                move_at_once(engine::Direction::write, *lists, *request))) {
+  if (count == 1 && notice == nullptr && request != nullptr && is_one_mappable_block(lists) &&
+      move_at_once(direction, *lists, *request)) {
     return SENNIT_OK;
   }
   return move_slowly(direction, lists, count, notice, request);
+} catch (...) {
+  return failed();
+}
+
+[[gnu::flatten]] sennit_status sennit_try_move(sennit_direction direction, const sennit_blocks* block) try {
+  if (!is_one_mappable_block(block)) return SENNIT_AGAIN;
+  const runtime::Worker::Post post(block->remote->endpoint->worker());
+  block->remote->endpoint->look_around();
+  return copy_at_once(direction, *block) ? SENNIT_OK : SENNIT_AGAIN;
 } catch (...) {
   return failed();
 }

@@ -17,7 +17,7 @@ void Cursor::walk(std::size_t size, Visitor&& visit) {
   left_ -= size;
   while (size > 0) {
     const std::size_t piece = std::min(size, segment_->iov_len - offset_);
-    if (piece > 0) visit(static_cast<std::byte*>(segment_->iov_base) + offset_, piece);
+    if (piece > 0) visit(piece);
     size -= piece;
     offset_ += piece;
     if (offset_ == segment_->iov_len) {
@@ -40,7 +40,7 @@ Segments Cursor::peek(std::span<iovec> room, std::size_t limit) const {
 }
 
 void Cursor::skip(std::size_t size) {
-  walk(size, [](std::byte*, std::size_t) {});
+  walk(size, [](std::size_t) {});
 }
 
 /// The processor cannot foresee the jump to the next segment, and would wait for memory at the start of each.
@@ -53,7 +53,8 @@ Bytes Cursor::upcoming(std::size_t piece, std::size_t left) const {
 
 void Cursor::gather(std::byte* to, std::size_t size) {
   std::size_t left = left_;
-  walk(size, [&](const std::byte* from, std::size_t piece) {
+  walk(size, [&](std::size_t piece) {
+    const std::byte* from = here();
     const Bytes next = upcoming(piece, left);
     // Fetching and copying take turns, since a long run of fetches would stall the copy behind it.
     constexpr std::size_t turn = 2 * KiB;
@@ -70,7 +71,8 @@ void Cursor::gather(std::byte* to, std::size_t size) {
 
 void Cursor::scatter(const std::byte* from, std::size_t size) {
   std::size_t left = left_;
-  walk(size, [&](std::byte* to, std::size_t piece) {
+  walk(size, [&](std::size_t piece) {
+    std::byte* to = here();
     // Whole lines are written without being read, so only the pages need finding.
     const Bytes next = upcoming(piece, left);
     for (std::size_t at = 0; at < next.size(); at += 4 * KiB) __builtin_prefetch(&next[at]);

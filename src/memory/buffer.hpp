@@ -47,6 +47,7 @@ class Cursor {
   void scatter(const std::byte* from, std::size_t size);
 
  private:
+  [[nodiscard]] std::byte* here() const { return static_cast<std::byte*>(segment_->iov_base) + offset_; }
   template <typename Visitor>
   void walk(std::size_t size, Visitor&& visit);
   [[nodiscard]] Bytes upcoming(std::size_t piece, std::size_t left) const;

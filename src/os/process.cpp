@@ -68,9 +68,9 @@ Whereabouts whereabouts_of(pid_t process, pid_t thread) noexcept {
   const std::string_view place = read_about(process, thread, "wchan", text);
   if (place == "do_freezer_trap" || place == "get_signal" || place == "__refrigerator")
     return Whereabouts::outside;
-  if (state == 'D') return Whereabouts::blocked;
+  if (state == 'D') return place.size() > 1 ? Whereabouts::blocked : Whereabouts::running;
   const std::string_view call = read_about(process, thread, "syscall", text);
-  if (call.starts_with("running")) return Whereabouts::running;
+  if (call.empty() || call.starts_with("running")) return Whereabouts::running;
   long number = -1;
   std::from_chars(call.data(), call.data() + call.size(), number);
   return number == SYS_process_vm_readv || number == SYS_process_vm_writev ? Whereabouts::blocked

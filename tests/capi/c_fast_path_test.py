@@ -13,15 +13,18 @@ from pathlib import Path
 PROGRAM = Path(os.environ["SENNIT_BUILD"]) / "bin/c_fast_path"
 MESSAGES = 25600
 SEND, RECEIVE = ["sennit_try_send"], ["sennit_recv", "sennit_wait"]
+SEND_WITH_REQUEST = ["sennit_send"]
 # Calls, messages in flight, most instructions. A lone message pays for a whole poll.
 LIMITS = [(SEND, 64, 130), (RECEIVE, 64, 250), (SEND, 1, 130), (RECEIVE, 1, 560)]
+LIMITS += [(SEND_WITH_REQUEST, 64, 200)]
 
 
 def instructions(calls, window):
     with tempfile.NamedTemporaryFile("r") as log:
         words = ["valgrind", "-q", "--tool=callgrind", "--fair-sched=yes", f"--callgrind-out-file={log.name}"]
         words += [f"--toggle-collect={call}" for call in calls]
-        subprocess.run([*words, PROGRAM, str(window), str(MESSAGES)], check=True, timeout=200)
+        mode = ["requests"] if calls == SEND_WITH_REQUEST else []
+        subprocess.run([*words, PROGRAM, str(window), str(MESSAGES), *mode], check=True, timeout=200)
         return int(re.search(r"^totals: (\d+)", Path(log.name).read_text(), re.M)[1]) / MESSAGES
 
 

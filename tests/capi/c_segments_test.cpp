@@ -79,6 +79,35 @@ TEST_P(CSegments, AFunctionGetsNothingOnceItsReceiveIsGivenUp) {
   EXPECT_EQ(got, "");
 }
 
+TEST_P(CSegments, AFunctionGetsWhatAnEarlierReceiveGivesBack) {
+  std::string got;
+  Request first, second, third;
+  second.context = &got;
+  ASSERT_OK(sennit_recv_any_size(far, nullptr, 0, 0, &first));
+  ASSERT_OK(sennit_recv_through(far, nullptr, append, 8, 0, 0, &second));
+  ASSERT_OK(sennit_recv_any_size(far, nullptr, 0, 0, &third));
+  inject("older");
+  arrive();
+  sennit_release(&first);
+  inject("newer");
+  ASSERT_OK(third.wait());
+  ASSERT_OK(second.wait());
+  EXPECT_EQ(got + third.text(), "oldernewer");
+}
+
+TEST_P(CSegments, AProbedMessageHoldsItsSenderBeyondTheClose) {
+  inject("probed");
+  arrive();
+  sennit_envelope envelope{.struct_size = sizeof envelope};
+  sennit_message* message = nullptr;
+  ASSERT_OK(sennit_probe(far, nullptr, 0, 0, &envelope, &message));
+  sennit_close(near);
+  ASSERT_TRUE(soon([&] { return sennit_peer_left(far, envelope.peer) != 0; }));
+  sennit_close(far);
+  EXPECT_NE(sennit_peer_left(far, envelope.peer), 0);
+  sennit_message_give_back(message);
+}
+
 TEST_P(CSegments, AFunctionWritesAMessageOnlyIfThatLeaves) {
   std::string sent = noise(1000, 1);
   const auto produce = [](void* from, void* room, std::size_t size) {

@@ -124,6 +124,24 @@ class CTransfers : public CPair {
 };
 ON_EACH_LINK(CTransfers);
 
+TEST_P(CTransfers, OnlyAShortBlockOfAMappedRegionMovesWithNoRequest) {
+  share(1);
+  std::string local(region_size, '.');
+  const auto try_move = [](sennit_direction direction, sennit_blocks blocks) {
+    return sennit_try_move(direction, &blocks);
+  };
+  EXPECT_EQ(try_move(SENNIT_READ, pages(1, local, 1, 8)), SENNIT_AGAIN);
+  EXPECT_EQ(try_move(SENNIT_READ, pages(0, local, 2, 8)), SENNIT_AGAIN);
+  EXPECT_EQ(try_move(SENNIT_READ, pages(0, local, 1, region_size + 1)), SENNIT_AGAIN);
+  EXPECT_EQ(local.find_first_not_of('.'), std::string::npos);
+  if (!on_shm()) return;
+  EXPECT_OK(try_move(SENNIT_WRITE, pages(0, local, 1, 4)));
+  EXPECT_OK(try_move(SENNIT_READ, pages(0, local, 1, 8)));
+  EXPECT_EQ(local.substr(0, 9), "...." + noise(8, 0).substr(4) + ".");
+  sennit_region_close(shared[0].region);
+  EXPECT_EQ(try_move(SENNIT_READ, pages(0, local, 1, 8)), SENNIT_AGAIN);
+}
+
 TEST_P(CTransfers, ListsAndStridesOverManyRegionsMoveTheRightBytes) {
   for (const std::size_t allocated : {0, 2, 3}) {
     all_allocated = allocated == shared.size();
