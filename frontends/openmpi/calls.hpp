@@ -45,6 +45,8 @@ int improbe(int rank, int tag, ompi_communicator_t* comm, int* found, ompi_messa
 // partitioned.cpp
 /// Replaces the calls of Open MPI 5's own component, whose MPI_Parrived can answer too early.
 void take_over_partitions();
+/// Open MPI itself ends no partitioned request after a revocation.
+void revoke_partitions(const ompi_communicator_t* comm) noexcept;
 
 // copy.cpp
 /// Copies as much as fits. Contiguous data may be on a device that Open MPI does not know.

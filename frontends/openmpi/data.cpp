@@ -28,8 +28,6 @@ void Convertor::unpack(const void* from, std::size_t size) {
   if (opal_convertor_unpack(&state_, &piece, &pieces, &size) < 0) throw Failure{MPI_ERR_TYPE};
 }
 
-void Convertor::seek(std::size_t position) { opal_convertor_set_position(&state_, &position); }
-
 bool Convertor::on_device() const {
 #if OMPI_MAJOR_VERSION == 4
   return (state_.flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)) != 0;

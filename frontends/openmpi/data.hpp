@@ -48,8 +48,6 @@ class Convertor {
   std::size_t pack(void* to, std::size_t room);
   /// Drops what does not fit.
   void unpack(const void* from, std::size_t size);
-  /// Goes on from that many packed bytes after the start.
-  void seek(std::size_t position);
   /// Only the program's own threads may then use it.
   [[nodiscard]] bool on_device() const;
 

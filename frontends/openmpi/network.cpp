@@ -71,6 +71,14 @@ sennit_peer_info query(sennit_endpoint* endpoint, sennit_peer* peer) {
   }
 }
 
+void send_unattended(Lock& lock, sennit_peer* to, iovec bytes, std::uint64_t tag, std::uint64_t value) {
+  const sennit_outgoing message{sizeof message, &bytes, 1, tag, value, SENNIT_UNTIL_SENT, 1};
+  auto leaving = std::make_unique<Unattended>();
+  post_patiently(lock,
+                 [&] { return sennit_send_segments(network->endpoint(), to, &message, leaving.get()); });
+  std::ignore = leaving.release();
+}
+
 Network::Network(void (*on_lost)()) : on_lost_(on_lost) {
   const std::string rank = std::to_string(OMPI_PROC_MY_NAME->vpid);
   const Name name = openmpi::name_of(*OMPI_PROC_MY_NAME);

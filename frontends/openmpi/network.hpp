@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sennit/sennit.h>
+#include <sys/uio.h>
 
 #include <mutex>
 #include <string_view>
@@ -80,6 +81,9 @@ void post_patiently(Lock& lock, Post&& post) {
 struct Unattended final : Operation {
   void on_end() noexcept override { delete this; }
 };
+
+/// Sends a copy, whose end matters to nobody.
+void send_unattended(Lock& lock, sennit_peer* to, iovec bytes, std::uint64_t tag, std::uint64_t value = 0);
 
 /// An operation that its caller waits for.
 class Awaited final : public Operation {

@@ -73,9 +73,24 @@ inline int peer_error() {
   return MPI_ERR_OTHER;
 }
 
+/// What a receive fails with if its sender takes the message back. That has heard of a revocation, or of a
+/// death that breaks a collective, sooner than we.
+inline int withdrawal_error([[maybe_unused]] int tag) {
+#if SENNIT_ULFM
+  if (tolerant() && tag >= MPI_ANY_TAG) return MPI_ERR_REVOKED;
+#endif
+  return peer_error();
+}
+
 template <typename Object>
 void release(Object* object) {
   OBJ_RELEASE(object);
+}
+
+/// As MPI says, it leaves the error alone.
+inline void copy_status(const ompi_status_public_t& from, ompi_status_public_t* to) {
+  if (to != MPI_STATUS_IGNORE)
+    *to = {from.MPI_SOURCE, from.MPI_TAG, to->MPI_ERROR, from._cancelled, from._ucount};
 }
 
 /// An MPI error code on its way to Open MPI.

@@ -2,7 +2,7 @@
 // of the sender's partitions is then one message, whatever the receiver's are.
 #include <algorithm>
 #include <climits>
-#include <optional>
+#include <list>
 #include <span>
 
 #include "openmpi/calls.hpp"
@@ -17,7 +17,14 @@ struct Terms {
   std::uint64_t size;  ///< Of each.
 };
 
-/// What a program holds. Every call needs the lock.
+class Partitioned;
+/// Those that the program holds.
+std::unordered_set<Partitioned*>& partitioned_requests() {
+  static auto* const requests = new std::unordered_set<Partitioned*>;
+  return *requests;
+}
+
+/// Every call needs the lock.
 class Partitioned : public ompi_request_t {
  public:
   /// `first` is the first partition.
@@ -26,6 +33,7 @@ class Partitioned : public ompi_request_t {
         first_(first),
         partitions_(partitions),
         peer_(rank == MPI_PROC_NULL ? nullptr : Communicator::of(comm).peer(rank)) {
+    partitioned_requests().insert(this);
     OBJ_CONSTRUCT(static_cast<ompi_request_t*>(this), ompi_request_t);
     OMPI_REQUEST_INIT(this, true)
     req_type = OMPI_REQUEST_PART;
@@ -38,6 +46,10 @@ class Partitioned : public ompi_request_t {
   Partitioned& operator=(const Partitioned&) = delete;
   /// Outside the lock.
   virtual ~Partitioned() {
+    {
+      const Lock lock;
+      partitioned_requests().erase(this);
+    }
     release(first_.type);
     release(req_mpi_object.comm);
     OMPI_REQUEST_FINI(this)
@@ -47,27 +59,83 @@ class Partitioned : public ompi_request_t {
     req_complete = REQUEST_PENDING;
     req_state = OMPI_REQUEST_ACTIVE;
     req_status = ompi_status_empty;
-    open_ = 1;
-    on_start();
+    active_ = true;
+    unposted_ = 1;
+    try {
+#if SENNIT_ULFM
+      if (ompi_comm_is_revoked(req_mpi_object.comm)) throw Failure{MPI_ERR_REVOKED};
+#endif
+      on_start();
+    } catch (...) {
+      fail(current_failure());
+    }
   }
-  [[nodiscard]] bool active() const { return open_ > 0; }
+  /// It ends with that error, once nothing touches its buffer.
+  void fail(int error) noexcept {
+    if (!active_) return;
+    if (req_status.MPI_ERROR == MPI_SUCCESS) req_status.MPI_ERROR = error;
+    unposted_ = 0;
+    for (Piece& piece : pieces_) stop(piece);
+    end_if_done();
+  }
+  [[nodiscard]] bool active() const { return active_; }
   void check_range(std::size_t first, std::size_t last) const {
     if (first > last || last >= partitions_) throw Failure{MPI_ERR_ARG};
+    if (req_state == OMPI_REQUEST_ACTIVE) check(req_status.MPI_ERROR);
   }
 
  protected:
-  virtual void on_start() = 0;
+  /// The message of one of the sender's partitions.
+  struct Piece final : Operation {
+    void on_end() noexcept override { whole->on_piece_end(*this); }
+    Partitioned* whole = nullptr;
+    std::list<Piece>::iterator place;
+    std::size_t offset = 0;
+    Bytes packed;
+  };
 
-  /// One of the things that it waits for has ended.
-  void count_down(int error = MPI_SUCCESS) {
-    if (req_status.MPI_ERROR == MPI_SUCCESS) req_status.MPI_ERROR = error;
-    if (--open_ == 0) ompi_request_complete(this, true);
+  virtual void on_start() = 0;
+  virtual void stop(Piece& piece) noexcept = 0;
+  /// Throws if the piece has failed.
+  virtual void on_piece(Piece& piece) = 0;
+
+  template <typename Post>
+  void add_piece(Post&& post) {
+    std::list<Piece> one(1);
+    one.front().whole = this;
+    one.front().place = one.begin();
+    post(one.front());
+    pieces_.splice(pieces_.end(), one);
+  }
+  void end_if_done() {
+    if (unposted_ == 0 && pieces_.empty() && std::exchange(active_, false)) ompi_request_complete(this, true);
+  }
+  [[nodiscard]] Data partition(std::size_t index) const {
+    const std::ptrdiff_t extent = first_.type->super.ub - first_.type->super.lb;
+    return {reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(first_.address) +
+                                    index * first_.count * extent),
+            first_.count, first_.type};
   }
 
   const Data first_;
   const std::size_t partitions_;
-  sennit_peer* const peer_;  ///< Null for MPI_PROC_NULL.
-  std::size_t open_ = 0;
+  sennit_peer* const peer_;   ///< Null for MPI_PROC_NULL.
+  std::size_t unposted_ = 0;  ///< Steps that must come before its end, and have no piece yet.
+
+ private:
+  void on_piece_end(Piece& piece) noexcept {
+    int error = MPI_SUCCESS;
+    try {
+      if (req_status.MPI_ERROR == MPI_SUCCESS) on_piece(piece);
+    } catch (...) {
+      error = current_failure();
+    }
+    pieces_.erase(piece.place);
+    error == MPI_SUCCESS ? end_if_done() : fail(error);
+  }
+
+  bool active_ = false;
+  std::list<Piece> pieces_;
 };
 
 class PartitionedSend final : public Partitioned {
@@ -79,75 +147,70 @@ class PartitionedSend final : public Partitioned {
     first_tag_ = own_bit | partition_bit | std::exchange(numbers, numbers + partitions_);
     if (peer_ == nullptr) return;
     Terms terms{first_tag_, partitions_, first_.size()};
-    const iovec whole{&terms, sizeof terms};
-    const sennit_outgoing message{
-        sizeof message,    &whole, 1, Communicator::of(req_mpi_object.comm).tag(tag) | partition_bit, 0,
-        SENNIT_UNTIL_SENT, 1};
-    auto leaving = std::make_unique<Unattended>();
-    post_patiently(lock,
-                   [&] { return sennit_send_segments(network->endpoint(), peer_, &message, leaving.get()); });
-    std::ignore = leaving.release();
+    send_unattended(lock, peer_, {&terms, sizeof terms},
+                    Communicator::of(req_mpi_object.comm).tag(tag) | partition_bit);
   }
 
-  void send(Lock& lock, std::size_t partition) {
-    if (!active() || ready_[partition]) throw Failure{MPI_ERR_REQUEST};
-    ready_[partition] = true;
+  void send(Lock& lock, std::size_t index) {
+    if (unposted_ == 0 || ready_[index]) throw Failure{MPI_ERR_REQUEST};
+    ready_[index] = true;
     try {
-      if (peer_ != nullptr && !post(lock, partition)) return;
+      if (peer_ != nullptr) post(lock, index);
     } catch (...) {
-      count_down(current_failure());
+      fail(current_failure());
       throw;
     }
-    count_down();
+    --unposted_;
+    end_if_done();
   }
 
  private:
-  struct Piece final : Operation {
-    void on_end() noexcept override {
-      const std::unique_ptr<Piece> self(this);
-      whole->count_down(result_of(*this));
-    }
-    PartitionedSend* whole = nullptr;
-    Bytes packed;
-  };
-
   void on_start() override {
     ready_.assign(partitions_, false);
-    open_ += partitions_;
-    count_down();
+    unposted_ = partitions_;
+    end_if_done();
   }
+  void stop(Piece& piece) noexcept override { sennit_abort(&piece); }
+  void on_piece(Piece& piece) override { check(result_of(piece)); }
 
-  /// True if it has left within the call.
-  bool post(Lock& lock, std::size_t partition) {
-    const std::ptrdiff_t extent = first_.type->super.ub - first_.type->super.lb;
-    Data data = first_;
-    data.address = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(data.address) +
-                                           partition * data.count * extent);
+  void post(Lock& lock, std::size_t index) {
+    const Data data = partition(index);
     Bytes packed = data.contiguous() ? nullptr : pack(data);
     const iovec bytes{packed ? packed.get() : data.start(), data.size()};
-    const sennit_outgoing message{sizeof message, &bytes, 1, first_tag_ + partition, 0, SENNIT_UNTIL_SENT};
+    const sennit_outgoing message{sizeof message, &bytes, 1, first_tag_ + index, 0, SENNIT_UNTIL_SENT};
     if (sennit_try_inject(network->endpoint(), peer_, bytes.iov_base, bytes.iov_len, message.tag) ==
         SENNIT_OK)
-      return true;
-    auto piece = std::make_unique<Piece>();
-    piece->whole = this;
-    piece->packed = std::move(packed);
-    post_patiently(lock,
-                   [&] { return sennit_send_segments(network->endpoint(), peer_, &message, piece.get()); });
-    std::ignore = piece.release();
-    return false;
+      return;
+    add_piece([&](Piece& piece) {
+      piece.packed = std::move(packed);
+      post_patiently(lock, [&] {
+        check(req_status.MPI_ERROR);  // It may have failed during a pause.
+        return sennit_send_segments(network->endpoint(), peer_, &message, &piece);
+      });
+    });
   }
 
   std::uint64_t first_tag_ = 0;
   std::vector<bool> ready_;
 };
 
+/// Holds on communicators that were left under the lock, where none may be released.
+std::vector<ompi_communicator_t*> stale_holds;
+
 class PartitionedReceive final : public Partitioned {
  public:
   using Partitioned::Partitioned;
   ~PartitionedReceive() override {
-    const Lock lock;
-    if (hearing_ != nullptr) hearing_->whole = nullptr;
+    std::vector<ompi_communicator_t*> stale;
+    {
+      const Lock lock;
+      stale.swap(stale_holds);
+      if (hearing_ != nullptr) {
+        hearing_->whole = nullptr;
+        OBJ_RETAIN(hearing_->comm);
+      }
+    }
+    for (ompi_communicator_t* comm : stale) release(comm);
   }
 
   void ask_terms(int rank, int tag) {
@@ -156,98 +219,98 @@ class PartitionedReceive final : public Partitioned {
     tag_ = tag;
     auto hearing = std::make_unique<Hearing>();
     hearing->whole = this;
+    hearing->comm = req_mpi_object.comm;
     check(sennit_recv(network->endpoint(), peer_, &hearing->terms, sizeof(Terms),
-                      Communicator::of(req_mpi_object.comm).tag(tag) | partition_bit, 0, hearing.get()));
+                      Communicator::of(hearing->comm).tag(tag) | partition_bit, 0, hearing.get()));
     hearing_ = hearing.release();
   }
 
-  [[nodiscard]] bool arrived(std::size_t partition) const {
-    if (req_status.MPI_ERROR != MPI_SUCCESS && req_state == OMPI_REQUEST_ACTIVE)
-      throw Failure{req_status.MPI_ERROR};
-    return !active() || missing_[partition] == 0;
+  [[nodiscard]] bool arrived(std::size_t index) const {
+    return !active() || (unposted_ == 0 && missing_[index] == 0);
   }
 
  private:
-  /// It outlasts a receive that is freed early, so that the next one does not get these terms.
+  /// It outlasts a receive that is freed early, so that no later one gets these terms. It then holds the
+  /// communicator, whose context must not be used again.
   struct Hearing final : Operation {
-    void on_end() noexcept override {
+    void on_end() noexcept override try {
       const std::unique_ptr<Hearing> self(this);
-      if (whole != nullptr) whole->on_terms(*this);
+      whole != nullptr ? whole->on_terms(*this) : stale_holds.push_back(comm);
+    } catch (const std::bad_alloc&) {
+      // The communicator stays until MPI ends.
     }
     PartitionedReceive* whole = nullptr;
+    ompi_communicator_t* comm = nullptr;
     Terms terms{};
   };
 
-  struct Piece final : Operation {
-    void on_end() noexcept override {
-      const std::unique_ptr<Piece> self(this);
-      whole->on_piece(*this);
-    }
-    PartitionedReceive* whole = nullptr;
-    std::size_t offset = 0;
-    Bytes packed;
-  };
-
-  [[nodiscard]] Data all() const { return {first_.address, partitions_ * first_.count, first_.type}; }
-
   void on_start() override {
-    missing_.assign(partitions_, first_.size());
     req_status.MPI_SOURCE = source_;
     req_status.MPI_TAG = tag_;
     if (hearing_ == nullptr) post_all();
   }
+  void stop(Piece& piece) noexcept override { sennit_cancel(&piece); }
 
-  void on_terms(Hearing& hearing) noexcept {
+  void on_terms(const Hearing& hearing) noexcept try {
     hearing_ = nullptr;
     // A sender that has finalised is no error until the program wants its data.
     if (hearing.status == SENNIT_OK) terms_ = hearing.terms;
     if (active()) post_all();
-  }
-
-  void post_all() noexcept try {
-    if (peer_ == nullptr) return count_down();
-    if (!terms_) return count_down(explain(sennit_peer_status(network->endpoint(), peer_)));
-    const Data data = all();
-    for (std::size_t partition = 0; partition < terms_->partitions; ++partition) {
-      auto piece = std::make_unique<Piece>();
-      piece->whole = this;
-      piece->offset = std::min<std::size_t>(partition * terms_->size, data.size());
-      const std::size_t room = std::min<std::size_t>(terms_->size, data.size() - piece->offset);
-      if (!data.contiguous()) piece->packed = allocate(room);
-      check(sennit_recv(network->endpoint(), peer_,
-                        piece->packed ? piece->packed.get() : data.start() + piece->offset, room,
-                        terms_->first_tag + partition, 0, piece.get()));
-      std::ignore = piece.release();
-      ++open_;
-    }
-    count_down();
   } catch (...) {
-    count_down(current_failure());
+    fail(current_failure());
   }
 
-  void on_piece(Piece& piece) noexcept try {
-    if (piece.status != SENNIT_TRUNCATED) check(result_of(piece));
-    if (piece.packed) {
-      Convertor convertor(all(), Convertor::unpacking);
-      convertor.seek(piece.offset);
-      convertor.unpack(piece.packed.get(), piece.size);
+  /// How many bytes come for one of our partitions.
+  [[nodiscard]] std::size_t share_of(std::size_t index) const {
+    const std::size_t sent = terms_.partitions * terms_.size;
+    return std::min(first_.size(), sent - std::min(sent, index * first_.size()));
+  }
+
+  void post_all() {
+    if (peer_ != nullptr && terms_.first_tag == 0)
+      throw Failure{explain(sennit_peer_status(network->endpoint(), peer_))};
+    const Data all(first_.address, partitions_ * first_.count, first_.type);
+    missing_.resize(partitions_);
+    for (std::size_t index = 0; index < partitions_; ++index) missing_[index] = share_of(index);
+    if (!all.contiguous() && !packed_) packed_ = allocate(all.size());
+    char* start = packed_ ? packed_.get() : all.start();
+    for (std::size_t index = 0; index < terms_.partitions; ++index) {
+      add_piece([&](Piece& piece) {
+        piece.offset = std::min<std::size_t>(index * terms_.size, all.size());
+        check(sennit_recv(network->endpoint(), peer_, start + piece.offset,
+                          std::min<std::size_t>(terms_.size, all.size() - piece.offset),
+                          terms_.first_tag + index, 0, &piece));
+      });
     }
+    unposted_ = 0;
+    end_if_done();
+  }
+
+  void on_piece(Piece& piece) override {
+    if (piece.status == SENNIT_TRUNCATED) {
+      // The other pieces stay, since the sender waits for them.
+      req_status.MPI_ERROR = MPI_ERR_TRUNCATE;
+      return;
+    }
+    if (piece.status == SENNIT_CANCELED) throw Failure{withdrawal_error(tag_)};
+    check(result_of(piece));
+    req_status._ucount += piece.size;
     const std::size_t end = piece.offset + piece.size;
     for (std::size_t at = piece.offset; at < end;) {
-      const std::size_t partition = at / first_.size();
-      const std::size_t next = std::min(end, (partition + 1) * first_.size());
-      missing_[partition] -= next - std::exchange(at, next);
+      const std::size_t index = at / first_.size();
+      const std::size_t next = std::min(end, (index + 1) * first_.size());
+      missing_[index] -= next - std::exchange(at, next);
+      if (packed_ && missing_[index] == 0)
+        Convertor(partition(index), Convertor::unpacking)
+            .unpack(&packed_[index * first_.size()], share_of(index));
     }
-    req_status._ucount += piece.size;
-    count_down(piece.status == SENNIT_OK ? MPI_SUCCESS : MPI_ERR_TRUNCATE);
-  } catch (...) {
-    count_down(current_failure());
   }
 
   int source_ = MPI_PROC_NULL;
   int tag_ = MPI_ANY_TAG;
   Hearing* hearing_ = nullptr;
-  std::optional<Terms> terms_;
+  Terms terms_{};                     ///< Zeros until they have come.
+  Bytes packed_;                      ///< For data that is not contiguous.
   std::vector<std::size_t> missing_;  ///< Bytes, for each of our partitions.
 };
 
@@ -323,11 +386,19 @@ int parrived(std::size_t first, std::size_t last, int* arrived, ompi_request_t* 
 
 }  // namespace
 
+#if SENNIT_ULFM
+void revoke_partitions(const ompi_communicator_t* comm) noexcept {
+  const Lock lock;
+  for (Partitioned* request : partitioned_requests()) {
+    if (request->req_mpi_object.comm == comm) request->fail(MPI_ERR_REVOKED);
+  }
+}
+#endif
+
 void take_over_partitions() {
   if (mca_part.part_progress != nullptr) opal_progress_unregister(mca_part.part_progress);
   mca_part.part_precv_init = entry<precv_init>;
   mca_part.part_psend_init = entry<psend_init>;
-  mca_part.part_start = entry<start_partitioned>;
   mca_part.part_pready = entry<pready>;
   mca_part.part_parrived = entry<parrived>;
 }

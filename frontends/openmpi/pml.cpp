@@ -85,7 +85,9 @@ int enable(bool /*enable*/) {
 int revoke(ompi_communicator_t* comm, bool collectives_only) {
   if (OMPI_COMM_IS_INTER(comm)) revoke(comm->c_local_comm, collectives_only);
   comm->coll_revoked = true;
-  if (!collectives_only) comm->comm_revoked = true;
+  if (collectives_only) return OMPI_SUCCESS;
+  comm->comm_revoked = true;
+  revoke_partitions(comm);
   return OMPI_SUCCESS;
 }
 #endif

@@ -62,7 +62,7 @@ bool look(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** message
   const std::size_t size =
       seen.value != 0 && (seen.tag & receipt_bit) == 0 ? Stream::size_of(seen.value) : seen.size;
   if (message != nullptr) *message = wrap(claimed, source, size, comm);
-  if (status != MPI_STATUS_IGNORE) *status = {source, static_cast<int>(seen.tag), status->MPI_ERROR, 0, size};
+  copy_status({source, static_cast<int>(seen.tag), 0, 0, size}, status);
   return true;
 }
 

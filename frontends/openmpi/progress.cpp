@@ -31,12 +31,6 @@ ompi_request_fns_t usual_waits;
   while (!REQUEST_COMPLETE(&request)) opal_progress();
 }
 
-/// As MPI says, it leaves the error alone.
-void copy_status(const ompi_status_public_t& from, ompi_status_public_t* to) {
-  if (to != MPI_STATUS_IGNORE)
-    *to = {from.MPI_SOURCE, from.MPI_TAG, to->MPI_ERROR, from._cancelled, from._ucount};
-}
-
 /// Waits for a request and frees it. False if Open MPI must do that, as for all once any has failed.
 [[gnu::always_inline]] inline bool wait_quickly(ompi_request_t*& handle, ompi_status_public_t* status) {
   ompi_request_t& request = *handle;

@@ -64,8 +64,8 @@ class LoneReceive {
       throw Failure{answer == SENNIT_CANCELED ? peer_error() : explain(answer)};
     if (wants_receipt) send_receipt(request);
     if (status != MPI_STATUS_IGNORE) {
-      *status = {rank == MPI_ANY_SOURCE ? Communicator::of(comm).rank(request.peer) : rank,
-                 static_cast<int>(request.tag), status->MPI_ERROR, 0, request.size};
+      const int source = rank == MPI_ANY_SOURCE ? Communicator::of(comm).rank(request.peer) : rank;
+      copy_status({source, static_cast<int>(request.tag), 0, 0, request.size}, status);
     }
     if (answer == SENNIT_TRUNCATED) throw Failure{MPI_ERR_TRUNCATE};
     return true;
@@ -122,9 +122,10 @@ void Request::receive() {
 
 inline Request* Requests::receive_plainly(const Data& data, int rank, int tag, ompi_communicator_t* comm) {
   constexpr unsigned simple = OPAL_DATATYPE_FLAG_PREDEFINED | OPAL_DATATYPE_FLAG_NO_GAPS;
+  if (opal_using_threads()) return nullptr;
   const Communicator& ours = Communicator::of(comm);
   sennit_peer* peer = ours.known_peer(rank);
-  if (opal_using_threads() || tolerant() || spare_ == nullptr || peer == nullptr || tag == MPI_ANY_TAG ||
+  if (tolerant() || spare_ == nullptr || peer == nullptr || tag == MPI_ANY_TAG ||
       (data.type->super.flags & simple) != simple) [[unlikely]] {
     return nullptr;
   }
@@ -150,13 +151,15 @@ inline Request* Requests::receive_plainly(const Data& data, int rank, int tag, o
 }
 
 [[gnu::noinline]] void Request::receive_slowly(Communicator& ours, Pattern wanted) {
-  if (data().contiguous() || data().size() <= most_packed || !receive_in_blocks(wanted)) {
-    const bool unpacks = unpacks_on_arrival();
-    const iovec place = unpacks ? iovec{nullptr, data().size()} : landing();
-    check(unpacks ? sennit_recv_through(network->endpoint(), wanted.peer, unpack, place.iov_len, wanted.tag,
-                                        wanted.ignore, this)
-                  : sennit_recv(network->endpoint(), wanted.peer, place.iov_base, place.iov_len, wanted.tag,
-                                wanted.ignore, this));
+  if (!data().contiguous() && data().size() > most_packed && receive_in_blocks(wanted)) {
+    // It lands where it belongs.
+  } else if (unpacks_on_arrival()) {
+    check(sennit_recv_through(network->endpoint(), wanted.peer, unpack, data().size(), wanted.tag,
+                              wanted.ignore, this));
+  } else {
+    const iovec place = landing();
+    check(sennit_recv(network->endpoint(), wanted.peer, place.iov_base, place.iov_len, wanted.tag,
+                      wanted.ignore, this));
   }
   activate(Stage::receiving);
   if (wanted.peer == nullptr && ours.broken()) cancel(peer_error());

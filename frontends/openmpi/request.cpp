@@ -83,21 +83,13 @@ void Request::on_end() noexcept try {
     req_ompi.req_status._cancelled = 1;
     finish(MPI_SUCCESS);
   } else if (status == SENNIT_CANCELED) {
-    finish(withdrawal_error());
+    finish(withdrawal_error(req_tag));
   } else if (left && receives && wish_ == Wish::unknown && req_tag >= MPI_ANY_TAG && !tolerant()) {
     stage_ = Stage::forsaken;
   } else {
     // A receiver that has finalised wanted no more.
     finish(left && abandoned_ ? MPI_SUCCESS : result_of(*this));
   }
-}
-
-/// The sender has heard of a revocation, or of a death that breaks a collective, sooner than we.
-int Request::withdrawal_error() const {
-#if SENNIT_ULFM
-  if (tolerant() && req_tag >= MPI_ANY_TAG) return MPI_ERR_REVOKED;
-#endif
-  return peer_error();
 }
 
 void Request::start_stream(Convertor::Use use, sennit_peer* with) {

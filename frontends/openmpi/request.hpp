@@ -72,8 +72,6 @@ class Request final : public mca_pml_base_request_t, public Operation {
     if (stage_ == Stage::forsaken) [[unlikely]]
       finish(result_of(*this));
   }
-  /// What it fails with if its sender takes the message back.
-  [[nodiscard]] int withdrawal_error() const;
 
   /// A buffered send leaves as a copy.
   mca_pml_base_send_mode_t mode = MCA_PML_BASE_SEND_STANDARD;

@@ -128,12 +128,7 @@ bool Request::send_for_receipt(Lock& lock, const Data& all) {
     ours.last_for_receipt = this;
   } else if (all.size() <= customary_buffering) {
     receipt = numbered_receipt | numbers++;
-    const iovec whole{all.start(), all.size()};
-    const sennit_outgoing message{sizeof message, &whole, 1, wanting, receipt, SENNIT_UNTIL_SENT, 1};
-    auto leaving = std::make_unique<Unattended>();
-    post_patiently(
-        lock, [&] { return sennit_send_segments(network->endpoint(), receiver_, &message, leaving.get()); });
-    std::ignore = leaving.release();
+    send_unattended(lock, receiver_, {all.start(), all.size()}, wanting, receipt);
   } else {
     return false;
   }

@@ -27,7 +27,7 @@ Stream::Stream(Request& request, Convertor::Use use, sennit_peer* peer, std::uin
 void Stream::Chunk::on_end() noexcept {
   open = false;
   if (stream->error_ == MPI_SUCCESS && status != SENNIT_OK && status != SENNIT_TRUNCATED)
-    stream->abort(status == SENNIT_CANCELED ? stream->request_.withdrawal_error() : result_of(*this));
+    stream->abort(status == SENNIT_CANCELED ? withdrawal_error(stream->request_.req_tag) : result_of(*this));
   stream->advance();
 }
 

@@ -41,13 +41,21 @@ template <typename Done>
   return ended;
 }
 
-/// One step of a wait without threads. It gives the rest of Open MPI a turn unless something has ended here.
+inline unsigned fruitful_steps = 0;
+
+/// One step of a wait without threads. The rest of Open MPI gets a turn if nothing has ended here, and
+/// otherwise now and then, so that its nonblocking collectives advance.
 template <typename Done>
 [[gnu::always_inline]] inline void step_alone(Done done) {
   // Open MPI's own loop around a poll is long, and would notice an answer late.
   constexpr unsigned quick_polls = 64;
-  if (opal_progress_yield_when_idle ? !spin_briefly(done) : progress_alone(quick_polls) == 0 && !done())
+  if (opal_progress_yield_when_idle ? !spin_briefly(done) : progress_alone(quick_polls) == 0 && !done()) {
     opal_progress();
+  } else if (++fruitful_steps % 128 == 0) [[unlikely]] {
+    const bool yields = std::exchange(opal_progress_yield_when_idle, false);
+    opal_progress();
+    opal_progress_yield_when_idle = yields;
+  }
 }
 
 /// For what ends no operation in the queue. `done` is not asked again once it has been true.

@@ -77,6 +77,34 @@ static int they_match_each_other_alone_in_the_order_of_making(void) {
   return values[0] == 1 && values[1] == 2 && values[2] == 3;
 }
 
+static int a_receive_that_was_never_matched_leaves_later_communicators_alone(void) {
+  int value = sends;
+  for (int round = 0; round < 2; round++) {
+    MPI_Comm comm;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Comm_dup(WORLD, &comm);
+    if (!sends) MPI_Precv_init(&value, 1, 1, MPI_INT, partner, 0, comm, MPI_INFO_NULL, &request);
+    if (round == 1) {
+      if (sends) MPI_Psend_init(&value, 1, 1, MPI_INT, partner, 0, comm, MPI_INFO_NULL, &request);
+      MPI_Start(&request);
+      if (sends) MPI_Pready(0, request);
+      MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+    MPI_Comm_free(&comm);
+  }
+  return value == 1;
+}
+
+static int empty_partitions_end(int parts, int peer) {
+  MPI_Request request;
+  sends ? MPI_Psend_init(data, parts, 0, MPI_INT, peer, 4, WORLD, MPI_INFO_NULL, &request)
+        : MPI_Precv_init(data, 2, 0, MPI_INT, peer, 4, WORLD, MPI_INFO_NULL, &request);
+  MPI_Start(&request);
+  for (int part = 0; part < parts && sends; part++) MPI_Pready(part, request);
+  return MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS && MPI_Request_free(&request) == MPI_SUCCESS;
+}
+
 static int misuse_gives_errors(void) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -104,6 +132,10 @@ int main(int count, char** arguments) {
     CHECK(a_partition_arrives_once_all_its_bytes_have(i & 4 ? LARGE : 96, parts[0], parts[1], i & 1, i & 2));
   }
   CHECK(they_match_each_other_alone_in_the_order_of_making());
+  CHECK(a_receive_that_was_never_matched_leaves_later_communicators_alone());
+  CHECK(empty_partitions_end(3, partner));
+  CHECK(empty_partitions_end(0, partner));
+  CHECK(empty_partitions_end(3, MPI_PROC_NULL));
   CHECK(misuse_gives_errors());
   return end_checks();
 }

@@ -3,6 +3,8 @@
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
@@ -39,6 +41,23 @@ static int revocation_ends_open_requests(int rank) {
   return right && (is(result, MPIX_ERR_REVOKED) || (rank == 0 && result == MPI_SUCCESS));
 }
 
+// Open MPI's own partitions would wait for ever.
+static int revocation_ends_open_partitions(int rank) {
+  const char* pml = getenv("OMPI_MCA_pml");
+  if (pml == NULL || strcmp(pml, "sennit") != 0) return 1;
+  MPI_Comm comm;
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  if (rank == 0) MPI_Psend_init(data, 2, LARGE / 2, MPI_CHAR, 1, 0, comm, MPI_INFO_NULL, &request);
+  if (rank == 1) MPI_Precv_init(data, 2, LARGE / 2, MPI_CHAR, 0, 0, comm, MPI_INFO_NULL, &request);
+  if (rank < 2) MPI_Start(&request);
+  if (rank == 0) MPI_Pready(0, request);
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == 2) MPIX_Comm_revoke(comm);
+  // NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): it knows no partitioned requests.
+  return rank >= 2 || is(MPI_Wait(&request, MPI_STATUS_IGNORE), MPIX_ERR_REVOKED);
+}
+
 int main(int count, char** arguments) {
   MPI_Init(&count, &arguments);
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
@@ -48,6 +67,7 @@ int main(int count, char** arguments) {
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   const int doomed = ranks - 1;
   int right = revocation_ends_open_requests(rank);
+  right &= revocation_ends_open_partitions(rank);
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == doomed) {
     MPI_Request request;
