@@ -192,8 +192,8 @@ def ranks(request: Request) -> bool:
     """Memory and first contact with 64 ranks on one host, beside stock Open MPI 5"""
     mpi = Mpi.installed("openmpi")
     mpi.compile(binary := request.build / "ranks", "ranks")
-    figures = ("first all-to-all, ms", "later ones, ms", "MiB a rank")
-    return in_turns(request, mpi.line(f"--oversubscribe -n 64 {binary}"), figures, r"(\S+) (\S+) (\S+)")
+    figures = ("MPI_Init, ms", "first all-to-all, ms", "later ones, ms", "MiB a rank")
+    return in_turns(request, mpi.line(f"--oversubscribe -n 64 {binary}"), figures, " ".join([r"(\S+)"] * 4))
 
 
 def lammps(request: Request) -> bool:
