@@ -90,7 +90,7 @@ class Partitioned : public ompi_request_t {
     void on_end() noexcept override { whole->on_piece_end(*this); }
     Partitioned* whole = nullptr;
     std::list<Piece>::iterator place;
-    std::size_t offset = 0;
+    std::size_t index = 0;
     Bytes packed;
   };
 
@@ -260,10 +260,14 @@ class PartitionedReceive final : public Partitioned {
     fail(current_failure());
   }
 
-  /// How many bytes come for one of our partitions.
+  /// Partitions are measured in bytes. Empty ones also arrive one by one, so they get equal parts of a whole.
+  [[nodiscard]] bool empty() const { return terms_.size == 0 && first_.size() == 0; }
+  [[nodiscard]] std::size_t our_length() const { return empty() ? terms_.partitions : first_.size(); }
+  [[nodiscard]] std::size_t their_length() const { return empty() ? partitions_ : terms_.size; }
+  /// How much comes for one of our partitions.
   [[nodiscard]] std::size_t share_of(std::size_t index) const {
-    const std::size_t sent = terms_.partitions * terms_.size;
-    return std::min(first_.size(), sent - std::min(sent, index * first_.size()));
+    const std::size_t sent = terms_.partitions * their_length();
+    return std::min(our_length(), sent - std::min(sent, index * our_length()));
   }
 
   void post_all() {
@@ -276,10 +280,11 @@ class PartitionedReceive final : public Partitioned {
     char* start = packed_ ? packed_.get() : all.start();
     for (std::size_t index = 0; index < terms_.partitions; ++index) {
       add_piece([&](Piece& piece) {
-        piece.offset = std::min<std::size_t>(index * terms_.size, all.size());
-        check(sennit_recv(network->endpoint(), peer_, start + piece.offset,
-                          std::min<std::size_t>(terms_.size, all.size() - piece.offset),
-                          terms_.first_tag + index, 0, &piece));
+        piece.index = index;
+        const std::size_t offset = std::min<std::size_t>(index * terms_.size, all.size());
+        check(sennit_recv(network->endpoint(), peer_, start + offset,
+                          std::min<std::size_t>(terms_.size, all.size() - offset), terms_.first_tag + index,
+                          0, &piece));
       });
     }
     unposted_ = 0;
@@ -295,12 +300,12 @@ class PartitionedReceive final : public Partitioned {
     if (piece.status == SENNIT_CANCELED) throw Failure{withdrawal_error(tag_)};
     check(result_of(piece));
     req_status._ucount += piece.size;
-    const std::size_t end = piece.offset + piece.size;
-    for (std::size_t at = piece.offset; at < end;) {
-      const std::size_t index = at / first_.size();
-      const std::size_t next = std::min(end, (index + 1) * first_.size());
+    const std::size_t end = (piece.index + 1) * their_length();
+    for (std::size_t at = end - their_length(); at < end;) {
+      const std::size_t index = at / our_length();
+      const std::size_t next = std::min(end, (index + 1) * our_length());
       missing_[index] -= next - std::exchange(at, next);
-      if (packed_ && missing_[index] == 0)
+      if (packed_ && !empty() && missing_[index] == 0)
         Convertor(partition(index), Convertor::unpacking)
             .unpack(&packed_[index * first_.size()], share_of(index));
     }
@@ -311,7 +316,7 @@ class PartitionedReceive final : public Partitioned {
   Hearing* hearing_ = nullptr;
   Terms terms_{};                     ///< Zeros until they have come.
   Bytes packed_;                      ///< For data that is not contiguous.
-  std::vector<std::size_t> missing_;  ///< Bytes, for each of our partitions.
+  std::vector<std::size_t> missing_;  ///< For each of our partitions.
 };
 
 template <typename Kind>

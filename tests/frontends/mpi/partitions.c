@@ -105,6 +105,23 @@ static int empty_partitions_end(int parts, int peer) {
   return MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS && MPI_Request_free(&request) == MPI_SUCCESS;
 }
 
+static int an_empty_partition_arrives_once_it_is_ready(void) {
+  MPI_Request request;
+  sends ? MPI_Psend_init(data, 2, 0, MPI_INT, partner, 5, WORLD, MPI_INFO_NULL, &request)
+        : MPI_Precv_init(data, 4, 0, MPI_INT, partner, 5, WORLD, MPI_INFO_NULL, &request);
+  MPI_Start(&request);
+  int first = sends;
+  int last = 0;
+  if (sends) MPI_Pready(0, request);
+  while (!first) MPI_Parrived(request, 1, &first);
+  if (!sends) MPI_Parrived(request, 2, &last);
+  MPI_Barrier(WORLD);
+  if (sends) MPI_Pready(1, request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  MPI_Request_free(&request);
+  return !last;
+}
+
 static int misuse_gives_errors(void) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -136,6 +153,7 @@ int main(int count, char** arguments) {
   CHECK(empty_partitions_end(3, partner));
   CHECK(empty_partitions_end(0, partner));
   CHECK(empty_partitions_end(3, MPI_PROC_NULL));
+  CHECK(an_empty_partition_arrives_once_it_is_ready());
   CHECK(misuse_gives_errors());
   return end_checks();
 }
