@@ -106,13 +106,9 @@ inline sennit_numbers numbers_of(const Numbers& numbers) {
 }
 
 /// A write only reads through `local`.
-[[gnu::always_inline]] inline sennit_blocks blocks_of(const sennit_remote* remote, ConstBuffer local,
-                                                      const Blocks& blocks) {
+[[gnu::always_inline]] inline sennit_blocks unchecked_blocks_of(const sennit_remote* remote,
+                                                                ConstBuffer local, const Blocks& blocks) {
   const std::size_t count = blocks.local_offsets.all().size();
-  if (blocks.remote_offsets.all().size() != count ||
-      (blocks.sizes ? blocks.sizes->is_list() && blocks.sizes->all().size() != count : count > 1)) {
-    refuse(blocks);
-  }
   const std::uint64_t start =
       count == 0 ? 0 : std::min<std::uint64_t>(blocks.local_offsets.all()[0], local.size());
   return {sizeof(sennit_blocks),
@@ -123,6 +119,16 @@ inline sennit_numbers numbers_of(const Numbers& numbers) {
           numbers_of(blocks.local_offsets),
           numbers_of(blocks.remote_offsets),
           blocks.sizes ? numbers_of(*blocks.sizes) : sennit_numbers{nullptr, local.size() - start, 0}};
+}
+
+[[gnu::always_inline]] inline sennit_blocks blocks_of(const sennit_remote* remote, ConstBuffer local,
+                                                      const Blocks& blocks) {
+  const std::size_t count = blocks.local_offsets.all().size();
+  if (blocks.remote_offsets.all().size() != count ||
+      (blocks.sizes ? blocks.sizes->is_list() && blocks.sizes->all().size() != count : count > 1)) {
+    refuse(blocks);
+  }
+  return unchecked_blocks_of(remote, local, blocks);
 }
 
 class NoticeArgument {
@@ -314,12 +320,11 @@ inline Request Transfer::post(Notice notify) const noexcept {
   });
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): lists of one block are never refused.
 inline Request Remote::move(sennit_direction direction, ConstBuffer local, const Blocks& blocks,
                             const Notice& notify) const noexcept {
   if (!notify && blocks.local_offsets.all().size() == 1 && blocks.remote_offsets.all().size() == 1 &&
       (!blocks.sizes || blocks.sizes->all().size() == 1)) {
-    const sennit_blocks one = detail::blocks_of(remote_.get(), local, blocks);
+    const sennit_blocks one = detail::unchecked_blocks_of(remote_.get(), local, blocks);
     if (sennit_try_move(direction, &one) == SENNIT_OK)
       return {blocks.sizes ? blocks.sizes->all()[0] : one.sizes.first, 0};
   }

@@ -230,9 +230,9 @@ constexpr std::array table{
                                        "How long close waits for a peer that takes none of the sent bytes."),
     on_off<&Settings::attach>("attach",
                               "Use cross-memory attach on one host, for large messages and for regions."),
-    count<&Settings::host_peers, 0, 16384>(
-        "host_peers", "a number from 0 to 16384",
-        "How many peers to expect on this host, which then get rings of one size."),
+    count<&Settings::host_peers, 0, 16384>("host_peers", "a number from 0 to 16384",
+                                           "How many peers to expect on this host, which then get rings of "
+                                           "one size. If they fill its cores, no thread shares a copy."),
     count<&Settings::tcp_streams, 1, 8>("tcp_streams", "a number from 1 to 8",
                                         "The most TCP connections that carry bulk data to one peer."),
     on_off<&Settings::tcp_pacing>("tcp_pacing",
