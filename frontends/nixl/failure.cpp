@@ -1,5 +1,6 @@
 #include "nixl/failure.hpp"
 
+#include <unistd.h>
 #include <cstdio>
 
 namespace sennit::nixl {
@@ -39,7 +40,7 @@ Status report() noexcept {
   try {
     throw;
   } catch (const std::exception& error) {
-    (void)std::fprintf(stderr, "sennit: %s\n", error.what());
+    dprintf(STDERR_FILENO, "sennit: %s\n", error.what());
     const auto* failure = dynamic_cast<const Failure*>(&error);
     return failure == nullptr ? Status::failed : failure->status;
   }

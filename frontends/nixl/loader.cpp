@@ -4,6 +4,7 @@
 // libsennit beside the link.
 #include <dlfcn.h>
 #include <link.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -49,7 +50,7 @@ void* load() {
 extern "C" [[gnu::visibility("default")]] void* nixl_plugin_init() try {
   return sennit::nixl::load();
 } catch (const std::exception& error) {
-  (void)std::fprintf(stderr, "sennit: %s\n", error.what());
+  dprintf(STDERR_FILENO, "sennit: %s\n", error.what());
   return nullptr;
 }
 

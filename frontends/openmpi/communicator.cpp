@@ -1,5 +1,6 @@
 #include "openmpi/communicator.hpp"
 
+#include <unistd.h>
 #include <algorithm>
 #include <cstdio>
 #include <memory>
@@ -32,7 +33,8 @@ int Communicator::add(ompi_communicator_t* comm) {
   std::unique_ptr<Communicator> made(new Communicator(*comm));
   const Lock lock;
   if ((made->context_ & session_bit) != 0 && !session_contexts().insert(made->context_).second) {
-    std::fprintf(stderr, "sennit: a new communicator has the context of an old one. Free that one first.\n");
+    dprintf(STDERR_FILENO,
+            "sennit: a new communicator has the context of an old one. Free that one first.\n");
     return OMPI_ERR_OUT_OF_RESOURCE;
   }
   comm->c_pml_comm = reinterpret_cast<mca_pml_comm_t*>(made.release());

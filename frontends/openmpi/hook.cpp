@@ -1,6 +1,7 @@
 // The one file that any Open MPI may load, before it reads which components to use. It refers to nothing of
 // Open MPI's, finds a build of the component that fits, and only then asks for it.
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -87,7 +88,7 @@ void choose() {
   setenv("OMPI_MCA_pml", reason.empty() ? "sennit" : "ob1", 1);
   if (!reason.empty()) {
     if (const std::string rank = variable("PMIX_RANK"); !rank.empty() && rank != "0") return;
-    std::fprintf(stderr, "sennit: %s, %s. %s\n", reason.c_str(), consequence, mismatch_fix);
+    dprintf(STDERR_FILENO, "sennit: %s, %s. %s\n", reason.c_str(), consequence, mismatch_fix);
   } else if (const std::string osc = variable("OMPI_MCA_osc"); osc.empty() || osc == undecided_osc) {
     setenv("OMPI_MCA_osc", "sennit,sm", 1);
     if (variable("OMPI_MCA_btl") == undecided_btl && !may_be_tolerant()) setenv("OMPI_MCA_btl", "self", 1);

@@ -1,5 +1,6 @@
 #include "openmpi/network.hpp"
 
+#include <unistd.h>
 #include <algorithm>
 #include <array>
 #include <cstdio>
@@ -35,10 +36,10 @@ std::string look_up(Name name) {
   OPAL_MODEX_RECV_STRING(result, key.c_str(), &process, &bytes, &size);
   const std::unique_ptr<char, decltype(&std::free)> text(reinterpret_cast<char*>(bytes), std::free);
   if (result == 0 && size > 0) return {text.get(), size - 1};
-  std::fprintf(stderr,
-               "sennit: the launcher has no address of rank %u. Start every job that takes part with `sennit "
-               "run`, and with the same Open MPI.\n",
-               process.vpid);
+  dprintf(STDERR_FILENO,
+          "sennit: the launcher has no address of rank %u. Start every job that takes part with `sennit "
+          "run`, and with the same Open MPI.\n",
+          process.vpid);
   throw Failure{peer_error()};
 }
 
@@ -54,7 +55,7 @@ sennit_peer_info query(sennit_endpoint* endpoint, sennit_peer* peer) {
   // Every request with a lost peer fails for the same reason.
   static std::size_t last = 0;
   const std::size_t said = std::hash<std::string_view>()(sennit_last_error());
-  if (std::exchange(last, said) != said) std::fprintf(stderr, "sennit: %s\n", sennit_last_error());
+  if (std::exchange(last, said) != said) dprintf(STDERR_FILENO, "sennit: %s\n", sennit_last_error());
   switch (status) {
     case SENNIT_UNREACHABLE:
     case SENNIT_PEER_LOST:

@@ -35,7 +35,7 @@ void meet_neighbours(std::span<ompi_proc_t*> procs) {
 int add_procs(ompi_proc_t** procs, std::size_t count) {
   if (count == 0) return OMPI_SUCCESS;
   if (const int result = mca_pml_base_pml_check_selected("sennit", procs, count); result != OMPI_SUCCESS) {
-    std::fprintf(stderr, "sennit: %s\n", uneven_hosts);
+    dprintf(STDERR_FILENO, "sennit: %s\n", uneven_hosts);
     return result;
   }
   if (ompi_mpi_state == OMPI_MPI_STATE_INIT_STARTED) meet_neighbours({procs, count});
@@ -65,8 +65,8 @@ void finish_sends(void* /*context*/) noexcept {
     keep_waiting();
     if (Clock::now() < remark) continue;
     remark = Clock::time_point::max();
-    std::fprintf(stderr, "sennit: MPI_Session_finalize waits until %zu messages of rank %u are received.\n",
-                 requests->abandoned(), OMPI_PROC_MY_NAME->vpid);
+    dprintf(STDERR_FILENO, "sennit: MPI_Session_finalize waits until %zu messages of rank %u are received.\n",
+            requests->abandoned(), OMPI_PROC_MY_NAME->vpid);
   }
 }
 #endif

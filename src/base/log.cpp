@@ -1,5 +1,6 @@
 #include "base/log.hpp"
 
+#include <unistd.h>
 #include <atomic>
 #include <cstdio>
 #include <mutex>
@@ -18,8 +19,8 @@ void set_log(Log log) noexcept { program_log = log; }
 bool has_log() noexcept { return program_log.load() != nullptr; }
 
 void print_line(std::string_view text) noexcept {
-  // One call a line, so that lines from several processes do not mix.
-  (void)std::fprintf(stderr, "sennit: %.*s\n", static_cast<int>(text.size()), text.data());
+  // One write a line, so that lines from several processes do not mix. fprintf may write every 128 bytes.
+  dprintf(STDERR_FILENO, "sennit: %.*s\n", static_cast<int>(text.size()), text.data());
 }
 
 void inform(const char* text, bool print) noexcept {
@@ -29,7 +30,7 @@ void inform(const char* text, bool print) noexcept {
 
 void warn(const std::string& text) noexcept {
   if (const Log log = program_log) return log(true, text.c_str());
-  (void)std::fprintf(stderr, "sennit: warning: %s\n", text.c_str());
+  dprintf(STDERR_FILENO, "sennit: warning: %s\n", text.c_str());
 }
 
 void warn_once(std::string_view topic, std::string_view text) noexcept try {

@@ -1,4 +1,6 @@
 #include <gtest/gtest.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +14,7 @@
 #include "base/error.hpp"
 #include "base/ip.hpp"
 #include "base/list.hpp"
+#include "base/log.hpp"
 #include "base/pool.hpp"
 #include "base/settings.hpp"
 #include "base/streaming.hpp"
@@ -23,6 +26,20 @@ namespace {
 
 using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
+
+TEST(Log, WritesALineInOnePiece) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()), 0);
+  const int original = dup(STDERR_FILENO);
+  const std::string text(1000, 'x');
+  dup2(ends[0], STDERR_FILENO);
+  print_line(text);
+  dup2(original, STDERR_FILENO);
+  std::string piece(2000, ' ');
+  piece.resize(std::max<ssize_t>(0, recv(ends[1], piece.data(), piece.size(), MSG_DONTWAIT)));
+  EXPECT_EQ(piece, "sennit: " + text + "\n");
+  for (const int descriptor : {ends[0], ends[1], original}) close(descriptor);
+}
 
 TEST(Text, ReadsSizesAsPeopleWriteThem) {
   for (const char* text : {"65536", "64k", "64 KiB", " 64KB\r\n", "'64K'", "0.0625M"}) {

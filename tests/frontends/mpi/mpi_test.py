@@ -202,7 +202,7 @@ class Component(Provider):
         # This pair stands for an Open MPI that loads no components.
         folder = Path(self.enterContext(tempfile.TemporaryDirectory(dir=BUILD)))
         for name, program in (("mpirun", MPIRUN[0]), ("ompi_info", "ompi_info")):
-            (folder / name).write_text(f'#!/bin/sh\nexec env -i PATH="$PATH" {program} "$@"\n')
+            (folder / name).write_text(f'#!/bin/sh\nexec env -i HOME=/ PATH="$PATH" {program} "$@"\n')
             (folder / name).chmod(0o755)
         for launcher, status in (
             (MPIRUN[0], "ok .* component"),
