@@ -380,6 +380,8 @@ TEST(Buffers, AreLeftAloneAfterACancelOrCloseWithAStoppedPeer) {
 }
 
 void close_in_two_threads() {
+  // Otherwise the stopped peer's kernel may take all that the credit allows, and nothing is left to wait for.
+  shell("echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem");
   set("LINKS", "tcp");
   set("CLOSE_TIMEOUT", "1s");
   const Actor deaf([](const Pipe& parent) {
