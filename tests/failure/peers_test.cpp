@@ -1,5 +1,6 @@
 // Peers that die, stop, restart, fork or are cut off.
 #include <sys/mount.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -147,6 +148,8 @@ struct Usage {
 };
 
 // Each life ends at a moment of its own: in the greeting, in a link's handshake, or in any kind of transfer.
+// However slow the host is, the last of each wave outlasts its transfers, so the warm-up opens all that a
+// link opens at first use.
 TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
   constexpr unsigned lives = 10;
   constexpr unsigned warm_up = sanitized ? 0 : 2;
@@ -167,9 +170,15 @@ TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
             const fi_addr_t peer = node.insert(address);
             parent.say(node.address());
             parent.hear();
-            kill_self_after(span);
-            for (unsigned i = 0; i < bytes.size(); ++i) node.send(peer, bytes[i], {.tag = i});
-            node.receive(peer, room);
+            const bool last = life + 1 == lives;
+            if (!last) kill_self_after(span);
+            for (unsigned i = 0; i < bytes.size(); ++i)
+              node.send(
+                  peer, bytes[i],
+                  {.id = i, .tag = i, .flags = last ? FI_COMPLETION | FI_DELIVERY_COMPLETE : FI_COMPLETION});
+            node.receive(peer, room, {.id = bytes.size()});
+            for (unsigned id = 0; last && id <= bytes.size(); ++id) await(node, id);
+            if (last) kill_self_after(span);
             idle(node, 10s);
           });
         }
@@ -215,7 +224,7 @@ TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
       before.emplace();
     }
     if (!before) return;
-    EXPECT_GT(arrived, 0U);
+    EXPECT_GE(arrived, waves * bytes.size());
     EXPECT_LT(arrived, waves * lives * bytes.size());
     const std::size_t most_heap = before->heap + (64 << 10);
     const auto deadline = Clock::now() + 3 * slack;
@@ -229,6 +238,37 @@ TEST(Death, AtAnyMomentEndsAllAndAHundredRestartsLeakNothing) {
     EXPECT_LE(after.descriptors, before->descriptors);
     EXPECT_LE(after.shared_mappings, before->shared_mappings);
     EXPECT_LE(after.heap, most_heap);
+  }));
+}
+
+// So does a peer that dies between its connect() and its first word.
+TEST(Death, OfADialerThatSaidNothingLeavesNoSocket) {
+  together(on_each_link([](const Options& options) {
+    const Actor partner([&](const Pipe& parent) { stay(options, parent); });
+    Node node(options);
+    exchange(node, meet(node, partner));
+    idle(node, 100ms);
+    const std::size_t before = Usage().descriptors;
+    unsigned dialled = 0;
+    for (int listener = 0; listener < 256; ++listener) {
+      int listens = 0;
+      socklen_t size = sizeof listens;
+      if (getsockopt(listener, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
+      sockaddr_storage storage{};
+      auto* address = reinterpret_cast<sockaddr*>(&storage);
+      size = sizeof storage;
+      ASSERT_EQ(getsockname(listener, address, &size), 0);
+      const int dialer = socket(address->sa_family, SOCK_STREAM, 0);
+      dialled += connect(dialer, address, size) == 0;
+      close(dialer);
+    }
+    EXPECT_GT(dialled, 0U);
+    const auto deadline = Clock::now() + 3 * slack;
+    do {
+      errno = EAGAIN;
+      idle(node, 200ms);
+    } while (Usage().descriptors > before && Clock::now() < deadline);
+    EXPECT_LE(Usage().descriptors, before);
   }));
 }
 

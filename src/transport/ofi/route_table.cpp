@@ -1,4 +1,5 @@
 // The two kinds of lower endpoint: connectionless (FI_EP_RDM) and connected (FI_EP_MSG).
+#include <cerrno>
 #include <cstdlib>
 #include <map>
 #include <new>
@@ -280,6 +281,9 @@ class Connected final : public RouteTable {
   bool next_event() {
     alignas(fi_eq_cm_entry) std::array<std::byte, sizeof(fi_eq_cm_entry) + 256> buffer{};
     std::uint32_t event = 0;
+    // If a dialer goes before it has said anything, tcp takes an old EAGAIN for the cause and keeps its
+    // socket.
+    errno = 0;
     const ssize_t size = fi_eq_read(events_.get(), &event, buffer.data(), buffer.size(), 0);
     if (size == -FI_EAVAIL) {
       newer::Padded<fi_eq_err_entry> error{};
