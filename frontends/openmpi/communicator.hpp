@@ -8,6 +8,7 @@
 //   31 to 0   the tag. Collectives use negative ones, which MPI_ANY_TAG does not match.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "openmpi/network.hpp"
@@ -22,6 +23,7 @@ constexpr std::uint64_t partition_bit = 1ULL << 60;
 constexpr std::uint64_t numbered_receipt = own_bit | 1ULL << 32;
 constexpr std::uint32_t max_context = (1U << 28) - 1;
 
+class Collectives;
 class Request;
 
 /// What a receive or probe asks for.
@@ -63,6 +65,7 @@ class Communicator {
 
   /// The last send that asked for a receipt with no number. The pool may have used it again since.
   const Request* last_for_receipt = nullptr;
+  std::shared_ptr<Collectives> collectives;  ///< See coll.cpp.
 
  private:
   explicit Communicator(ompi_communicator_t& comm);

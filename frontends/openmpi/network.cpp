@@ -128,6 +128,15 @@ Name Network::name_of(sennit_peer* of) {
   return name;
 }
 
+void Network::await_connection(Lock& lock, sennit_peer* to) {
+  // A look for a message that never comes starts the connection, and tells if that fails.
+  while (!connected(to)) {
+    const sennit_status answer = sennit_peek(endpoint_, to, UINT64_MAX, 0, &sight_);
+    if (answer != SENNIT_NO_MESSAGE) check(answer);
+    lock.pause();
+  }
+}
+
 bool Network::meet_neighbour(Name name) {
   sennit_request dial = SENNIT_REQUEST_INIT;
   const std::unique_ptr<sennit_request, decltype(&sennit_release)> releaser(&dial, sennit_release);

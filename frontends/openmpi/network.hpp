@@ -119,6 +119,7 @@ class Network final : Operation {
   Name name_of(sennit_peer* of);
   /// Connects now, asleep. False if that fails or gives another link than shared memory.
   bool meet_neighbour(Name name);
+  void await_connection(Lock& lock, sennit_peer* to);
   /// Empty until it is connected.
   [[nodiscard]] std::string_view link(sennit_peer* to) const;
   [[nodiscard]] bool connected(sennit_peer* to) const { return !link(to).empty(); }

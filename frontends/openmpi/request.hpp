@@ -166,6 +166,8 @@ class Requests {
   [[nodiscard]] bool any_failed() const { return any_failed_.load(std::memory_order_relaxed); }
   /// How many sends go on that nobody waits for.
   [[nodiscard]] std::size_t abandoned() const { return abandoned_; }
+  /// How many small sends have ever had to queue. It needs no lock.
+  [[nodiscard]] std::uint64_t queued_sends() const { return queued_sends_.load(std::memory_order_relaxed); }
   void fail_wildcards();
   /// Before the endpoint closes.
   void detach_sends();
@@ -182,6 +184,7 @@ class Requests {
   Request** last_finished_ = &finished_;
   std::size_t abandoned_ = 0;
   std::atomic<bool> any_failed_{false};
+  std::atomic<std::uint64_t> queued_sends_{0};
   std::deque<Request> all_;
 };
 

@@ -168,6 +168,8 @@ void Request::post_send(Lock& lock, const iovec* segments, std::size_t count, st
                                 mode == MCA_PML_BASE_SEND_BUFFERED && !packed_};
   post_patiently(lock, [&] { return sennit_send_segments(network->endpoint(), receiver_, &message, this); });
   value = announcement;
+  if (data().size() <= customary_buffering)
+    requests->queued_sends_.store(requests->queued_sends() + 1, std::memory_order_relaxed);
   activate(announcement != 0 ? Stage::announcing : Stage::sending,
            announcement == 0 && !packed_ && !attached);
 }

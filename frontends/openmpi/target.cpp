@@ -24,12 +24,7 @@ Exposure::Exposure(const sennit_region& region) {
 
 Target::Target(Lock& lock, sennit_peer* peer, const Introduction& introduction, bool dynamic)
     : peer_(peer), introduction_(introduction) {
-  // A look for a message that never comes starts the connection, and tells if that fails.
-  while (!network->connected(peer)) {
-    const sennit_status status = sennit_peek(network->endpoint(), peer, UINT64_MAX, 0, &network->sight());
-    if (status != SENNIT_NO_MESSAGE) check(status);
-    lock.pause();
-  }
+  network->await_connection(lock, peer);
   // With more ranks than cores, an answer would take a switch of processes.
   if (network->link(peer) == "shm" && !opal_progress_yield_when_idle) chooser.emplace();
   words_ = attach(introduction.words);

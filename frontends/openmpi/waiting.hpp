@@ -42,14 +42,20 @@ template <typename Done>
 }
 
 inline unsigned fruitful_steps = 0;
+/// Open MPI's own loop around a poll is long, and would notice an answer late.
+constexpr unsigned quick_polls = 64;
 
 /// One step of a wait without threads. The rest of Open MPI gets a turn if nothing has ended here, and
 /// otherwise now and then, so that its nonblocking collectives advance.
-template <typename Done>
+template <unsigned polls_for_each_look = quick_polls, typename Done>
 [[gnu::always_inline]] inline void step_alone(Done done) {
-  // Open MPI's own loop around a poll is long, and would notice an answer late.
-  constexpr unsigned quick_polls = 64;
-  if (opal_progress_yield_when_idle ? !spin_briefly(done) : progress_alone(quick_polls) == 0 && !done()) {
+  const auto spin = [&] {
+    for (unsigned polls = 0; polls < quick_polls; polls += polls_for_each_look) {
+      if (progress_alone(polls_for_each_look) > 0 || done()) return true;
+    }
+    return false;
+  };
+  if (!(opal_progress_yield_when_idle ? spin_briefly(done) : spin())) {
     opal_progress();
   } else if (++fruitful_steps % 128 == 0) [[unlikely]] {
     const bool yields = std::exchange(opal_progress_yield_when_idle, false);

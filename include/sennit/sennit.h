@@ -398,6 +398,9 @@ typedef struct sennit_remote sennit_remote;
 typedef enum sennit_memory { SENNIT_HOST = 0, SENNIT_CUDA = 1, SENNIT_ROCM = 2 } sennit_memory;
 enum { SENNIT_READ_ONLY = 1 };
 
+/* Pinned memory is host memory. It knows GPUs once an endpoint has been opened. */
+sennit_memory sennit_memory_of(const void* address);
+
 /* The memory must outlive the region. */
 sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t size, uint64_t flags,
                               sennit_region** region);

@@ -117,6 +117,12 @@ void await_mapping(const sennit_remote& remote, sennit_timeout timeout) {
 using namespace sennit;
 using namespace sennit::capi;
 
+sennit_memory sennit_memory_of(const void* address) {
+  memory::Placement placement;
+  const bool on_device = memory::devices_present() && memory::locate(address, placement);
+  return on_device ? static_cast<sennit_memory>(placement.kind) : SENNIT_HOST;
+}
+
 sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t size, uint64_t flags,
                               sennit_region** region) {
   return guarded([&] {

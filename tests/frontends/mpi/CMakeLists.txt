@@ -2,7 +2,7 @@ if(NOT TARGET sennit-fi OR NOT MPI_C_FOUND)
   return()
 endif()
 
-foreach(program idle jobs loss messages partitions receives results sessions survivors threads unfit windows)
+foreach(program collectives idle jobs loss messages partitions receives results sessions survivors threads unfit windows)
   add_executable(mpi_${program} ${program}.c)
   target_link_libraries(mpi_${program} PRIVATE MPI::MPI_C Threads::Threads)
 endforeach()

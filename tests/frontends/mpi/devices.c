@@ -48,6 +48,14 @@ static int a_buffered_send_arrives(int count) {
   return came_from_the_partner(count);
 }
 
+static int a_broadcast_arrives(int count) {
+  for (int i = 0; i < 100; i++) MPI_Barrier(WORLD);
+  upload(count);
+  for (int root = 0; root < ranks; root++)
+    MPI_Bcast(root == partner ? (void*)in : root == rank ? (void*)out : host, count, MPI_INT, root, WORLD);
+  return came_from_the_partner(count);
+}
+
 static int a_write_arrives(int count, int accumulates) {
   upload(count);
   MPI_Win window;
@@ -85,6 +93,7 @@ int main(int count, char** arguments) {
     CHECK(a_message_arrives(sizes[i]));
     CHECK(strided_host_data_arrives(sizes[i]));
     CHECK(a_buffered_send_arrives(sizes[i]));
+    CHECK(a_broadcast_arrives(sizes[i]));
     CHECK(a_write_arrives(sizes[i], 0));
     CHECK(a_write_arrives(sizes[i], 1));
     CHECK(a_fetch_lands_on_the_device(sizes[i]));

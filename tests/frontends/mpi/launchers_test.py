@@ -78,11 +78,12 @@ class Mpis(Case):
                 self.expect(launch(mpi, "results", 4), "the results are right", links)
 
     def test_open_mpis_component_keeps_the_rules(self):
-        for name in ("messages", "partitions", "windows", "threads"):
+        for name in ("collectives", "messages", "partitions", "windows", "threads"):
             with self.subTest(name):
                 result = launch("openmpi", name, 4)
                 self.expect(result, "are right", {"shm", "tcp"})
                 self.assertNotIn("libfabric provider", result.stderr)
+        self.expect(launch("openmpi", "collectives", 2), "boards: 1\nthe results are right", {"shm"})
         self.expect(launch("openmpi", "jobs", 2), "the results are right", {"shm", "tcp"})
         for case in ("send", "wait"):
             self.expect(launch("openmpi", "sessions", 2, words=[case]), "the results are right", {"shm"})

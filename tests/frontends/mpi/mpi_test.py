@@ -143,6 +143,31 @@ class Component(Provider):
     def test_the_rules_of_windows_hold(self):
         self.check_rules("windows")
 
+    def test_collectives_are_right_with_a_board_and_without(self):
+        for ranks, variables, says in (
+            (2, {}, "use shared memory"),
+            (3, {"THREADS": "1"}, "use shared memory"),
+            (4, {}, "use shared memory"),
+            (6, {}, "use shared memory"),
+            (2, {"FI_SENNIT_LINKS": "tcp"}, "use messages: its ranks use another link"),
+        ):
+            with self.subTest(ranks=ranks, **variables):
+                program = BUILD / "bin/mpi_collectives"
+                result = self.attempt("-n", str(ranks), program, OMPI_MCA_coll_base_verbose="1", **variables)
+                self.assertIn("the results are right", result.stdout, result.stderr)
+                self.assertIn(f"boards: {int('shared' in says)}", result.stdout)
+                self.assertIn(f"the collectives of 'MPI_COMM_WORLD' {says}", result.stderr)
+
+    def test_a_user_who_chooses_collectives_gets_no_board(self):
+        for choice in (("coll", "^sennit"), ("coll_tuned_use_dynamic_rules", "1")):
+            output, _ = self.launch("-n", "2", "--mca", *choice, BUILD / "bin/mpi_collectives")
+            self.assertIn("boards: 0", output)
+
+    def test_a_rank_that_is_lost_ends_a_wait_at_a_board(self):
+        result = self.attempt("-n", "3", BUILD / "bin/mpi_collectives", "cut")
+        self.assertNotEqual(result.returncode, 0)
+        self.assertRegex(result.stderr, "sennit: .*lost peer")
+
     def test_the_rules_of_partitions_hold(self):
         if ") 4." in subprocess.check_output([MPIRUN[0], "--version"], text=True):
             self.skipTest("Open MPI 4 has no partitions")
