@@ -34,9 +34,10 @@ void Board::await_all() {
     while (next < ranks_ && (next == rank_ || has_posted(next))) ++next;
     return next == ranks_;
   };
+  Wait wait;
   // Even the last to come makes progress, since others may poll between their collectives for what it sends.
   for (unsigned waits = 1;; ++waits) {
-    opal_using_threads() ? void(opal_progress()) : step_alone<1>(all_posted);
+    opal_using_threads() ? void(opal_progress()) : wait.step<1>(all_posted);
     if (all_posted()) return;
     if (waits % 64 == 0) check_peers();
   }

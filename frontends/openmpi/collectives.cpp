@@ -156,10 +156,10 @@ bool alltoall(Board& board, const Data& from, const Data& to) {
 }
 
 bool broadcast(Board& board, const Data& data, int root) {
-  // With less, the root need not wait for the others.
+  // With less, the root need not wait for the others. To one other rank, a message takes a single copy.
   constexpr std::size_t least = 256 << 10;
   const std::size_t total = data.size();
-  if (total < least) return false;
+  if (total < least || board.ranks() == 2) return false;
   if (!is_plain(data)) return barrier(board, false);
   const std::size_t most = board.tray_size();
   for (std::size_t done = 0; done < total; done += most) {

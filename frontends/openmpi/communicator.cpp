@@ -1,6 +1,7 @@
 #include "openmpi/communicator.hpp"
 
 #include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <memory>

@@ -1,6 +1,7 @@
 #include "openmpi/network.hpp"
 
 #include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdio>

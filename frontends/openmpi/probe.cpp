@@ -83,7 +83,7 @@ int mprobe(int rank, int tag, ompi_communicator_t* comm, ompi_message_t** messag
   if (opal_using_threads()) {
     while (!found()) opal_progress();
   } else {
-    wait_alone_until(found);
+    Wait().until(found);
   }
   return MPI_SUCCESS;
 }

@@ -17,10 +17,6 @@ ompi_request_fns_t usual_waits;
   return count + requests->report();
 }
 
-[[gnu::always_inline]] inline void keep_waiting_alone() {
-  step_alone([] { return false; });
-}
-
 [[gnu::noinline]] void await_carefully(ompi_request_t& request) {
   ompi_request_wait_completion(&request);
   // After a failure, a receive from any source stays open, but this caller has no handle to keep.
@@ -39,7 +35,7 @@ ompi_request_fns_t usual_waits;
   } else {
     if (request.req_free != free_request || request.req_persistent) return false;
     if (!REQUEST_COMPLETE(&request)) Request::of(&request).insist();
-    while (!REQUEST_COMPLETE(&request) && !requests->any_failed()) keep_waiting_alone();
+    for (Wait wait; !REQUEST_COMPLETE(&request) && !requests->any_failed();) wait.step();
     if (requests->any_failed()) return false;
     copy_status(request.req_status, status);
     requests->drop(Request::of(&request));
@@ -68,7 +64,7 @@ int progress(unsigned rounds) noexcept {
   return network == nullptr ? 0 : progress_alone(rounds);
 }
 
-void keep_waiting() noexcept { opal_using_threads() ? void(opal_progress()) : keep_waiting_alone(); }
+void keep_waiting() noexcept { opal_using_threads() ? void(opal_progress()) : Wait().step(); }
 
 void Lock::pause() {
   ++pauses;
@@ -86,7 +82,7 @@ void Lock::poll() {
 int await(ompi_request_t& request, ompi_status_public_t* status) noexcept {
   if (opal_using_threads() || tolerant()) [[unlikely]]
     await_carefully(request);
-  while (!REQUEST_COMPLETE(&request)) keep_waiting_alone();
+  for (Wait wait; !REQUEST_COMPLETE(&request);) wait.step();
   copy_status(request.req_status, status);
   return request.req_status.MPI_ERROR;
 }

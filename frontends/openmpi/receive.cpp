@@ -49,7 +49,7 @@ class LoneReceive {
   /// False if it has taken no message, and a Request must.
   bool wait(int rank, ompi_communicator_t* comm, ompi_status_public_t* status) {
     sennit_status answer = SENNIT_PENDING;
-    wait_alone_until([&] {
+    Wait().until([&] {
       return (answer = sennit_test(&request)) != SENNIT_PENDING ||
              (rank == MPI_ANY_SOURCE && Communicator::of(comm).broken());
     });
@@ -151,8 +151,11 @@ inline Request* Requests::receive_plainly(const Data& data, int rank, int tag, o
 }
 
 [[gnu::noinline]] void Request::receive_slowly(Communicator& ours, Pattern wanted) {
-  if (!data().contiguous() && data().size() > most_packed && receive_in_blocks(wanted)) {
-    // It lands where it belongs.
+  if (const auto blocks =
+          !data().contiguous() && data().size() > most_packed ? long_blocks(data()) : std::vector<iovec>();
+      !blocks.empty()) {
+    check(sennit_recv_segments(network->endpoint(), wanted.peer, blocks.data(), blocks.size(), wanted.tag,
+                               wanted.ignore, this));
   } else if (unpacks_on_arrival()) {
     check(sennit_recv_through(network->endpoint(), wanted.peer, unpack, data().size(), wanted.tag,
                               wanted.ignore, this));
@@ -163,14 +166,6 @@ inline Request* Requests::receive_plainly(const Data& data, int rank, int tag, o
   }
   activate(Stage::receiving);
   if (wanted.peer == nullptr && ours.broken()) cancel(peer_error());
-}
-
-bool Request::receive_in_blocks(const Pattern& wanted) {
-  const std::vector<iovec> blocks = long_blocks(data());
-  if (blocks.empty()) return false;
-  check(sennit_recv_segments(network->endpoint(), wanted.peer, blocks.data(), blocks.size(), wanted.tag,
-                             wanted.ignore, this));
-  return true;
 }
 
 /// False for data that needs no unpacking, or that the endpoint's own thread could not reach.

@@ -105,7 +105,6 @@ class Request final : public mca_pml_base_request_t, public Operation {
   void post_send(Lock& lock, const iovec* segments, std::size_t count, std::uint64_t announcement = 0);
   iovec landing();
   void receive_slowly(Communicator& ours, Pattern wanted);
-  bool receive_in_blocks(const Pattern& wanted);
   bool unpacks_on_arrival();
   static void unpack(sennit_request* request, const void* bytes, std::size_t size) noexcept;
   void on_end() noexcept override;

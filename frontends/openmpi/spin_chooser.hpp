@@ -11,7 +11,8 @@ namespace sennit::openmpi {
 class SpinChooser {
  public:
   using Time = std::chrono::steady_clock::time_point;
-  static constexpr std::chrono::microseconds spin{2};
+  /// Longer than two switches, so that a rank which has just yielded is back in time to answer.
+  static constexpr std::chrono::microseconds spin{6};
 
   /// A spin fails unless the other rank spins too, so a host's ranks all hold their trials at the same times.
   [[nodiscard]] bool spins(Time now) const { return score_ > 0 || now.time_since_epoch() % period < trial; }

@@ -15,12 +15,11 @@ std::uint64_t Stream::announce(std::size_t size) {
 
 Stream::Stream(Request& request, Convertor::Use use, sennit_peer* peer, std::uint64_t announcement)
     : request_(request),
-      sends_(use == Convertor::packing),
       peer_(peer),
       tag_(own_bit | (announcement % (1U << number_bits))),
       size_(size_of(announcement)) {
-  if (sends_) packer_ = std::make_unique<Convertor>(request.data(), use);
-  if (!sends_ && !request.data().contiguous()) unpacker_ = std::make_unique<Unpacker>(request.data());
+  if (use == Convertor::packing) packer_ = std::make_unique<Convertor>(request.data(), use);
+  if (!packer_ && !request.data().contiguous()) unpacker_ = std::make_unique<Unpacker>(request.data());
   for (Chunk& one : chunks_) one.stream = this;
 }
 
@@ -63,7 +62,7 @@ void Stream::advance() noexcept {
     for (; error_ == MPI_SUCCESS && posted_ - ended_ < chunks_.size() && posted_ * chunk_size < size_;
          ++posted_) {
       Chunk& next = chunk(posted_);
-      sends_ ? send(next, std::min(chunk_size, size_ - posted_ * chunk_size)) : receive(next);
+      packer_ ? send(next, std::min(chunk_size, size_ - posted_ * chunk_size)) : receive(next);
       next.open = true;
     }
   } catch (...) {
@@ -75,7 +74,7 @@ void Stream::advance() noexcept {
 void Stream::abort(int error) {
   error_ = error;
   for (Chunk& one : chunks_) {
-    if (one.open) sends_ ? sennit_abort(&one) : sennit_cancel(&one);
+    if (one.open) packer_ ? sennit_abort(&one) : sennit_cancel(&one);
   }
 }
 

@@ -39,7 +39,6 @@ class Stream {
   Chunk& chunk(std::size_t number) { return chunks_[number % chunks_.size()]; }
 
   Request& request_;
-  const bool sends_;
   sennit_peer* const peer_;
   const std::uint64_t tag_;
   const std::size_t size_;

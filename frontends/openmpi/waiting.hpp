@@ -25,51 +25,64 @@ template <bool alone>
   return requests->any_finished() ? count + requests->report() : count;
 }
 
-inline SpinChooser spin_chooser;
-
-/// Polls where Open MPI would yield. True if that has ended anything.
-template <typename Done>
-[[gnu::noinline]] bool spin_briefly(Done& done) {
-  using Clock = std::chrono::steady_clock;
-  const auto found = [&] { return progress(1) > 0 || done(); };
-  if (found()) return true;
-  const Clock::time_point start = Clock::now();
-  if (!spin_chooser.spins(start)) return false;
-  bool ended = false;
-  while (!ended && Clock::now() < start + SpinChooser::spin) ended = found();
-  spin_chooser.note(ended);
-  return ended;
-}
-
-inline unsigned fruitful_steps = 0;
-/// Open MPI's own loop around a poll is long, and would notice an answer late.
-constexpr unsigned quick_polls = 64;
-
-/// One step of a wait without threads. The rest of Open MPI gets a turn if nothing has ended here, and
-/// otherwise now and then, so that its nonblocking collectives advance.
-template <unsigned polls_for_each_look = quick_polls, typename Done>
-[[gnu::always_inline]] inline void step_alone(Done done) {
-  const auto spin = [&] {
-    for (unsigned polls = 0; polls < quick_polls; polls += polls_for_each_look) {
-      if (progress_alone(polls_for_each_look) > 0 || done()) return true;
+/// One wait of a program without threads.
+class Wait {
+ public:
+  /// The rest of Open MPI gets a turn if nothing has ended here, and otherwise now and then, so that its
+  /// nonblocking collectives advance.
+  template <unsigned polls_for_each_look = 64, typename Done>
+  [[gnu::always_inline]] void step(Done done) {
+    const auto spin = [&] {
+      for (unsigned polls = 0; polls < quick_polls; polls += polls_for_each_look) {
+        if (progress_alone(polls_for_each_look) > 0 || done()) return true;
+      }
+      return false;
+    };
+    if (!(opal_progress_yield_when_idle ? poll_politely(done) : spin())) {
+      opal_progress();
+    } else if (++fruitful_steps_ % 128 == 0) [[unlikely]] {
+      const bool yields = std::exchange(opal_progress_yield_when_idle, false);
+      opal_progress();
+      opal_progress_yield_when_idle = yields;
     }
-    return false;
-  };
-  if (!(opal_progress_yield_when_idle ? spin_briefly(done) : spin())) {
-    opal_progress();
-  } else if (++fruitful_steps % 128 == 0) [[unlikely]] {
-    const bool yields = std::exchange(opal_progress_yield_when_idle, false);
-    opal_progress();
-    opal_progress_yield_when_idle = yields;
   }
-}
+  [[gnu::always_inline]] void step() {
+    step([] { return false; });
+  }
 
-/// For what ends no operation in the queue. `done` is not asked again once it has been true.
-template <typename Done>
-[[gnu::always_inline]] inline void wait_alone_until(Done done) {
-  bool ended = false;
-  const auto has_ended = [&] { return ended || (ended = done()); };
-  while (!has_ended()) step_alone(has_ended);
-}
+  /// For what ends no operation in the queue. `done` is not asked again once it has been true.
+  template <typename Done>
+  [[gnu::always_inline]] void until(Done done) {
+    bool ended = false;
+    const auto has_ended = [&] { return ended || (ended = done()); };
+    while (!has_ended()) step(has_ended);
+  }
+
+ private:
+  /// Open MPI's own loop around a poll is long, and would notice an answer late.
+  static constexpr unsigned quick_polls = 64;
+
+  /// Where Open MPI would yield. True if it has ended anything.
+  template <typename Done>
+  [[gnu::noinline]] bool poll_politely(Done& done) {
+    using Clock = std::chrono::steady_clock;
+    const auto found = [&] { return progress(1) > 0 || done(); };
+    if (found()) return has_yielded_ = false, true;
+    // A long wait must not keep the core from ranks that spin for each other.
+    if (std::exchange(has_yielded_, true)) return false;
+    const Clock::time_point start = Clock::now();
+    if (!spin_chooser_.spins(start)) return false;
+    bool ended = false;
+    for (unsigned polls = 1; !ended && (polls % 8 != 0 || Clock::now() < start + SpinChooser::spin); ++polls)
+      ended = found();
+    spin_chooser_.note(ended);
+    has_yielded_ = !ended;
+    return ended;
+  }
+
+  static inline SpinChooser spin_chooser_;
+  static inline unsigned fruitful_steps_ = 0;
+  bool has_yielded_ = false;  ///< Since anything last ended.
+};
 
 }  // namespace sennit::openmpi
