@@ -49,7 +49,7 @@ foreach(headers IN LISTS candidates system_headers)
   sennit_openmpi_file(sennit-pml-${release} mca_pml_sennit ${folder}/${release} ${headers}
     communicator.cpp copy.cpp data.cpp layout.cpp network.cpp partitioned.cpp pml.cpp probe.cpp progress.cpp
     receive.cpp request.cpp send.cpp stream.cpp accumulate.cpp epochs.cpp osc.cpp target.cpp transfer.cpp window.cpp
-    board.cpp coll.cpp collectives.cpp shared_pages.cpp)
+    board.cpp coll.cpp collectives.cpp rows.cpp shared_pages.cpp)
   set_target_properties(sennit-pml-${release} PROPERTIES UNITY_BUILD ${SENNIT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(sennit-pml-${release} PRIVATE sennit)
   # Open MPI wants a file for each component, and looks for its symbol in that file's libraries too.

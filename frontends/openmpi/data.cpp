@@ -4,16 +4,20 @@
 
 namespace sennit::openmpi {
 
-Convertor::Convertor(const Data& data, Use use) {
+Convertor::Convertor(const Data& data, Use use) : rows_(use == listing ? std::nullopt : Rows::of(data)) {
+  if (rows_) return;
   OBJ_CONSTRUCT(&state_, opal_convertor_t);
   const auto prepare =
-      use == packing ? opal_convertor_copy_and_prepare_for_send : opal_convertor_copy_and_prepare_for_recv;
+      use == unpacking ? opal_convertor_copy_and_prepare_for_recv : opal_convertor_copy_and_prepare_for_send;
   prepare(ompi_mpi_local_convertor, &data.type->super, data.count, data.address, 0, &state_);
 }
 
-Convertor::~Convertor() { OBJ_DESTRUCT(&state_); }
+Convertor::~Convertor() {
+  if (!rows_) OBJ_DESTRUCT(&state_);
+}
 
 std::size_t Convertor::pack(void* to, std::size_t room) {
+  if (rows_) return rows_->pack(static_cast<char*>(to), room);
   iovec piece{to, room};
   std::uint32_t pieces = 1;
   if (opal_convertor_pack(&state_, &piece, &pieces, &room) < 0) throw Failure{MPI_ERR_TYPE};
@@ -21,6 +25,7 @@ std::size_t Convertor::pack(void* to, std::size_t room) {
 }
 
 void Convertor::unpack(const void* from, std::size_t size) {
+  if (rows_) return void(rows_->unpack(static_cast<const char*>(from), size));
   size = std::min(size, state_.local_size - state_.bConverted);
   if (size == 0) return;
   iovec piece{const_cast<void*>(from), size};
@@ -29,6 +34,7 @@ void Convertor::unpack(const void* from, std::size_t size) {
 }
 
 bool Convertor::on_device() const {
+  if (rows_) return false;
 #if OMPI_MAJOR_VERSION == 4
   return (state_.flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)) != 0;
 #else
@@ -44,7 +50,7 @@ Bytes pack(const Data& data) {
 
 Unpacker::Unpacker(const Data& data) : convertor_(data, Convertor::unpacking) {
   const ompi_datatype_t& wide = *MPI_C_LONG_DOUBLE_COMPLEX;
-  if ((data.type->super.bdt_used & wide.super.bdt_used) != 0 && !on_device())
+  if ((data.type->super.bdt_used & wide.super.bdt_used) != 0 && !convertor_.takes_any_piece() && !on_device())
     blocks_ = std::make_unique<Blocks>(data);
 }
 
@@ -59,6 +65,7 @@ void Unpacker::scatter(const char* bytes, std::size_t size) {
 }
 
 void Unpacker::add(const char* bytes, std::size_t size) noexcept try {
+  if (convertor_.takes_any_piece()) return convertor_.unpack(bytes, size);
   if (blocks_) return scatter(bytes, size);
   while (size > 0 && (gathered_size_ > 0 || size < gathered_.size())) {
     const std::size_t some = std::min(size, gathered_.size() - gathered_size_);
@@ -83,7 +90,7 @@ Blocks::Blocks(const Data& data) {
   if (data.contiguous()) {
     batch_[count_++] = {data.start(), data.size()};
   } else {
-    convertor_ = std::make_unique<Convertor>(data, Convertor::packing);
+    convertor_ = std::make_unique<Convertor>(data, Convertor::listing);
   }
 }
 

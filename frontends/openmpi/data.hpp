@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "openmpi/open_mpi.hpp"
+#include "openmpi/rows.hpp"
 
 namespace sennit::openmpi {
 
@@ -37,7 +38,7 @@ inline Bytes allocate(std::size_t size) { return std::make_unique_for_overwrite<
 /// Packs or unpacks data from its start on. It reaches device memory if Open MPI does.
 class Convertor {
  public:
-  enum Use { packing, unpacking };
+  enum Use { packing, unpacking, listing };
 
   Convertor(const Data& data, Use use);
   Convertor(const Convertor&) = delete;
@@ -50,9 +51,11 @@ class Convertor {
   void unpack(const void* from, std::size_t size);
   /// Only the program's own threads may then use it.
   [[nodiscard]] bool on_device() const;
+  [[nodiscard]] bool takes_any_piece() const { return rows_.has_value(); }
 
  private:
   friend class Blocks;
+  std::optional<Rows> rows_;  ///< If it is set, Open MPI's state is unused.
   opal_convertor_t state_;
 };
 

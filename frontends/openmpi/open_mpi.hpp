@@ -40,6 +40,7 @@ extern "C" {
 #include <ompi/runtime/mpiruntime.h>
 #include <ompi/runtime/params.h>
 #include <ompi/win/win.h>
+#include <opal/datatype/opal_datatype_internal.h>
 #include <opal/runtime/opal.h>
 #if OMPI_MAJOR_VERSION >= 5
 #include <ompi/mca/part/part.h>

@@ -178,6 +178,40 @@ static int persistent_requests_restart(int count) {
   return right;
 }
 
+// Open MPI's own packing is the reference. Pieces, and a message that is too short, end inside rows.
+static int rows_of_any_width_arrive(int rows) {
+  static char packed[2][sizeof out / 2], expected[sizeof in];
+  const int widths[] = {1, 3, 4, 8, 16, 25};
+  int right = 1;
+  for (size_t i = 0; i < sizeof out; i++) ((char*)out)[i] = (char)(i % 251);
+  for (int i = 0; i < 24; i++) {
+    const int width = widths[i % 6], size = rows * width, shape = i / 6;
+    MPI_Datatype row, type;
+    MPI_Type_contiguous(width, MPI_CHAR, &row);
+    if (shape == 0) MPI_Type_vector(rows, width, width + 5, MPI_CHAR, &type);
+    if (shape == 1) MPI_Type_vector(rows, width, -width - 5, MPI_CHAR, &type);
+    if (shape == 2) MPI_Type_create_resized(row, 0, width + 5, &type);
+    if (shape == 3)
+      MPI_Type_create_subarray(2, (int[]){rows + 1, 30}, (int[]){rows, width}, (int[]){1, 2}, MPI_ORDER_C,
+                               MPI_CHAR, &type);
+    MPI_Type_commit(&type);
+    const int count = shape == 2 ? rows : 1, start = shape == 1 ? 30 * rows : 0;
+    int position = 0;
+    MPI_Pack((char*)out + start, count, type, packed[0], size, &position, WORLD);
+    MPI_Sendrecv((char*)out + start, count, type, partner, 2, packed[1], size, MPI_PACKED, partner, 2, WORLD,
+                 MPI_STATUS_IGNORE);
+    right &= memcmp(packed[0], packed[1], size) == 0;
+    memset(in, 0, sizeof in), memset(expected, 0, sizeof in);
+    MPI_Sendrecv(packed[0], size - 1, MPI_PACKED, partner, 2, (char*)in + start, count, type, partner, 2,
+                 WORLD, MPI_STATUS_IGNORE);
+    packed[0][size - 1] = 0, position = 0;
+    MPI_Unpack(packed[0], size, &position, expected + start, count, type, WORLD);
+    right &= memcmp(in, expected, sizeof in) == 0;
+    MPI_Type_free(&type), MPI_Type_free(&row);
+  }
+  return right;
+}
+
 // Each pair of layouts, received plainly and after a matched probe.
 static int any_layout_meets_any_other(int count) {
   const int runs[] = {0, 1, 1024};
@@ -295,6 +329,8 @@ int main(int count, char** arguments) {
   CHECK(mixed_elements_arrive());
   CHECK(elements_may_be_cut_anywhere(0));
   CHECK(elements_may_be_cut_anywhere(1));
+  CHECK(rows_of_any_width_arrive(7));
+  CHECK(rows_of_any_width_arrive(20000));
   const int sizes[] = {4, 4096, LARGE};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
     CHECK(synchronous_send_waits_for_its_receive(sizes[i]));
