@@ -25,6 +25,8 @@ class Access : public std::enable_shared_from_this<Access> {
   }
   /// Posts the parts that move bytes between local data and the target's addresses.
   void move(Lock& lock, sennit_direction direction, const Data& local, const Data& remote);
+  /// Moves a few bytes as an update, which their owner serves.
+  void ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place, std::uint64_t size);
   /// Waits for the parts so far.
   void finish_parts(Lock& lock);
   /// Room for results, which are unpacked at its end.
@@ -35,8 +37,6 @@ class Access : public std::enable_shared_from_this<Access> {
     void on_end() noexcept override;
     std::shared_ptr<Access> access;
   };
-
-  bool ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place, std::uint64_t size);
 
   Window& window_;
   Target& target_;

@@ -40,6 +40,19 @@ struct BlockList {
   std::uint64_t end = 0;
 };
 
+/// Where the remote data is, if both are contiguous and it lies in one region.
+std::optional<Place> only_place(Target& target, const Data& local, const Data& remote) {
+  const std::size_t size = std::min(local.size(), remote.size());
+  if (size == 0 || !local.contiguous() || !remote.contiguous()) return std::nullopt;
+  const Place place = target.locate(number_of(remote.start()));
+  return place.room >= size ? std::optional(place) : std::nullopt;
+}
+
+sennit_blocks one_block(const Data& local, const Place& place, std::size_t size) {
+  return {sizeof(sennit_blocks),   local.start(),  size, place.remote, 1, {},
+          {nullptr, place.offset}, {nullptr, size}};
+}
+
 }  // namespace
 
 Access::Access(Window& window, Target& target, ompi_request_t** request) : window_(window), target_(target) {
@@ -96,13 +109,8 @@ char* Access::collect(const Data& results, std::size_t size) {
   return collected_.get();
 }
 
-/// Moves a few bytes as an update, if that promises to be quicker.
-bool Access::ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place,
+void Access::ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place,
                        std::uint64_t size) {
-  if (size > WayChooser::largest || !target_.chooser || request_ != nullptr || asked_ != nullptr ||
-      place.on_device || sennit_remote_mapped(place.remote) != 0 || !target_.chooser->asks_owner()) {
-    return false;
-  }
   const bool writes = direction == SENNIT_WRITE;
   const sennit_update update{sizeof update,
                              writes ? SENNIT_EXCHANGE : SENNIT_FETCH,
@@ -116,7 +124,6 @@ bool Access::ask_owner(Lock& lock, sennit_direction direction, char* local, cons
   add_part(lock, [&](sennit_request* part) { return sennit_accumulate(place.remote, &update, part); });
   asked_ = &*target_.chooser;
   asked_->note_question(Lock::pauses);
-  return true;
 }
 
 void Access::move(Lock& lock, sennit_direction direction, const Data& local, const Data& remote) {
@@ -125,19 +132,8 @@ void Access::move(Lock& lock, sennit_direction direction, const Data& local, con
   };
   const std::size_t total = std::min(local.size(), remote.size());
   if (total == 0) return;
-  if (local.contiguous() && remote.contiguous()) {
-    if (const Place place = target_.locate(number_of(remote.start())); place.room >= total) {
-      if (ask_owner(lock, direction, local.start(), place, total)) return;
-      return post({sizeof(sennit_blocks),
-                   local.start(),
-                   total,
-                   place.remote,
-                   1,
-                   {},
-                   {nullptr, place.offset},
-                   {nullptr, total}});
-    }
-  }
+  if (const std::optional<Place> place = only_place(target_, local, remote))
+    return post(one_block(local, *place, total));
   constexpr std::size_t most_blocks = 16384;
   Blocks here(local);
   Blocks there(remote);
@@ -164,8 +160,20 @@ void transfer(Window& window, sennit_direction direction, const Data& local, con
               ompi_request_t** request) {
   Lock lock;
   Target& target = window.target_for_access(lock, destination.rank);
-  std::make_shared<Access>(window, target, request)
-      ->move(lock, direction, local, data_at(target, destination));
+  const Data remote = data_at(target, destination);
+  const auto access = [&] { return std::make_shared<Access>(window, target, request); };
+  if (const auto place = request == nullptr ? only_place(target, local, remote) : std::nullopt) {
+    const std::size_t size = std::min(local.size(), remote.size());
+    if (size <= WayChooser::largest && target.chooser && !place->on_device &&
+        sennit_remote_mapped(place->remote) == 0) {
+      if (target.chooser->asks_owner())
+        return access()->ask_owner(lock, direction, local.start(), *place, size);
+      target.chooser->note_direct();
+    }
+    const sennit_blocks block = one_block(local, *place, size);
+    if (sennit_try_move(direction, &block) == SENNIT_OK) return;
+  }
+  access()->move(lock, direction, local, remote);
 }
 
 }  // namespace sennit::openmpi

@@ -13,11 +13,8 @@ class WayChooser {
  public:
   static constexpr std::size_t largest = 128;
 
-  bool asks_owner() {
-    if (direct_left_ == 0) return true;
-    --direct_left_;
-    return false;
-  }
+  [[nodiscard]] bool asks_owner() const { return direct_left_ == 0; }
+  void note_direct() { direct_left_ -= direct_left_ > 0 ? 1 : 0; }
   void note_question(std::uint64_t now) {
     if (questions_++ == 0) heard_at_ = now;
   }

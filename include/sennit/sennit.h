@@ -467,7 +467,7 @@ typedef enum sennit_direction { SENNIT_READ = 0, SENNIT_WRITE = 1 } sennit_direc
  * destination. Once it has succeeded the peer gets `notice`, unless that is null. */
 sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists, size_t count,
                           const sennit_notice* notice, sennit_request* request);
-/* The same within the call, or SENNIT_AGAIN. Only one short block of a mapped region succeeds. */
+/* The same within the call, or SENNIT_AGAIN. Only one short block of host memory on this host succeeds. */
 sennit_status sennit_try_move(sennit_direction direction, const sennit_blocks* block);
 
 /* The same, checked and merged once, to be posted any number of times. */

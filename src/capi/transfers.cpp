@@ -112,12 +112,12 @@ sennit_status post_plan(sennit_endpoint* endpoint, engine::Peer& peer, engine::P
   return failed();
 }
 
-bool is_one_mappable_block(const sennit_blocks* blocks) {
+bool is_one_block(const sennit_blocks* blocks) {
   return blocks != nullptr && blocks->struct_size == sizeof *blocks && blocks->count == 1 &&
-         blocks->remote != nullptr && blocks->remote->region->mappable;
+         blocks->remote != nullptr;
 }
 
-/// Under the lock, after Core::look_around(). If false, nothing has happened.
+/// Under the lock, and for a mappable region after Core::look_around(). If false, nothing has happened.
 bool copy_at_once(sennit_direction direction, const sennit_blocks& blocks) {
   const sennit_endpoint& endpoint = *blocks.remote->endpoint;
   if (!endpoint.usual() && (endpoint.closed() || !engine::in_host_memory(blocks.local))) return false;
@@ -142,8 +142,8 @@ bool move_at_once(sennit_direction direction, const sennit_blocks& blocks, senni
 [[gnu::flatten]] sennit_status sennit_move(sennit_direction direction, const sennit_blocks* lists,
                                            size_t count, const sennit_notice* notice,
                                            sennit_request* request) try {
-  if (count == 1 && notice == nullptr && request != nullptr && is_one_mappable_block(lists) &&
-      move_at_once(direction, *lists, *request)) {
+  if (count == 1 && notice == nullptr && request != nullptr && is_one_block(lists) &&
+      lists->remote->region->mappable && move_at_once(direction, *lists, *request)) {
     return SENNIT_OK;
   }
   return move_slowly(direction, lists, count, notice, request);
@@ -152,9 +152,9 @@ bool move_at_once(sennit_direction direction, const sennit_blocks& blocks, senni
 }
 
 [[gnu::flatten]] sennit_status sennit_try_move(sennit_direction direction, const sennit_blocks* block) try {
-  if (!is_one_mappable_block(block)) return SENNIT_AGAIN;
+  if (!is_one_block(block)) return SENNIT_AGAIN;
   const runtime::Worker::Post post(block->remote->endpoint->worker());
-  block->remote->endpoint->look_around();
+  if (block->remote->region->mappable) block->remote->endpoint->look_around();
   return copy_at_once(direction, *block) ? SENNIT_OK : SENNIT_AGAIN;
 } catch (...) {
   return failed();

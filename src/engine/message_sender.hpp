@@ -19,15 +19,19 @@ class MessageSender final : public Protocol {
       // A link that holds nothing back has no use for `more`.
       if (envelope.size() == sizeof envelope.tag && channel.traits().commit_is_arrival)
         return channel.send_frame(header, envelope.tag, bytes.data());
-      return fill_frame(channel, header, envelope, more,
-                        [&](std::byte* room) { copy_bytes(room, bytes.data(), bytes.size()); });
+      const auto copy = [&](std::byte* room) { copy_bytes(room, bytes.data(), bytes.size()); };
+      const bool filled = fill_frame(channel, header, envelope, copy);
+      if (filled) channel.commit(header, more);
+      return filled;
     });
   }
   /// The same for bytes that `produce(room)` writes where the link takes them from.
   template <typename Produce>
   static bool try_produce(Peer& peer, const wire::Envelope& envelope, std::size_t size, Produce&& produce) {
     return try_frame(peer, envelope, size, [&](transport::Channel& channel, wire::Header header) {
-      return fill_frame(channel, header, envelope, false, produce);
+      const bool filled = fill_frame(channel, header, envelope, produce);
+      if (filled) channel.commit_produced(header);
+      return filled;
     });
   }
 
@@ -69,12 +73,11 @@ class MessageSender final : public Protocol {
   }
   template <typename Produce>
   static bool fill_frame(transport::Channel& channel, wire::Header header, const wire::Envelope& envelope,
-                         bool more, Produce&& produce) {
+                         Produce&& produce) {
     std::byte* body = channel.reserve(header.size);
     if (body == nullptr) [[unlikely]]
       return false;
     produce(envelope.write(body));
-    channel.commit(header, more);
     return true;
   }
 

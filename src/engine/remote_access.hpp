@@ -18,22 +18,27 @@ class RemoteAccess final : public Protocol {
   Errc transfer(Direction direction, const Request& request, const BlockList& one_block,
                 const Notification* notification);
 
-  /// Moves one short block of a mapped region from or to host memory, with no operation. If false, the same
-  /// must be posted as a transfer, which also tells what is wrong.
+  /// Moves one short block of a region on this host from or to host memory, with no operation. If false, the
+  /// same must be posted as a transfer, which also tells what is wrong.
   static bool try_copy(Peer& peer, Direction direction, const BlockList& one_block) {
     const RemoteRegion& remote = one_block.region();
     const std::uint64_t local = one_block.local_offsets[0];
     const std::uint64_t offset = one_block.remote_offsets[0];
     const std::uint64_t size = one_block.sizes[0];
     const bool writes = direction == Direction::write;
-    if (!remote.mapping || peer.state() != Peer::State::connected || size > memory::CopyList::chunk_size ||
+    if (peer.state() != Peer::State::connected || size > memory::CopyList::chunk_size ||
         one_block.local.data() == nullptr || !is_inside(local, size, one_block.local.size()) ||
         !is_inside(offset, size, remote.size) || (writes && (remote.rights & memory::right::write) == 0)) {
       return false;
     }
-    const memory::Copy bytes = copy_of(direction, one_block.local.data() + local, remote, offset, size);
-    if (!remote.mapping->visit(writes, offset, size, [&] { copy_bytes(bytes.to, bytes.from, size); }))
+    std::byte* here = one_block.local.data() + local;
+    if (remote.mapping) {
+      const memory::Copy bytes = copy_of(direction, here, remote, offset, size);
+      if (!remote.mapping->visit(writes, offset, size, [&] { copy_bytes(bytes.to, bytes.from, size); }))
+        return false;
+    } else if (size == 0 || !peer.channel()->access_now(writes, {remote.key, offset, size}, here)) {
       return false;
+    }
     peer.counts.note_one_sided(size, writes);
     return true;
   }

@@ -124,22 +124,25 @@ class CTransfers : public CPair {
 };
 ON_EACH_LINK(CTransfers);
 
-TEST_P(CTransfers, OnlyAShortBlockOfAMappedRegionMovesWithNoRequest) {
+TEST_P(CTransfers, OnlyAShortBlockOnThisHostMovesWithNoRequest) {
   share(1);
-  std::string local(region_size, '.');
   const auto try_move = [](sennit_direction direction, sennit_blocks blocks) {
     return sennit_try_move(direction, &blocks);
   };
-  EXPECT_EQ(try_move(SENNIT_READ, pages(1, local, 1, 8)), SENNIT_AGAIN);
-  EXPECT_EQ(try_move(SENNIT_READ, pages(0, local, 2, 8)), SENNIT_AGAIN);
-  EXPECT_EQ(try_move(SENNIT_READ, pages(0, local, 1, region_size + 1)), SENNIT_AGAIN);
-  EXPECT_EQ(local.find_first_not_of('.'), std::string::npos);
-  if (!on_shm()) return;
-  EXPECT_OK(try_move(SENNIT_WRITE, pages(0, local, 1, 4)));
-  EXPECT_OK(try_move(SENNIT_READ, pages(0, local, 1, 8)));
-  EXPECT_EQ(local.substr(0, 9), "...." + noise(8, 0).substr(4) + ".");
-  sennit_region_close(shared[0].region);
-  EXPECT_EQ(try_move(SENNIT_READ, pages(0, local, 1, 8)), SENNIT_AGAIN);
+  // The first region is mapped, and the second is not.
+  for (const std::size_t index : {0, 1}) {
+    std::string local(region_size, '.');
+    EXPECT_EQ(try_move(SENNIT_READ, pages(index, local, 2, 8)), SENNIT_AGAIN);
+    EXPECT_EQ(try_move(SENNIT_READ, pages(index, local, 1, region_size + 1)), SENNIT_AGAIN);
+    EXPECT_EQ(try_move(SENNIT_WRITE, pages(index, local, 1, 4)), on_shm() ? SENNIT_OK : SENNIT_AGAIN);
+    EXPECT_EQ(local.find_first_not_of('.'), std::string::npos);
+    if (!on_shm()) continue;
+    EXPECT_OK(try_move(SENNIT_READ, pages(index, local, 1, 8)));
+    EXPECT_EQ(local.substr(0, 9), "...." + noise(8, index).substr(4) + ".");
+    sennit_region_close(shared[index].region);
+    EXPECT_EQ(try_move(SENNIT_READ, pages(index, local, 1, 8)), SENNIT_AGAIN);
+    EXPECT_EQ(try_move(SENNIT_WRITE, pages(index, local, 1, 8)), SENNIT_AGAIN);
+  }
 }
 
 TEST_P(CTransfers, ListsAndStridesOverManyRegionsMoveTheRightBytes) {

@@ -87,6 +87,8 @@ class Channel {
   /// Sends the reserved body, of the size reserved. `more` allows, but never requires, holding it back for
   /// later frames. A link that holds bytes back sends them at its next poll, and calls Host::poll_soon.
   virtual void commit(wire::Header header, bool more) = 0;
+  /// The same for a body that was written slowly, so that the link gains nothing by readying the next one's.
+  virtual void commit_produced(wire::Header header) { commit(header, false); }
 
   /// Both in one call, for a body that is `word` and then the bytes at `rest`. False if there is no room.
   virtual bool send_frame(wire::Header header, std::uint64_t word, const std::byte* rest);
@@ -126,6 +128,8 @@ class Channel {
   enum class Start : std::uint8_t { declined, started, done };
   /// It declines whatever is wrong, and leaves the error to the peer's engine.
   virtual Start access(PullId /*id*/, const Access& /*access*/) { return Start::declined; }
+  /// The same for one block and host memory, if it can be done within the call.
+  virtual bool access_now(bool /*writes*/, const wire::Block& /*block*/, void* /*local*/) { return false; }
   /// Accesses to that region are to come. True once the first of them will need nothing more from the peer.
   /// Until then, a poll that brings that nearer reports work.
   virtual bool prepare_access(std::uint64_t /*key*/) { return true; }

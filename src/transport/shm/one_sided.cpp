@@ -168,19 +168,21 @@ bool OneSided::plan(Job& job, const Access& access) {
   return true;
 }
 
+bool OneSided::copy_block(bool writes, const wire::Block& block, memory::Segments local) {
+  if (!attach_.rights().ours || block.size > largest_chunk) return false;
+  const std::shared_ptr<Window>* window = window_for(block.key);
+  const auto address = window == nullptr ? std::nullopt : address_of((*window)->listing, block, writes);
+  if (!address) return false;
+  const iovec remote{as_pointer(*address), block.size};
+  return copy(writes, **window, {&remote, 1}, {local, block.size}, End::front);
+}
+
 Start OneSided::access(transport::PullId id, const Access& access) {
   if (!attach_.rights().ours || access.local.placement != nullptr) return Start::declined;
   if (access.total <= largest_chunk && access.blocks.size() == 1 &&
       access.local.segments.size() <= local_ranges) {
-    const wire::Block& block = access.blocks.front();
-    const std::shared_ptr<Window>* window = window_for(block.key);
-    const auto address =
-        window == nullptr ? std::nullopt : address_of((*window)->listing, block, access.writes);
-    if (!address) return Start::declined;
-    const iovec remote{as_pointer(*address), block.size};
-    return copy(access.writes, **window, {&remote, 1}, {access.local.segments, block.size}, End::front)
-               ? Start::done
-               : Start::declined;
+    return copy_block(access.writes, access.blocks.front(), access.local.segments) ? Start::done
+                                                                                   : Start::declined;
   }
   auto job = std::make_shared<Job>(*this, id, access.writes);
   if (!plan(*job, access)) return Start::declined;

@@ -26,6 +26,8 @@ class OneSided {
 
   // As in transport::Channel.
   transport::Channel::Start access(transport::PullId id, const Access& access);
+  /// Within the call. False if it is long, or has failed.
+  bool copy_block(bool writes, const wire::Block& block, memory::Segments local);
   /// False if it knows no such access.
   bool abandon(transport::PullId id);
   void abandon_all();

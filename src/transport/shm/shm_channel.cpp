@@ -77,6 +77,12 @@ void ShmChannel::commit(wire::Header header, bool /*more*/) {
   if (burst_ == 1) writer_.prepare_body(header.size);
 }
 
+void ShmChannel::commit_produced(wire::Header header) {
+  writer_.commit(header);
+  notify(false);
+  ++burst_;
+}
+
 bool ShmChannel::send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) {
   if (!writer_.send_short(header, word, rest)) [[unlikely]]
     return Channel::send_frame(header, word, rest);
@@ -216,6 +222,11 @@ transport::Channel::Start ShmChannel::access(transport::PullId id, const Access&
   const Start start = hung_up_ ? Start::declined : one_sided_.access(id, access);
   if (start == Start::started) unsettle();
   return start;
+}
+
+bool ShmChannel::access_now(bool writes, const wire::Block& block, void* local) {
+  const iovec segment{local, block.size};
+  return !hung_up_ && one_sided_.copy_block(writes, block, {&segment, 1});
 }
 
 void ShmChannel::await_answers(bool any) {

@@ -32,6 +32,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
 
   std::byte* reserve(std::size_t size) override;
   void commit(wire::Header header, bool more) override;
+  void commit_produced(wire::Header header) override;
   bool send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) override;
   std::size_t write_payload(memory::Segments segments, bool more) override;
   void reclaim_payload() override;
@@ -42,6 +43,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   bool pull(transport::PullId pull, Bytes ticket, const memory::Buffer& into) override;
   void abandon(transport::PullId pull) override;
   Start access(transport::PullId id, const Access& access) override;
+  bool access_now(bool writes, const wire::Block& block, void* local) override;
   void await_answers(bool any) override;
   std::optional<std::uint32_t> lend_descriptor(int descriptor) override;
   int collect_descriptor(std::uint32_t number) override;
