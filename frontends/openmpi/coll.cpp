@@ -21,7 +21,8 @@ class Collectives {
   int barrier() {
     // Programs expect a small message that was sent before a barrier to be there after it, and so ahead of
     // it.
-    const bool willing = std::exchange(queued_sends_, requests->queued_sends()) == queued_sends_;
+    const std::uint64_t queued = requests->queued_sends();
+    const bool willing = std::exchange(queued_sends_, queued) == queued;
     if (has_board(0) && openmpi::barrier(*board_, willing)) return MPI_SUCCESS;
     return usual_.barrier(comm_, usual_.barrier_module);
   }
@@ -45,12 +46,14 @@ class Collectives {
 
   int broadcast(void* buffer, int count, ompi_datatype_t* type, int root) {
     const Data data(buffer, count, type);
+    // A rank that describes the same with a count of 0 does not get here.
+    if (data.size() == 0) return MPI_SUCCESS;
     if (has_board(data.size()) && openmpi::broadcast(*board_, data, root)) return MPI_SUCCESS;
     return usual_.broadcast(buffer, count, type, root, comm_, usual_.broadcast_module);
   }
 
  private:
-  /// What the communicator would use without this component. It holds those modules.
+  /// What the communicator would use without this component.
   struct Usual {
     explicit Usual(const mca_coll_base_comm_coll_t& all)
         : barrier(all.coll_barrier),
@@ -95,15 +98,17 @@ class Collectives {
       obstacle = attempt([&] { board->pages().join(handle, board->size()); });
     int ready = obstacle.empty() ? 1 : 0;
     check(usual_.allreduce(MPI_IN_PLACE, &ready, 1, MPI_INT, MPI_MIN, comm_, usual_.allreduce_module));
-    if (ready != 0) {
-      board->pages().close_door();
-      board_ = std::move(board);
-      ++boards_;
-    }
-    if (obstacle.empty() && (ready == 0 || !first)) return;
+    if (!obstacle.empty()) tell("messages: " + obstacle);
+    if (ready == 0) return;
+    board->pages().close_door();
+    board_ = std::move(board);
+    ++boards_;
+    if (first) tell("shared memory");
+  }
+
+  void tell(const std::string& way) const {
     opal_output_verbose(1, ompi_coll_base_framework.framework_output,
-                        "sennit: the collectives of '%s' use %s%s", comm_->c_name,
-                        ready != 0 ? "shared memory" : "messages: ", obstacle.c_str());
+                        "sennit: the collectives of '%s' use %s", comm_->c_name, way.c_str());
   }
 
   /// Connects to every rank, so that a wait hears of any death.
@@ -130,6 +135,8 @@ class Collectives {
     return {};
   } catch (const std::exception& error) {
     return error.what();
+  } catch (const Failure&) {
+    return "a rank cannot be reached";
   }
 
   static inline std::atomic<int> boards_{0};

@@ -21,6 +21,9 @@ bool all_agree(const Board& board, std::uint64_t terms) {
   return terms != refusal;
 }
 
+/// Takes the first step with the other ranks, which then all give up too.
+bool refuse(Board& board) { return barrier(board, false); }
+
 /// Whether memcpy can move a row of such data.
 bool is_plain(const Data& data) {
   return (data.type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) != 0 && data.contiguous() &&
@@ -121,11 +124,13 @@ bool barrier(Board& board, bool willing) {
 }
 
 bool allreduce(Board& board, const void* from, const Data& to, ompi_op_t* operation) {
+  // As for its own algorithms, an Open MPI that knows the GPU has brought the data to the host.
   constexpr unsigned simple = OPAL_DATATYPE_FLAG_PREDEFINED | OPAL_DATATYPE_FLAG_NO_GAPS;
   const opal_datatype_t& type = to.type->super;
-  // Among three ranks Open MPI passes long data around a ring, which rounds differently.
-  if (!is_built_in(operation) || (type.flags & simple) != simple || (board.ranks() == 3 && to.size() >= 4096))
-    return false;
+  if (!is_built_in(operation) || (type.flags & simple) != simple) return false;
+  // Open MPI gives other bits for these. It passes long data of three ranks around a ring, and whether it
+  // saturates a sum of short integers depends on how that is cut.
+  if ((board.ranks() == 3 && to.size() >= 4096) || (operation == MPI_SUM && type.size < 4)) return false;
   const auto* bytes = static_cast<const char*>(from);
   if (to.size() * board.ranks() <= room_for_few) return reduce_few(board, bytes, to, operation), true;
   const std::size_t most = board.tray_size() / type.size * board.ranks();
@@ -138,7 +143,7 @@ bool allreduce(Board& board, const void* from, const Data& to, ompi_op_t* operat
 
 bool alltoall(Board& board, const Data& from, const Data& to) {
   const std::size_t each = to.size();
-  if (each == 0 || from.size() != each || !is_plain(from) || !is_plain(to)) return barrier(board, false);
+  if (each == 0 || from.size() != each || !is_plain(from) || !is_plain(to)) return refuse(board);
   for (std::size_t done = 0; done < each; done += board.tray_size()) {
     const std::size_t size = std::min(board.tray_size(), each - done);
     const auto source = [&](int of) { return from.start() + of * each + done; };
@@ -146,7 +151,7 @@ bool alltoall(Board& board, const Data& from, const Data& to) {
     for_others(board, [&](int of) { std::memcpy(board.tray(of), source(of), size); });
     board.begin_step().terms = each;
     board.post();
-    if (from.address != to.address) std::memcpy(sink(board.rank()), source(board.rank()), size);
+    if (from.start() != to.start()) std::memcpy(sink(board.rank()), source(board.rank()), size);
     board.await_all();
     if (!all_agree(board, each)) return false;
     board.swap_trays();
@@ -160,7 +165,7 @@ bool broadcast(Board& board, const Data& data, int root) {
   constexpr std::size_t least = 256 << 10;
   const std::size_t total = data.size();
   if (total < least || board.ranks() == 2) return false;
-  if (!is_plain(data)) return barrier(board, false);
+  if (!is_plain(data)) return refuse(board);
   const std::size_t most = board.tray_size();
   for (std::size_t done = 0; done < total; done += most) {
     const std::size_t size = std::min(most, total - done);

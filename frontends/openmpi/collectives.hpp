@@ -1,4 +1,4 @@
-// Collectives on a board. Those that return false have done so in all ranks, and have changed nothing.
+// Collectives on a board. Those that return false have done so in all ranks, and can be done in another way.
 #pragma once
 
 #include "openmpi/board.hpp"

@@ -24,8 +24,8 @@ bool checks(int assertions) { return (assertions & MPI_MODE_NOCHECK) == 0; }
 
 }  // namespace
 
-/// A program may poll its own window between flushes, so those with nothing to wait for still make progress.
-/// One that follows an access does so only now and then, since Open MPI may yield the core in it.
+/// A program may poll its own window between flushes or epochs, so those with nothing to wait for still make
+/// progress. One that follows an access does so only now and then, since Open MPI may yield the core in it.
 void Window::poll_instead(Lock& lock) {
   if (!std::exchange(accessed_, false) || ++quick_flushes_ % 16 == 0) lock.poll();
 }
@@ -147,6 +147,7 @@ void Window::unlock(int rank) {
   Lock lock;
   Target* found = targets_[rank].get();
   require(found != nullptr && found->hold != Target::Hold::none && all_locked_ == All::no);
+  if (found->open == 0) poll_instead(lock);
   while (found->open > 0) lock.pause();
   --locks_;
   give_back(lock, *found);
@@ -167,6 +168,7 @@ void Window::lock_all(int assertions) {
 void Window::unlock_all() {
   Lock lock;
   require(all_locked_ != All::no);
+  if (open == 0) poll_instead(lock);
   while (open > 0) lock.pause();
   all_locked_ = All::no;
   for (const int rank : std::vector(met_)) give_back(lock, *targets_[rank]);

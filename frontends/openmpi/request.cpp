@@ -6,6 +6,8 @@ namespace sennit::openmpi {
 namespace {
 
 int cancel_request(ompi_request_t* handle, int /*complete*/) {
+  // A message that was sent before a barrier may not have been read yet, but programs expect it to match.
+  if (!tolerant()) progress(1);
   {
     const Lock lock;
     int error = MPI_SUCCESS;

@@ -117,7 +117,7 @@ bool is_one_block(const sennit_blocks* blocks) {
          blocks->remote != nullptr;
 }
 
-/// Under the lock, and for a mappable region after Core::look_around(). If false, nothing has happened.
+/// Under the lock, and for a mappable region after Core::look_around(). If false, it must be posted.
 bool copy_at_once(sennit_direction direction, const sennit_blocks& blocks) {
   const sennit_endpoint& endpoint = *blocks.remote->endpoint;
   if (!endpoint.usual() && (endpoint.closed() || !engine::in_host_memory(blocks.local))) return false;

@@ -98,6 +98,32 @@ static int all_get_their_parts(int count, int run, int in_place) {
   return right;
 }
 
+static int parts_may_lie_at_absolute_addresses(void) {
+  MPI_Datatype types[2];
+  for (int i = 0; i < 2; i++) {
+    MPI_Aint address = 0;
+    MPI_Get_address(i == 0 ? out : in, &address);
+    MPI_Type_create_hindexed_block(1, 1, &address, MPI_INT, &types[i]);
+    MPI_Type_commit(&types[i]);
+  }
+  for (int of = 0; of < ranks; of++) out[of] = 10 * of + rank, in[of] = -1;
+  MPI_Alltoall(MPI_BOTTOM, 1, types[0], MPI_BOTTOM, 1, types[1], WORLD);
+  MPI_Type_free(&types[0]), MPI_Type_free(&types[1]);
+  int right = 1;
+  for (int of = 0; of < ranks; of++) right &= in[of] == 10 * rank + of;
+  return right;
+}
+
+static int an_empty_broadcast_counts_alike_in_all_ranks(void) {
+  MPI_Datatype empty = runs_of(0, 0);
+  MPI_Comm comm = duplicate();
+  MPI_Bcast(in, rank == 0, empty, 0, comm);
+  int sum = 1;
+  MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, steady(comm));
+  MPI_Comm_free(&comm), MPI_Type_free(&empty);
+  return sum == ranks;
+}
+
 static int all_get_a_broadcast(int count, int run) {
   run = rank == ranks - 1 ? run : 0;
   MPI_Datatype type = runs_of(count, run);
@@ -144,6 +170,23 @@ static int a_barrier_overtakes_no_small_message(void) {
     MPI_Irecv(in + 100L * i, 100, MPI_INT, 0, i, WORLD, &requests[i]);
   if (rank < 2) MPI_Waitall(COUNT, requests, MPI_STATUSES_IGNORE);
   return found;
+}
+
+static int a_message_from_before_a_barrier_is_not_cancelled(void) {
+  int right = 1;
+  for (int round = 0; round < 2000 && ranks == 2; round++) {
+    MPI_Request request;
+    MPI_Status status;
+    MPI_Irecv(in, 1, MPI_INT, partner, 0, WORLD, &request);
+    MPI_Send(out, 1, MPI_INT, partner, 0, WORLD);
+    MPI_Barrier(WORLD);
+    MPI_Cancel(&request);
+    MPI_Wait(&request, &status);
+    int cancelled = 0;
+    MPI_Test_cancelled(&status, &cancelled);
+    right &= !cancelled;
+  }
+  return right;
 }
 
 static int boards(void) {
@@ -227,8 +270,11 @@ int main(int count, char** arguments) {
     if (counts[i] < LARGE) CHECK(sums_have_the_bits_of_a_new_communicator(counts[i]));
   }
   CHECK(other_operations_work());
+  CHECK(parts_may_lie_at_absolute_addresses());
+  if (boards() > 0) CHECK(an_empty_broadcast_counts_alike_in_all_ranks());
   CHECK(a_message_advances_during_collectives());
   CHECK(a_barrier_overtakes_no_small_message());
+  CHECK(a_message_from_before_a_barrier_is_not_cancelled());
   CHECK(many_communicators_work_and_leave_nothing());
   if (level == MPI_THREAD_MULTIPLE) CHECK(threads_reduce_at_once());
   return end_checks();

@@ -181,6 +181,28 @@ static int fresh(void) {
   return MPI_Barrier(WORLD) == MPI_SUCCESS;
 }
 
+// The partner raises its flag only once it has a message that this rank must pack.
+static int a_message_advances_between_epochs(int all) {
+  MPI_Datatype type = runs_of(LARGE, 1);
+  MPI_Request request = MPI_REQUEST_NULL;
+  int flags[64] = {!sends};
+  if (sends) {
+    MPI_Isend(out, 1, type, partner, 0, WORLD, &request);
+  } else {
+    MPI_Recv(in, 1, type, partner, 0, WORLD, MPI_STATUS_IGNORE);
+    __atomic_store_n(&exposed[0], 1, __ATOMIC_SEQ_CST);
+  }
+  for (const double end = MPI_Wtime() + 20; !flags[0] && MPI_Wtime() < end;) {
+    all ? MPI_Win_lock_all(MPI_MODE_NOCHECK, window)
+        : MPI_Win_lock(MPI_LOCK_SHARED, partner, MPI_MODE_NOCHECK, window);
+    MPI_Get(flags, 64, MPI_INT, partner, 0, 64, MPI_INT, window);
+    all ? MPI_Win_unlock_all(window) : MPI_Win_unlock(partner, window);
+  }
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  MPI_Type_free(&type);
+  return flags[0];
+}
+
 int main(int count, char** arguments) {
   MPI_Init(&count, &arguments);
   begin_checks();
@@ -192,6 +214,8 @@ int main(int count, char** arguments) {
   CHECK(fresh() && an_access_waits_for_the_post());
   CHECK(fresh() && a_target_need_not_call_mpi());
   CHECK(fresh() && a_long_result_keeps_its_tail());
+  CHECK(fresh() && a_message_advances_between_epochs(0));
+  CHECK(fresh() && a_message_advances_between_epochs(1));
   CHECK(misuse_is_an_error());
   CHECK(allocated_and_dynamic_windows_work());
   // MPI_Finalize frees the window that is left.
