@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "openmpi/window.hpp"
@@ -25,6 +26,7 @@ Exposure::Exposure(const sennit_region& region) {
 Target::Target(Lock& lock, sennit_peer* peer, const Introduction& introduction, bool dynamic)
     : peer_(peer), introduction_(introduction) {
   network->await_connection(lock, peer);
+  own_ = network->link(peer) == "self";
   // With more ranks than cores, an answer would take a switch of processes.
   if (network->link(peer) == "shm" && !opal_progress_yield_when_idle) chooser.emplace();
   words_ = attach(introduction.words);
@@ -48,7 +50,10 @@ Place Target::locate(std::uint64_t address) {
   if (found == pieces_.end() || address < found->second.exposure.address) throw Failure{MPI_ERR_RMA_RANGE};
   auto& [exposure, remote] = found->second;
   if (!remote) remote = attach(exposure);
-  return {remote.get(), address - exposure.address, found->first - address, exposure.on_device != 0};
+  // Only a dynamic window is named by its true addresses.
+  const std::uint64_t here = table_ ? address : introduction_.memory.address + address;
+  return {remote.get(), address - exposure.address, found->first - address, exposure.on_device != 0,
+          own_ && exposure.on_device == 0 ? reinterpret_cast<char*>(here) : nullptr};
 }
 
 void Target::refresh(Lock& lock) {
@@ -75,6 +80,14 @@ void Target::refresh(Lock& lock) {
 }
 
 std::uint64_t Target::apply(Lock& lock, sennit_operator operation, std::size_t word, std::uint64_t operand) {
+  if (own_) {
+    const std::atomic_ref ours(
+        *reinterpret_cast<std::uint64_t*>(introduction_.words.address + introduction_.words_offset + word));
+    std::uint64_t found = 0;
+    if (operation != SENNIT_COMPARE_EXCHANGE) return ours.fetch_add(operand);
+    ours.compare_exchange_strong(found, operand);
+    return found;
+  }
   return Awaited(lock,
                  [&](sennit_request* request) {
                    return sennit_atomic(words_.get(), operation, introduction_.words_offset + word, operand,

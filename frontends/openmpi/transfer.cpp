@@ -1,5 +1,6 @@
 // Puts and gets, and the life of any access.
 #include <algorithm>
+#include <cstring>
 
 #include "openmpi/access.hpp"
 
@@ -164,6 +165,11 @@ void transfer(Window& window, sennit_direction direction, const Data& local, con
   const auto access = [&] { return std::make_shared<Access>(window, target, request); };
   if (const auto place = request == nullptr ? only_place(target, local, remote) : std::nullopt) {
     const std::size_t size = std::min(local.size(), remote.size());
+    if (place->here != nullptr && sennit_memory_of(local.start()) == SENNIT_HOST) {
+      direction == SENNIT_READ ? std::memmove(local.start(), place->here, size)
+                               : std::memmove(place->here, local.start(), size);
+      return;
+    }
     if (size <= WayChooser::largest && target.chooser && !place->on_device &&
         sennit_remote_mapped(place->remote) == 0) {
       if (target.chooser->asks_owner())

@@ -51,6 +51,7 @@ struct Place {
   std::uint64_t offset;
   std::uint64_t room;
   bool on_device;
+  char* here;  ///< Set for this rank's own host memory.
 };
 
 /// One rank of a window, as an origin knows it. Every call needs the lock, and most may wait.
@@ -82,9 +83,11 @@ class Target {
   };
 
   Remote attach(const Exposure& exposure) const;
+  /// It adds, fetches with an operand of 0, or exchanges a 0.
   std::uint64_t apply(Lock& lock, sennit_operator operation, std::size_t word, std::uint64_t operand);
 
   sennit_peer* const peer_;
+  bool own_ = false;  ///< It is this rank.
   const Introduction& introduction_;
   Remote words_;
   Remote table_;  ///< Null unless the window is dynamic.

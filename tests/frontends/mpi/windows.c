@@ -203,6 +203,25 @@ static int a_message_advances_between_epochs(int all) {
   return flags[0];
 }
 
+static int a_rank_reaches_its_own_memory(void) {
+  int own[2] = {0, 0}, got[2] = {0, 0};
+  const int value = 7 + rank;
+  MPI_Aint address = 0;
+  MPI_Get_address(&own[1], &address);
+  MPI_Win windows[2] = {window};
+  MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &windows[1]);
+  MPI_Win_attach(windows[1], own, sizeof own);
+  for (int i = 0; i < 2; i++) {
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, rank, 0, windows[i]);
+    MPI_Put(&value, 1, MPI_INT, rank, i == 0 ? 3 : address, 1, MPI_INT, windows[i]);
+    MPI_Win_flush(rank, windows[i]);
+    MPI_Get(&got[i], 1, MPI_INT, rank, i == 0 ? 3 : address, 1, MPI_INT, windows[i]);
+    MPI_Win_unlock(rank, windows[i]);
+  }
+  MPI_Win_free(&windows[1]);
+  return exposed[3] == value && own[0] == 0 && own[1] == value && got[0] == value && got[1] == value;
+}
+
 int main(int count, char** arguments) {
   MPI_Init(&count, &arguments);
   begin_checks();
@@ -216,6 +235,7 @@ int main(int count, char** arguments) {
   CHECK(fresh() && a_long_result_keeps_its_tail());
   CHECK(fresh() && a_message_advances_between_epochs(0));
   CHECK(fresh() && a_message_advances_between_epochs(1));
+  CHECK(fresh() && a_rank_reaches_its_own_memory());
   CHECK(misuse_is_an_error());
   CHECK(allocated_and_dynamic_windows_work());
   // MPI_Finalize frees the window that is left.
