@@ -58,7 +58,7 @@ WordStore* word_store = nullptr;
 
 Region open_region(void* memory, std::size_t size) {
   sennit_region* made = nullptr;
-  check(sennit_register(network->endpoint(), memory, size, 0, &made));
+  check(sennit_register(network->endpoint(), memory, size, SENNIT_SOLE_UPDATER, &made));
   return Region(made);
 }
 
@@ -94,7 +94,7 @@ Introduction Window::expose(void** base, std::size_t size, int unit) try {
     memory_ = open_region(*base, size);
   } else if (size > 0) {
     sennit_region* made = nullptr;
-    check(sennit_allocate(network->endpoint(), size, SENNIT_HOST, 0, &made));
+    check(sennit_allocate_with(network->endpoint(), size, SENNIT_HOST, 0, SENNIT_SOLE_UPDATER, &made));
     memory_.reset(made);
   }
   if (memory_) ours.memory = Exposure(*memory_);

@@ -396,7 +396,11 @@ sennit_status sennit_follow_stream(sennit_endpoint* endpoint, const void* buffer
 typedef struct sennit_region sennit_region;
 typedef struct sennit_remote sennit_remote;
 typedef enum sennit_memory { SENNIT_HOST = 0, SENNIT_CUDA = 1, SENNIT_ROCM = 2 } sennit_memory;
-enum { SENNIT_READ_ONLY = 1 };
+enum {
+  SENNIT_READ_ONLY = 1,
+  /* sennit_accumulate() is much faster, but atomic only among the updates that this endpoint serves. */
+  SENNIT_SOLE_UPDATER = 2
+};
 
 /* Pinned memory is host memory. It knows GPUs once an endpoint has been opened. */
 sennit_memory sennit_memory_of(const void* address);

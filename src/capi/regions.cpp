@@ -66,18 +66,19 @@ std::shared_ptr<engine::RemoteRegion> Regions::attach(engine::Peer& peer, const 
 namespace {
 
 std::uint8_t rights_of(std::uint64_t flags) {
-  if (flags > SENNIT_READ_ONLY)
+  if (flags > (SENNIT_READ_ONLY | SENNIT_SOLE_UPDATER))
     fail(Errc::unsupported, "the flags {:#x} are not all known to this release", flags);
-  return memory::right::read | (flags == SENNIT_READ_ONLY ? 0 : memory::right::write);
+  return memory::right::read | ((flags & SENNIT_READ_ONLY) != 0 ? 0 : memory::right::write);
 }
 
 void open(sennit_endpoint& endpoint, std::unique_ptr<sennit_region> region, void* memory, std::size_t size,
-          std::uint8_t rights, sennit_region*& opened) {
+          std::uint64_t flags, sennit_region*& opened) {
   if (memory == nullptr && size > 0) fail(Errc::invalid_argument, "cannot register a null pointer");
   region->endpoint = &endpoint;
   region->region.memory = static_cast<std::byte*>(memory);
   region->region.size = size;
-  region->region.rights = rights;
+  region->region.rights = rights_of(flags);
+  region->region.sole_updater = (flags & SENNIT_SOLE_UPDATER) != 0;
   region->region.shared = region->shared ? &*region->shared : nullptr;
   if (size > 0 && !region->shared) region->region.placement = memory::place_region(memory, size);
   const runtime::Worker::Post post(endpoint.worker());
@@ -127,8 +128,7 @@ sennit_status sennit_register(sennit_endpoint* endpoint, void* memory, size_t si
                               sennit_region** region) {
   return guarded([&] {
     given(region, "place for the region") = nullptr;
-    open(given(endpoint, "endpoint"), std::make_unique<sennit_region>(), memory, size, rights_of(flags),
-         *region);
+    open(given(endpoint, "endpoint"), std::make_unique<sennit_region>(), memory, size, flags, *region);
   });
 }
 
@@ -151,7 +151,7 @@ sennit_status sennit_allocate_with(sennit_endpoint* endpoint, size_t size, senni
       made->device = {static_cast<memory::Kind>(kind), device, size};
     }
     void* memory = made->shared ? made->shared->data() : made->device.data();
-    open(given(endpoint, "endpoint"), std::move(made), memory, size, rights_of(flags), *region);
+    open(given(endpoint, "endpoint"), std::move(made), memory, size, flags, *region);
   });
 }
 

@@ -193,11 +193,12 @@ void AccessServer::on_atomic(Peer& peer, wire::Header header, wire::Reader body)
   if (service.buffer.placement != nullptr) {
     if (!movers_.device().apply(service, operation, datatype, inputs.data(), old.data())) return;
   } else {
+    const auto update = details.region != nullptr && details.region->sole_updater ? apply_alone : apply;
     std::size_t at = 0;
     for (const iovec& segment : service.buffer.segments) {
-      apply(operation, datatype, static_cast<std::byte*>(segment.iov_base),
-            segment.iov_len / size_of(datatype), inputs.data() + at, inputs.data() + size + at,
-            old.data() + at);
+      update(operation, datatype, static_cast<std::byte*>(segment.iov_base),
+             segment.iov_len / size_of(datatype), inputs.data() + at, inputs.data() + size + at,
+             fetches ? old.data() + at : nullptr);
       at += segment.iov_len;
     }
   }

@@ -94,16 +94,32 @@ bool combine_bytes(Operator operation, std::byte* value, const std::byte* operan
   return true;
 }
 
+template <typename Value>
+void combine_all(Operator operation, std::byte* target, std::size_t count, const std::byte* operands,
+                 const std::byte* compare) {
+  const auto run = [=](auto known) {
+    for (std::size_t at = 0; at < count * sizeof(Value); at += sizeof(Value)) {
+      auto value = load<Value>(target + at);
+      if (combine(known, value, load<Value>(operands + at),
+                  compares(known) ? load<Value>(compare + at) : Value{}))
+        store(target + at, value);
+    }
+  };
+  // Sums are most of the use, and their own loop takes vectors.
+  operation == Operator::sum ? run(std::integral_constant<Operator, Operator::sum>()) : run(operation);
+}
+
 struct Kind {
   std::size_t size;
   bool integer;
   bool ordered;
   Combiner combine;
+  decltype(&engine::combine_all<char>) combine_all;
 };
 
 template <typename... Values>
-constexpr std::array<Kind, sizeof...(Values)> kinds_of{
-    Kind{sizeof(Values), is_integer<Values>, !is_complex<Values>, combine_bytes<Values>}...};
+constexpr std::array<Kind, sizeof...(Values)> kinds_of{Kind{
+    sizeof(Values), is_integer<Values>, !is_complex<Values>, combine_bytes<Values>, combine_all<Values>}...};
 
 constexpr auto kinds =
     kinds_of<std::int8_t, std::uint8_t, std::int16_t, std::uint16_t, std::int32_t, std::uint32_t,
@@ -198,6 +214,14 @@ void apply(Operator operation, Datatype datatype, std::byte* target, std::size_t
     update.run();
     if (old != nullptr) std::memcpy(old + at, update.old.data(), kind.size);
   }
+}
+
+void apply_alone(Operator operation, Datatype datatype, std::byte* target, std::size_t count,
+                 const std::byte* operands, const std::byte* compare, std::byte* old) {
+  const Kind& kind = kinds[static_cast<std::size_t>(datatype)];
+  if (old != nullptr) copy_bytes(old, target, count * kind.size);
+  if (operation == Operator::write) return copy_bytes(target, operands, count * kind.size);
+  if (operation != Operator::read) kind.combine_all(operation, target, count, operands, compare);
 }
 
 }  // namespace sennit::engine

@@ -76,5 +76,8 @@ bool defined(Operator operation, Datatype datatype);
 /// `operands` and `compare` are read only if the operation has them; `old` may be null.
 void apply(Operator operation, Datatype datatype, std::byte* target, std::size_t count,
            const std::byte* operands, const std::byte* compare, std::byte* old);
+/// The same for memory that nothing else updates meanwhile, which is many times as fast.
+void apply_alone(Operator operation, Datatype datatype, std::byte* target, std::size_t count,
+                 const std::byte* operands, const std::byte* compare, std::byte* old);
 
 }  // namespace sennit::engine

@@ -30,6 +30,7 @@ struct Region {
   Placement placement;
   SharedRegion* shared = nullptr;  ///< Set if peers on this host may map it.
   void* owner = nullptr;           ///< The front end's.
+  bool sole_updater = false;       ///< Atomics need to be so only among those of its own engine.
 };
 
 /// Where `size` bytes at a peer's `address` lie in a region. Empty unless they are inside it.

@@ -177,5 +177,60 @@ TEST_P(CSegments, UpdatesTakeEffectInOrder) {
   sennit_region_free(region);
 }
 
+TEST_P(CSegments, ASoleUpdaterComputesWhatAnyOtherDoes) {
+  struct Side {
+    std::string memory, results;
+    sennit_region* region = nullptr;
+    sennit_remote* remote = nullptr;
+  };
+  constexpr std::uint64_t offset = 16;
+  constexpr std::uint64_t size = 272;
+  // With so few values some numbers are equal, and none is a NaN.
+  const auto few_values = [](unsigned seed) {
+    std::string bytes = noise(offset + size + 16, seed);
+    for (char& byte : bytes) byte = (byte & 7) == 0 ? '\x3f' : '\0';
+    return bytes;
+  };
+  std::array<Side, 2> sides{{{few_values(0), few_values(0)}, {few_values(0), few_values(0)}}};
+  for (Side& side : sides) {
+    const std::uint64_t flags = &side == sides.data() ? 0 : SENNIT_SOLE_UPDATER;
+    sennit_region_info info{.struct_size = sizeof info};
+    ASSERT_OK(sennit_register(far, side.memory.data(), side.memory.size(), flags, &side.region));
+    ASSERT_OK(sennit_region_query(side.region, &info));
+    ASSERT_OK(sennit_attach(near, peer, info.handle, info.handle_size, 0, &side.remote));
+  }
+  unsigned changes = 0;
+  for (int number = 0; number <= SENNIT_DOUBLE_COMPLEX; ++number) {
+    for (int operation = 0; operation <= SENNIT_FETCH_LOGICAL_XOR; ++operation) {
+      const std::string start = few_values(operation), operands = few_values(20), expected = few_values(21);
+      for (Side& side : sides) {
+        start.copy(side.memory.data(), start.size());
+        sennit_progress(far);
+        const sennit_update update{sizeof update,
+                                   static_cast<sennit_operator>(operation),
+                                   static_cast<sennit_number>(number),
+                                   1,
+                                   &offset,
+                                   &size,
+                                   operands.data(),
+                                   expected.data(),
+                                   side.results.data()};
+        Request request;
+        if (sennit_accumulate(side.remote, &update, &request) != SENNIT_OK) continue;
+        EXPECT_OK(request.wait());
+        sennit_progress(far);
+      }
+      EXPECT_EQ(sides[0].memory, sides[1].memory) << number << ' ' << operation;
+      EXPECT_EQ(sides[0].results, sides[1].results) << number << ' ' << operation;
+      changes += sides[1].memory != start;
+    }
+  }
+  EXPECT_GT(changes, 100U);
+  for (const Side& side : sides) {
+    sennit_remote_free(side.remote);
+    sennit_region_free(side.region);
+  }
+}
+
 }  // namespace
 }  // namespace sennit::test
