@@ -62,7 +62,8 @@ def test_it_runs_an_mpi_job(tmp_path):
     job = f"{sys.executable} -m sennit run mpirun --oversubscribe -n 2 {tmp_path}/tour 2>&1"
     said = output("sh", "-c", job, FI_SENNIT_STATS="1", OMPI_MCA_pml_base_verbose="10")
     assert " link shm " in said and "component sennit selected" in said
-    assert len(list(PACKAGE.glob("lib/sennit-openmpi/5.0.*/mca_*_sennit.so"))) == 2
+    files = PACKAGE.glob("lib/sennit-openmpi/5.0.*/mca_*_sennit.so")
+    assert sorted(file.name.split("_")[1] for file in files) == ["coll", "osc", "pml"]
 
 
 def test_a_job_inherits_no_ignored_signal_from_python():
