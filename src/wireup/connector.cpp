@@ -416,7 +416,8 @@ void Connector::accept(const Listeners::Socket& listener) {
   const auto strangers =
       std::ranges::count_if(attempts_, [](const Attempt& attempt) { return attempt.is_stranger(); });
   if (static_cast<std::size_t>(strangers) >= max_strangers() && !drop_stranger()) return set_accepting(false);
-  refuser_.restock();
+  // A descriptor that comes free just now must not go to a client, or no later one could be refused.
+  if (!refuser_.restock()) return drop_stranger() ? void() : set_accepting(false);
   try {
     if (os::Descriptor socket = os::accept_from(listener.descriptor.get())) {
       attempts_.emplace_back(*this, std::move(socket), listener.local).on_ready(EPOLLIN);

@@ -2,13 +2,16 @@
 
 #include <fcntl.h>
 
+#include <cerrno>
+
 #include "os/socket.hpp"
 #include "wire/greeting.hpp"
 
 namespace sennit::wireup {
 
-void Refuser::restock() {
+bool Refuser::restock() {
   if (!reserve_) reserve_ = os::Descriptor::try_open([] { return open("/", O_PATH | O_CLOEXEC); });
+  return reserve_ || (errno != EMFILE && errno != ENFILE);
 }
 
 bool Refuser::refuse(int listener) {

@@ -11,7 +11,8 @@ class Refuser {
   Refuser() { restock(); }
 
   /// Takes a reserve if there is none: another thread may get the number while refuse() lets it go.
-  void restock();
+  /// False if the process has no descriptor for it.
+  bool restock();
   /// Turns the listener's next connection away. False if that could not be done.
   bool refuse(int listener);
 
