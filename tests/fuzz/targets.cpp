@@ -94,6 +94,13 @@ Target chosen_target() {
 }  // namespace
 }  // namespace sennit::fuzz
 
+// A receive of any size asks for as much memory as the peer announces. Like a small host, we refuse the large
+// requests. One that is not prepared for that, as a `new` that throws, still counts as a fault.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): the sanitizer's name for it.
+extern "C" const char* __asan_default_options() {
+  return "allocator_may_return_null=1:max_allocation_size_mb=64";
+}
+
 // An exit from here, unlike one during an input, leaves no file of a crash.
 extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
   sennit::fuzz::target_in_use = sennit::fuzz::chosen_target();
