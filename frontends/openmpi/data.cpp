@@ -25,7 +25,7 @@ std::size_t Convertor::pack(void* to, std::size_t room) {
 }
 
 void Convertor::unpack(const void* from, std::size_t size) {
-  if (rows_) return void(rows_->unpack(static_cast<const char*>(from), size));
+  if (rows_) return rows_->unpack(static_cast<const char*>(from), size);
   size = std::min(size, state_.local_size - state_.bConverted);
   if (size == 0) return;
   iovec piece{const_cast<void*>(from), size};

@@ -65,9 +65,8 @@ std::size_t Rows::pack(char* to, std::size_t room) {
       room, [to](const char* place, std::size_t at, std::size_t size) { std::memcpy(to + at, place, size); });
 }
 
-std::size_t Rows::unpack(const char* from, std::size_t size) {
-  return walk(size,
-              [from](char* place, std::size_t at, std::size_t some) { std::memcpy(place, from + at, some); });
+void Rows::unpack(const char* from, std::size_t size) {
+  walk(size, [from](char* place, std::size_t at, std::size_t some) { std::memcpy(place, from + at, some); });
 }
 
 }  // namespace sennit::openmpi

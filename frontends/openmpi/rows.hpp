@@ -14,9 +14,9 @@ class Rows {
   /// Empty unless the data is of that kind, and in host memory.
   static std::optional<Rows> of(const Data& data);
 
-  /// These two stop at the data's end, and return how many bytes they moved.
+  /// These two stop at the data's end, and the first returns how many bytes it moved.
   std::size_t pack(char* to, std::size_t room);
-  std::size_t unpack(const char* from, std::size_t size);
+  void unpack(const char* from, std::size_t size);
 
  private:
   Rows(char* first, std::size_t width, std::ptrdiff_t distance, std::size_t size)

@@ -28,9 +28,12 @@ template <bool alone>
 /// One wait of a program without threads.
 class Wait {
  public:
+  /// Open MPI's own loop around a poll is long, and would notice an answer late.
+  static constexpr unsigned quick_polls = 64;
+
   /// The rest of Open MPI gets a turn if nothing has ended here, and otherwise now and then, so that its
   /// nonblocking collectives advance.
-  template <unsigned polls_for_each_look = 64, typename Done>
+  template <unsigned polls_for_each_look = quick_polls, typename Done>
   [[gnu::always_inline]] void step(Done done) {
     const auto spin = [&] {
       for (unsigned polls = 0; polls < quick_polls; polls += polls_for_each_look) {
@@ -59,9 +62,6 @@ class Wait {
   }
 
  private:
-  /// Open MPI's own loop around a poll is long, and would notice an answer late.
-  static constexpr unsigned quick_polls = 64;
-
   /// Where Open MPI would yield. True if it has ended anything.
   template <typename Done>
   [[gnu::noinline]] bool poll_politely(Done& done) {

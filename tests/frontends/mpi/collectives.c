@@ -48,14 +48,19 @@ static int integers_are_reduced(int count, MPI_Op operation, int in_place) {
 }
 
 // A new communicator's first call is Open MPI's own, if it has under a megabyte.
-static int sums_have_the_bits_of_a_new_communicator(int count) {
-  static double values[LARGE], ours[LARGE], theirs[LARGE];
-  for (int i = 0; i < count; i++) values[i] = (rank % 2 == 0 ? 1e3 : -0.7) / (i + 3 + rank * rank);
+static int has_the_bits_of_a_new_communicator(int count, MPI_Datatype type, MPI_Op operation) {
+  static double doubles[LARGE], ours[LARGE], theirs[LARGE];
+  static float floats[LARGE];
+  for (int i = 0; i < count; i++) {
+    doubles[i] = (rank % 2 == 0 ? 1e3 : -0.7) / (i + 3 + rank * rank);
+    floats[i] = (float)doubles[i];
+  }
+  const void* values = type == MPI_FLOAT ? (void*)floats : doubles;
   MPI_Comm fresh = duplicate();
-  MPI_Allreduce(values, theirs, count, MPI_DOUBLE, MPI_SUM, fresh);
+  MPI_Allreduce(values, theirs, count, type, operation, fresh);
   MPI_Comm_free(&fresh);
-  MPI_Allreduce(values, ours, count, MPI_DOUBLE, MPI_SUM, WORLD);
-  return memcmp((char*)ours, (char*)theirs, count * sizeof(double)) == 0;
+  MPI_Allreduce(values, ours, count, type, operation, WORLD);
+  return memcmp((char*)ours, (char*)theirs, count * (type == MPI_FLOAT ? sizeof(float) : sizeof(double))) == 0;
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): MPI gives the signature.
@@ -267,7 +272,10 @@ int main(int count, char** arguments) {
     CHECK(all_get_their_parts(counts[i], 1, 0));
     CHECK(all_get_a_broadcast(counts[i], 0));
     CHECK(all_get_a_broadcast(counts[i], 1));
-    if (counts[i] < LARGE) CHECK(sums_have_the_bits_of_a_new_communicator(counts[i]));
+    for (int kind = 0; kind < 4 && counts[i] < LARGE; kind++) {
+      CHECK(has_the_bits_of_a_new_communicator(counts[i], kind % 2 == 0 ? MPI_DOUBLE : MPI_FLOAT,
+                                               kind < 2 ? MPI_SUM : MPI_PROD));
+    }
   }
   CHECK(other_operations_work());
   CHECK(parts_may_lie_at_absolute_addresses());
