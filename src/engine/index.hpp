@@ -53,7 +53,9 @@ class Index {
   Access access{};
 
   /// The oldest item under the pattern, or null.
-  [[nodiscard]] Item* front(const Pattern& pattern) { return patterns_ == 0 ? nullptr : *place(pattern); }
+  [[nodiscard]] Item* front(const Pattern& pattern) {
+    return patterns_ == 0 ? nullptr : *(found_ = place(pattern));
+  }
 
   void push_back(Item& item) {
     if (patterns_ >= buckets_.size()) [[unlikely]]
@@ -70,7 +72,8 @@ class Index {
   }
 
   void remove(Item& item) {
-    Item** link = place(access.pattern(item));
+    Item** link = std::exchange(found_, nullptr);
+    if (link == nullptr || *link != &item) link = place(access.pattern(item));
     const IndexHook<Item> old = std::exchange(hook(&item), {});
     if (old.next == &item) {
       *link = old.chain;
@@ -91,9 +94,11 @@ class Index {
   Item** place(const Pattern& pattern) {
     // Programs count their tags up or down, so neighbouring tags get neighbouring buckets, which the
     // processor fetches ahead. The prime spreads tags with any other step.
-    const std::uint64_t rest =
-        (reinterpret_cast<std::uintptr_t>(pattern.source) ^ pattern.ignore) * 0x9e3779b97f4a7c15;
-    Item** link = &buckets_[(pattern.tag + rest) % buckets_.size()];
+    constexpr std::uint64_t golden = 0x9e3779b97f4a7c15;
+    const std::uint64_t shape = (reinterpret_cast<std::uintptr_t>(pattern.source) ^ pattern.ignore) * golden;
+    const auto key = static_cast<std::uint32_t>(pattern.tag + ((shape + (pattern.tag >> 32) * golden) >> 32));
+    // The remainder of a division, which itself would take as long as all the rest.
+    Item** link = &buckets_[static_cast<std::size_t>(__uint128_t{key * reciprocal_} * buckets_.size() >> 64)];
     // In a deep queue both of the item's lines miss the cache, and they may as well do so together.
     if (*link != nullptr) __builtin_prefetch(&hook(*link));
     while (*link != nullptr && access.pattern(**link) != pattern) link = &hook(*link).chain;
@@ -112,6 +117,8 @@ class Index {
     const std::span larger(static_cast<Item**>(room.take(size * sizeof(void*))), size);
     std::ranges::fill(larger, nullptr);
     std::swap(room, room_);
+    reciprocal_ = UINT64_MAX / size + 1;
+    found_ = nullptr;
     for (Item* oldest : std::exchange(buckets_, larger)) {
       while (oldest != nullptr) {
         *place(access.pattern(*oldest)) = oldest;
@@ -121,6 +128,8 @@ class Index {
   }
 
   std::span<Item*> buckets_;
+  std::uint64_t reciprocal_ = 0;  ///< Of their number, as a fraction of 2^64.
+  Item** found_ = nullptr;        ///< What front() last followed, until an item leaves.
   std::size_t patterns_ = 0;
   Arena room_;
 };
