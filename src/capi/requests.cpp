@@ -119,6 +119,11 @@ bool is_busy(const sennit_request* request) { return request != nullptr && endpo
          request->status == SENNIT_OK;
 }
 
+[[gnu::always_inline]] inline bool is_open(sennit_request* request) {
+  return is_busy(request) && task_of(*request).state.load(std::memory_order_relaxed) == State::open &&
+         !endpoint_of(*request)->receives.unsettled() && !endpoint_of(*request)->inherited();
+}
+
 [[gnu::noinline]] sennit_status test_slowly(sennit_request* request) try {
   Core& core = core_of(request);
   if (look(core, *request)) return status_of(*request);
@@ -274,7 +279,8 @@ using namespace sennit;
 using namespace sennit::capi;
 
 sennit_status sennit_test(sennit_request* request) {
-  return has_succeeded(request) ? SENNIT_OK : test_slowly(request);
+  if (has_succeeded(request)) return SENNIT_OK;
+  return is_open(request) ? SENNIT_PENDING : test_slowly(request);
 }
 
 sennit_status sennit_wait(sennit_request* request, sennit_timeout timeout) {

@@ -14,6 +14,7 @@ class Spares {
   static constexpr std::size_t most_bytes = 8 * MiB;
 
   OwnedBytes take(std::size_t size) {
+    if (size == small_.room && small_.bytes) return std::move(small_.bytes);
     if (size < least_size) return std::make_unique_for_overwrite<std::byte[]>(size);
     const std::size_t room = room_for(size);
     // The newest is the likeliest to be in the cache.
@@ -25,6 +26,7 @@ class Spares {
 
   /// `size` is what take() was asked for.
   void give(OwnedBytes bytes, std::size_t size) noexcept {
+    if (size < least_size) small_ = {std::move(bytes), size};
     if (size < least_size || size > most_bytes) return;
     const std::size_t room = room_for(size);
     while (count_ == kept_.size() || total_ + room > most_bytes) remove(0);
@@ -51,6 +53,7 @@ class Spares {
   }
 
   std::array<Spare, 64> kept_;  ///< The oldest first.
+  Spare small_;                 ///< The last, for a program that probes for one message after another.
   std::size_t count_ = 0;
   std::size_t total_ = 0;
 };
