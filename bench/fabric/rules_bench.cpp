@@ -47,6 +47,8 @@ const std::array rows{
     Row{"ring", "64 KiB stream", "shm", 64 * KiB, 16},
     Row{"attach", "64 KiB stream", "shm", 64 * KiB, 16},
     Row{"streamed", "64 KiB stream", "shm", 64 * KiB, 16},
+    Row{"ring", "4 KiB stream", "shm", 4 * KiB, 64},
+    Row{"streamed", "4 KiB stream", "shm", 4 * KiB, 64},
     Row{"ring", "1 MiB latency", "shm", KiB* KiB},
     Row{"attach", "1 MiB latency", "shm", KiB* KiB},
     Row{"ring", "1 MiB stream", "shm", KiB* KiB, 16},

@@ -22,7 +22,7 @@
 namespace sennit::wire {
 
 /// Of everything that two endpoints exchange: greeting, frames and shared memory.
-constexpr std::uint16_t version = 3;
+constexpr std::uint16_t version = 4;
 
 using Key = std::array<std::byte, 32>;
 

@@ -34,6 +34,19 @@ TEST_P(CSegments, PiecesAndTheValueArriveAndAPeekLeavesThem) {
   }
 }
 
+TEST_P(CSegments, BurstsOfEverySizeArriveWholeByEachWay) {
+  for (const char* way : {"ring", "streamed"}) {
+    sennit_endpoint_free(std::exchange(far, open("far", 0, 6, way)));
+    sennit_peer_release(near, std::exchange(peer, connect(near, far)));
+    // Several laps of a ring, with sizes on both sides of a line, a slot and a long frame.
+    for (std::size_t first = 0; first < 8000; first += 250) {
+      const std::string bytes = noise(10'000, first);
+      for (std::size_t i = 0; i < 130; ++i) inject(std::string_view(bytes).substr(i, first + i));
+      for (std::size_t i = 0; i < 130; ++i) ASSERT_TRUE(receive() == bytes.substr(i, first + i)) << first + i;
+    }
+  }
+}
+
 void append(sennit_request* request, const void* bytes, std::size_t size) {
   static_cast<std::string*>(request->context)->append(static_cast<const char*>(bytes), size);
 }

@@ -46,8 +46,10 @@ inline bool error_says(std::string_view words) {
 /// Its parameter is the link.
 class CPair : public testing::TestWithParam<const char*> {
  protected:
-  static sennit_endpoint* open(const char* name, std::uint64_t flags = 0, std::uint64_t features = 0) {
-    const std::array<const char*, 5> settings{"links", GetParam(), "close_timeout", "2 s", nullptr};
+  static sennit_endpoint* open(const char* name, std::uint64_t flags = 0, std::uint64_t features = 0,
+                               const char* force = nullptr) {
+    const std::array<const char*, 7> settings{
+        "links", GetParam(), "close_timeout", "2 s", force == nullptr ? nullptr : "force", force};
     const sennit_options options{.struct_size = sizeof options,
                                  .flags = flags,
                                  .name = name,

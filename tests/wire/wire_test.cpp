@@ -161,7 +161,7 @@ class WireGreeting : public testing::Test {
 
 // The test plays the listener, with a session of its own.
 TEST_F(WireGreeting, HasItsPinnedBytes) {
-  const std::string opening = "53454e4e4954 0300 0000000000000000";
+  const std::string opening = "53454e4e4954 0400 0000000000000000";
   const std::string guest_name = "e8ef26e28eacd44fca3322a371e98124";
   const std::string host_name = "f9477b91722fe719f946834577e0e8a2";
   const Blob hello = unhex(opening + guest_name + host_name + std::string(32, '0'));
@@ -298,7 +298,7 @@ TEST_F(WireGreeting, NamesWhatIsWrong) {
   refused.hear(wire::refusal_when_full());
   EXPECT_EQ(refused.error, Errc::again);
   EXPECT_EQ(hex(wire::refusal_when_full()),
-            squeeze("53454e4e4954 0300 0400000000000000") + std::string(160, '0'));
+            squeeze("53454e4e4954 0400 0400000000000000") + std::string(160, '0'));
 
   Talker stranger = listen();
   stranger.hear(unhex("47"));
@@ -323,7 +323,7 @@ TEST_F(WireGreeting, TellsAnotherVersionOurs) {
   Blob answer = listener.speak();
   EXPECT_EQ(listener.error, Errc::denied);
   ASSERT_EQ(answer.size(), 96U);
-  EXPECT_EQ(hex(answer).substr(0, 64), squeeze("53454e4e4954 0300 0100000000000000") + std::string(32, '0'));
+  EXPECT_EQ(hex(answer).substr(0, 64), squeeze("53454e4e4954 0400 0100000000000000") + std::string(32, '0'));
   answer[6] = std::byte{1};
   dialer.hear(answer);
   EXPECT_EQ(dialer.error, Errc::version);
@@ -332,7 +332,7 @@ TEST_F(WireGreeting, TellsAnotherVersionOurs) {
 TEST_F(WireGreeting, ALaneHasItsPinnedOpening) {
   const Blob opening = wire::stream_opening(secret_from(0));
   const std::string token = "000102030405060708090a0b0c0d0e0f";
-  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0300 0200000000000000") + std::string(64, '0') + token);
+  EXPECT_EQ(hex(opening), squeeze("53454e4e4954 0400 0200000000000000") + std::string(64, '0') + token);
   Talker listener = listen();
   listener.hear(opening, 1);
   EXPECT_TRUE(listener.greeting.stage() == Greeting::Stage::stream && listener.speak().empty());
@@ -528,22 +528,23 @@ TEST(WireSharedMemory, HasItsPinnedLayout) {
   EXPECT_EQ(offsetof(Control, loan), 5888U);
   EXPECT_EQ(static_cast<int>(moved), 128);
   EXPECT_EQ(static_cast<int>(lent), 129);
+  EXPECT_EQ(static_cast<int>(streamed_message), 130);
   EXPECT_TRUE(count_from_zero({Attention::cold, Attention::wary}));
 
   constexpr Geometry geometry{64, 32 * KiB};
-  alignas(page) static std::array<std::byte, 8192 + 4096 + 32 * KiB> memory{};
+  alignas(page) static std::array<std::byte, 8192 + 8192 + 32 * KiB> memory{};
   ASSERT_EQ(geometry.size(), memory.size());
   Writer writer(memory.data(), geometry);
-  for (const std::uint32_t size : {56, 57, 57}) {
+  for (const std::uint32_t size : {120, 121, 121}) {
     std::memset(writer.reserve(size), static_cast<int>(size), size);
     writer.commit({size, wire::Type::message, 1});
   }
   const auto at = [](std::size_t offset, std::size_t size) {
     return hex(Bytes(memory).subspan(offset, size));
   };
-  EXPECT_EQ(at(6144, 64), squeeze("38000000 03 01 0100" + times(56, "38")));
-  EXPECT_EQ(at(6144 + 397 % 64 * 64, 8), squeeze("39000000 03 01 0200"));
-  EXPECT_EQ(at(10240, 65), times(7, "00") + times(57, "39") + "00");
+  EXPECT_EQ(at(6144, 128), squeeze("78000000 03 01 0100" + times(120, "78")));
+  EXPECT_EQ(at(6144 + 397 % 64 * 128, 8), squeeze("79000000 03 01 0200"));
+  EXPECT_EQ(at(14336, 129), times(7, "00") + times(121, "79") + "00");
 }
 
 }  // namespace

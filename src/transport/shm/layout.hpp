@@ -17,11 +17,13 @@ namespace sennit::transport::shm {
 constexpr std::size_t apart = 2 * cache_line;
 constexpr std::size_t page = 4096;
 
-/// One frame. A body that does not fit here is next in the data ring.
-struct alignas(cache_line) Slot {
+/// One frame, in a pair of lines that come together. A body that does not fit is next in the data ring.
+struct alignas(apart) Slot {
   /// A wire::Header whose `link` is the low bits of the frame's number, counted from 1.
   std::atomic<std::uint64_t> header;
-  std::array<std::byte, cache_line - sizeof(wire::Header)> body;
+  std::array<std::byte, apart - sizeof(wire::Header)> body;
+
+  static constexpr std::size_t in_first_line = cache_line - sizeof(wire::Header);  ///< Of the body.
 };
 
 /// Whether a ring's reader watches it. The writer fences and looks at this after it has published something.
@@ -107,6 +109,8 @@ struct Geometry {
 constexpr wire::Type moved = wire::Type::first_private;
 /// Stands for payload that the reader may copy from the writer's buffer. Its body is a Loan.
 constexpr wire::Type lent{static_cast<std::uint8_t>(moved) + 1};
+/// A `message` that was written around its writer's cache.
+constexpr wire::Type streamed_message{static_cast<std::uint8_t>(moved) + 2};
 
 /// One for each endpoint, shared with all its peers: it tells which cold rings have news.
 struct Doorbell {

@@ -31,7 +31,7 @@ static_assert(loan_class(128 * KiB) == loan_classes);
 /// Joins the class in the flags of a payload's first frame.
 constexpr std::uint8_t streamed_flag = 8;
 
-/// The bit in Control::loans_wanted that asks for a way.
+/// The bit in Control::loans_wanted that asks for a way. Class 0 stands for a burst of long messages.
 constexpr std::uint32_t wish_for(Way way, unsigned size_class) {
   return way == Way::ring ? 0 : 1U << (size_class + (way == Way::streamed ? 8 : 0));
 }

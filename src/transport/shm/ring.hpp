@@ -33,10 +33,10 @@ class Ring {
 
   [[nodiscard]] bool starts_batch() const { return frames_ % batch == 0; }
   static bool fits_slot(std::size_t size) { return size <= sizeof(Slot::body); }
+  static constexpr std::size_t long_body = least_line_copy + 2 * cache_line;
 
  protected:
   static constexpr std::uint64_t batch = 16;  ///< Frames.
-  static constexpr std::size_t long_body = least_line_copy + 2 * cache_line;
 
   [[nodiscard]] Slot& slot(std::uint64_t ahead = 0) const {
     constexpr std::uint64_t step = Geometry::stride * sizeof(Slot);
@@ -112,16 +112,17 @@ class Writer : public Ring {
   [[gnu::noinline]] void prepare_batch() {
     if (!has_slots(2 * batch)) look_at_reader();
     if (!has_slots(2 * batch)) return;
-    for (std::uint64_t ahead = batch; ahead < 2 * batch; ++ahead) take_line(&slot(ahead).body.back());
+    for (std::uint64_t ahead = batch; ahead < 2 * batch; ++ahead) take_line(slot(ahead).body.data());
   }
 
   void prepare_answer() const {
-    if (has_slots(1)) take_line(&slot().body.back());
+    if (has_slots(1)) take_line(slot().body.data());
   }
 
   /// For another body of that size.
   void prepare_body(std::size_t size) const {
-    if (fits_slot(size) || size > longest_prepared || !has_room(size)) return;
+    if (size <= Slot::in_first_line || size > longest_prepared || !has_room(size)) return;
+    if (fits_slot(size)) return take_line(&slot().body.back());
     std::byte* lines = data_at(start_of(size));
     for (std::size_t at = 0; at < size; at += cache_line) take_line(lines + at);
   }
@@ -181,7 +182,7 @@ class Reader : public Ring {
     // The body is on its way while its place is looked for, and the next frame while a long one is copied.
     const std::size_t early = std::min<std::size_t>(header.size, least_line_copy);
     for (std::size_t at = 0; at < early; at += cache_line) __builtin_prefetch(body + at);
-    if (header.size >= long_body && header.type == wire::Type::payload) __builtin_prefetch(&slot());
+    if (header.size >= long_body) __builtin_prefetch(&slot());
     return body;
   }
 

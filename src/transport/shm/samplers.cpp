@@ -7,11 +7,14 @@ namespace {
 
 constexpr std::array eager_ways{Way::ring, Way::attach, Way::streamed};
 constexpr std::array transfer_ways{Way::attach, Way::ring};
+constexpr std::array burst_ways{Way::ring, Way::streamed};
 
 /// Nanoseconds a byte. A fresh ring that is slower than this is waiting for the sender, not for its pages.
 constexpr double most_for_new_pages = 4;
 /// A stream that never pauses is timed in stretches of this size.
 constexpr std::size_t longest_run = 256 * MiB;
+/// Nanoseconds a byte. Slower messages are no burst.
+constexpr double slowest_burst = 1;
 constexpr double nanoseconds_lost_by_failure = 1e6;
 
 /// A program that is slower than this spends its time elsewhere, and gains most from a send that ends at
@@ -108,6 +111,20 @@ std::uint32_t PaceSampler::wanted() const {
   for (unsigned size_class = 1; size_class <= loan_classes; ++size_class)
     wishes |= wish_for(choosers_[size_class - 1].way(), size_class);
   return wishes;
+}
+
+BurstSampler::BurstSampler(std::optional<Way> forced)
+    : chooser_(
+          {.ways = allowed(burst_ways, forced), .margin = 0.125, .samples_per_trial = 3, .rarity = 512}) {}
+
+void BurstSampler::mark(os::Time now) {
+  const auto bytes = static_cast<double>(std::exchange(bytes_, 0));
+  const double cost =
+      std::chrono::duration<double, std::nano>(now - std::exchange(started_, now)).count() / bytes;
+  if (count_ == first_timed) return;
+  const Way before = chooser_.way();
+  chooser_.note(std::min(cost, slowest_burst), bytes);
+  count_ = chooser_.way() == before ? first_timed : 0;
 }
 
 }  // namespace sennit::transport::shm

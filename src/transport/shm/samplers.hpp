@@ -1,7 +1,9 @@
-// The two measures that a reader's choosers are fed: a large transfer's time, and the pace of eager payloads.
+// The measures that a reader's choosers are fed: a large transfer's time, and the pace of eager payloads and
+// of long messages.
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "transport/shm/loan.hpp"
 
@@ -58,6 +60,34 @@ class PaceSampler {
   os::Time last_time_;
   std::array<Period, 7> periods_{};
   std::size_t count_ = 0;
+};
+
+/// For messages that each fill a long frame, and come in bursts. The clock would slow them, so it is read
+/// only at the ends of a run.
+class BurstSampler {
+ public:
+  explicit BurstSampler(std::optional<Way> forced = {});
+
+  /// A message has come. True if it starts or ends a run, and mark() must be called. `sent` counts what has
+  /// gone the other way; a message that follows any of that may have waited for it.
+  bool arrived(Way way, std::size_t size, std::uint64_t sent) {
+    if (std::exchange(sent_, sent) != sent || way != chooser_.way()) count_ = 0;
+    bytes_ += size;
+    return ++count_ % run == first_timed;
+  }
+  void mark(os::Time now);
+  /// For Control::loans_wanted.
+  [[nodiscard]] std::uint32_t wanted() const { return wish_for(chooser_.way(), 0); }
+
+ private:
+  static constexpr unsigned run = 16;
+  static constexpr unsigned first_timed = 3;  ///< So a message that gets an answer never waits for the clock.
+
+  Chooser chooser_;
+  unsigned count_ = 0;
+  std::size_t bytes_ = 0;
+  std::uint64_t sent_ = 0;
+  os::Time started_;
 };
 
 }  // namespace sennit::transport::shm

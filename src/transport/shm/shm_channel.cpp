@@ -16,6 +16,8 @@ constexpr unsigned frames_per_poll = 64;
 constexpr std::size_t largest_frame = 32 * KiB + 2 * cache_line;
 /// The reader copies one piece of payload out while the writer copies the next one in.
 constexpr std::size_t payload_piece = 16 * KiB;
+/// The first messages of a burst are never streamed, since an answer may be waiting for them.
+constexpr std::int64_t short_burst = 4;
 constexpr std::size_t max_borrowed = 256;
 
 std::optional<Way> forced_way(const Settings& settings) {
@@ -39,7 +41,8 @@ ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared s
       one_sided_(reader_.control(), writer_.control(), attach_, owner.copy_thread()),
       pager_(host.pager()),
       transfers_(forced_way(host.settings())),
-      paces_(forced_way(host.settings())) {
+      paces_(forced_way(host.settings())),
+      bursts_(forced_way(host.settings())) {
   traits_ = {.link = "shm",
              .reason = shared_.rights.ours
                            ? "the peer is on this host; large transfers use cross-memory attach or the ring, "
@@ -85,9 +88,26 @@ void ShmChannel::commit_produced(wire::Header header) {
 
 bool ShmChannel::send_frame(wire::Header header, std::uint64_t word, const std::byte* rest) {
   if (!writer_.send_short(header, word, rest)) [[unlikely]]
-    return Channel::send_frame(header, word, rest);
+    return send_long_frame(header, word, rest);
   notify(false);
   if (++burst_ > 1 && writer_.starts_batch()) writer_.prepare_batch();
+  return true;
+}
+
+[[gnu::noinline]] bool ShmChannel::send_long_frame(wire::Header header, std::uint64_t word,
+                                                   const std::byte* rest) {
+  std::byte* body = reserve(header.size);
+  if (body == nullptr) return false;
+  const std::size_t size = header.size - sizeof word;
+  if (header.size >= Ring::long_body && header.type == wire::Type::message && burst_ >= short_burst &&
+      lender_.wanted(0) == Way::streamed) {
+    stream_bytes(store(body, word), rest, size, rest);
+    finish_streaming();
+    header.type = streamed_message;
+  } else {
+    copy_bytes(store(body, word), rest, size);
+  }
+  commit(header, false);
   return true;
 }
 
@@ -159,11 +179,17 @@ void ShmChannel::reclaim_payload() {
   publish_loans_wanted();
 }
 
+void ShmChannel::note_long_message(Way way, std::size_t size) {
+  if (reader_.is_fresh() || !bursts_.arrived(way, size, writer_.volume())) return;
+  bursts_.mark(os::now());
+  publish_loans_wanted();
+}
+
 void ShmChannel::publish_loans_wanted() {
   // The writer reads this line for every frame, so it is stored to only for a change.
   auto& wanted = reader_.control().loans_wanted;
-  if (wanted.load(std::memory_order_relaxed) != paces_.wanted())
-    wanted.store(paces_.wanted(), std::memory_order_relaxed);
+  const std::uint32_t wishes = paces_.wanted() | bursts_.wanted();
+  if (wanted.load(std::memory_order_relaxed) != wishes) wanted.store(wishes, std::memory_order_relaxed);
 }
 
 void ShmChannel::sound_bell(bool only_expectant) {
@@ -314,6 +340,10 @@ bool ShmChannel::work() {
   } else if (header.type == moved && invitation_) [[unlikely]] {
     reader_.follow_to(*invitation_);
   } else {
+    const Way way = header.type == streamed_message ? Way::streamed : Way::ring;
+    if (way == Way::streamed) header.type = wire::Type::message;
+    if (header.type == wire::Type::message && header.size >= Ring::long_body)
+      note_long_message(way, header.size);
     receiver_->on_frame(header, body);
   }
   if (header.size >= page) reader_.release();

@@ -86,6 +86,8 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   std::size_t lend(const iovec& bytes);
   void on_lent(wire::Header header, const std::byte* body);
   void note_payload(unsigned flags);
+  void note_long_message(Way way, std::size_t size);
+  bool send_long_frame(wire::Header header, std::uint64_t word, const std::byte* rest);
   void publish_loans_wanted();
   bool advance_attach();
   bool advance_own_work(bool heard);
@@ -129,6 +131,7 @@ class ShmChannel final : public transport::Channel, os::Watcher {
   TransferSampler transfers_;
   Lender lender_{writer_.control()};
   PaceSampler paces_;
+  BurstSampler bursts_;
   std::uint32_t lent_ = 0;
   std::uint32_t first_borrowed_ = 0;  ///< The number of borrowed_[0].
   std::vector<os::Descriptor> borrowed_;

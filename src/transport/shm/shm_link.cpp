@@ -18,10 +18,10 @@ constexpr unsigned most_invitations = 16;
 /// write again: a ring of 256 KiB halves the speed at 64 KiB. A thousand peers still fit in about 64 MiB.
 Geometry geometry_for(std::uint32_t peers) {
   if (peers < 4) return {1024, 2 * MiB};
-  if (peers < 8) return {1024, 512 * KiB};
-  if (peers < 32) return {512, 256 * KiB};
-  if (peers < 64) return {256, 128 * KiB};
-  return {128, 32 * KiB};
+  if (peers < 8) return {512, 512 * KiB};
+  if (peers < 32) return {256, 256 * KiB};
+  if (peers < 64) return {128, 128 * KiB};
+  return {64, 32 * KiB};
 }
 
 /// Where the number of peers is known, they share a few MiB alike.
@@ -29,7 +29,7 @@ Geometry geometry_for(std::uint32_t peers, std::uint64_t expected) {
   if (peers >= expected) return geometry_for(peers);
   const auto bytes =
       static_cast<std::uint32_t>(std::clamp(std::bit_floor(6 * MiB / expected), 32 * KiB, 2 * MiB));
-  return {std::clamp(bytes / 512, 128U, 1024U), bytes};
+  return {std::clamp(bytes / 1024, 64U, 1024U), bytes};
 }
 
 /// Polls the rings that are in use, and learns of the others from one doorbell.

@@ -171,5 +171,41 @@ TEST_F(ChoosingLoans, StopsAskingAfterAFailure) {
   EXPECT_EQ(chooser.wanted(), 0U);
 }
 
+class ChoosingForBursts : public testing::Test {
+ protected:
+  /// The share that is streamed, when messages of 4 KiB come that far apart, with an answer after each burst.
+  double share_streamed(std::chrono::nanoseconds by_ring, std::chrono::nanoseconds streamed,
+                        unsigned burst = 64) {
+    constexpr unsigned many = 500'000;
+    unsigned count = 0;
+    for (unsigned i = 0; i < many; ++i) {
+      if (i % burst == 0) ++answers, now += 1ms;
+      const Way way = way_in(chooser.wanted(), 0);
+      now += way == Way::ring ? by_ring : streamed;
+      if (chooser.arrived(way, 4 * KiB, answers)) chooser.mark(now), ++clock_reads;
+      count += way == Way::streamed ? 1 : 0;
+    }
+    return double(count) / many;
+  }
+
+  BurstSampler chooser;
+  std::uint64_t answers = 0;
+  unsigned clock_reads = 0;
+  os::Time now = os::Time() + 1s;
+};
+
+TEST_F(ChoosingForBursts, StreamsOnlyWhileThatIsFaster) {
+  EXPECT_LT(share_streamed(220ns, 420ns), 0.02);
+  EXPECT_GT(share_streamed(950ns, 620ns), 0.97);
+  EXPECT_LT(share_streamed(220ns, 420ns), 0.1) << "only the next trial tells of this change";
+}
+
+TEST_F(ChoosingForBursts, LeavesASlowProgramWithTheRing) { EXPECT_LT(share_streamed(90us, 50us), 0.1); }
+
+TEST_F(ChoosingForBursts, DoesNotTimeMessagesThatAreAnswered) {
+  EXPECT_EQ(share_streamed(950ns, 620ns, 1), 0);
+  EXPECT_EQ(clock_reads, 0U);
+}
+
 }  // namespace
 }  // namespace sennit::transport::shm
