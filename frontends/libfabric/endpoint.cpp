@@ -170,8 +170,8 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     send_order_ = order(FI_ORDER_SAW, FI_ORDER_SAR);
     read_order_ = order(FI_ORDER_RAW | FI_ORDER_RMA_RAW, FI_ORDER_RAR | FI_ORDER_RMA_RAR);
     write_order_ = order(FI_ORDER_WAW | FI_ORDER_RMA_WAW, FI_ORDER_WAR | FI_ORDER_RMA_WAR);
-    if ((info.tx_attr->msg_order & FI_ORDER_RAS) != 0) read_order_ |= engine::option::after_messages;
-    if ((info.tx_attr->msg_order & FI_ORDER_WAS) != 0) write_order_ |= engine::option::after_messages;
+    if ((info.tx_attr->msg_order & FI_ORDER_RAS) != 0) read_order_ |= engine::option::served;
+    if ((info.tx_attr->msg_order & FI_ORDER_WAS) != 0) write_order_ |= engine::option::served;
     atomic_order_ = order(FI_ORDER_RAW | FI_ORDER_WAW, FI_ORDER_WAR | FI_ORDER_RAR);
   }
   try {

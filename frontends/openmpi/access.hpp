@@ -18,15 +18,14 @@ class Access : public std::enable_shared_from_this<Access> {
   void add_part(Lock& lock, Post&& post) {
     constexpr std::size_t most_open = 4096;
     while (parts_ >= most_open) lock.pause();
-    auto part = std::make_unique<Part>();
+    std::unique_ptr<Part> part(target_.spare ? static_cast<Part*>(target_.spare.release()) : new Part);
     post_patiently(lock, [&] { return post(part.get()); });
     part.release()->access = shared_from_this();
     ++parts_;
   }
   /// Posts the parts that move bytes between local data and the target's addresses.
   void move(Lock& lock, sennit_direction direction, const Data& local, const Data& remote);
-  /// Moves a few bytes as an update, which their owner serves.
-  void ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place, std::uint64_t size);
+  void move(Lock& lock, sennit_direction direction, const sennit_blocks& blocks, WayChooser::Way way);
   /// Waits for the parts so far.
   void finish_parts(Lock& lock);
   /// Room for results, which are unpacked at its end.

@@ -27,8 +27,7 @@ Target::Target(Lock& lock, sennit_peer* peer, const Introduction& introduction, 
     : peer_(peer), introduction_(introduction) {
   network->await_connection(lock, peer);
   own_ = network->link(peer) == "self";
-  // With more ranks than cores, an answer would take a switch of processes.
-  if (network->link(peer) == "shm" && !opal_progress_yield_when_idle) chooser.emplace();
+  if (network->link(peer) == "shm") chooser.emplace(opal_progress_yield_when_idle);
   words_ = attach(introduction.words);
   if (dynamic) {
     table_ = attach(introduction.memory);

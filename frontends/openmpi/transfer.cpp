@@ -7,6 +7,8 @@
 namespace sennit::openmpi {
 namespace {
 
+using Way = WayChooser::Way;
+
 int free_access_request(ompi_request_t** handle) {
   const Lock lock;  // Its end may still be under way.
   if (!REQUEST_COMPLETE(*handle)) return MPI_ERR_REQUEST;
@@ -19,9 +21,11 @@ std::uint64_t number_of(const void* address) { return reinterpret_cast<std::uint
 
 /// Blocks for one region, with their local addresses.
 struct BlockList {
-  void add(std::uint64_t here, std::uint64_t there, std::uint64_t size) {
+  void add(std::uint64_t here, const Place& there, std::uint64_t size) {
+    if (sizes.empty()) first = there;
+    bytes += size;
     local.push_back(here);
-    remote.push_back(there);
+    remote.push_back(there.offset);
     sizes.push_back(size);
     lowest = std::min(lowest, here);
     end = std::max(end, here + size);
@@ -30,12 +34,13 @@ struct BlockList {
   [[nodiscard]] sennit_blocks blocks() {
     for (std::uint64_t& address : local) address -= lowest;
     return {sizeof(sennit_blocks), reinterpret_cast<void*>(lowest),
-            end - lowest,          region,
+            end - lowest,          first.remote,
             sizes.size(),          {local.data()},
             {remote.data()},       {sizes.data()}};
   }
 
-  sennit_remote* region = nullptr;
+  Place first{};
+  std::uint64_t bytes = 0;
   std::vector<std::uint64_t> local, remote, sizes;
   std::uint64_t lowest = UINT64_MAX;
   std::uint64_t end = 0;
@@ -47,6 +52,12 @@ std::optional<Place> only_place(Target& target, const Data& local, const Data& r
   if (size == 0 || !local.contiguous() || !remote.contiguous()) return std::nullopt;
   const Place place = target.locate(number_of(remote.start()));
   return place.room >= size ? std::optional(place) : std::nullopt;
+}
+
+Way way_to(Target& target, const Place& place, std::size_t blocks, std::size_t bytes) {
+  return target.chooser && !place.on_device && sennit_remote_mapped(place.remote) == 0
+             ? target.chooser->choose(blocks, bytes)
+             : Way::direct;
 }
 
 sennit_blocks one_block(const Data& local, const Place& place, std::size_t size) {
@@ -93,7 +104,8 @@ Access::~Access() {
 void Access::Part::on_end() noexcept {
   --access->parts_;
   if (access->error_ == MPI_SUCCESS) access->error_ = result_of(*this);
-  delete this;
+  flags &= ~std::uint32_t{SENNIT_SERVED};
+  std::exchange(access, nullptr)->target_.spare.reset(this);
 }
 
 void Access::finish_parts(Lock& lock) {
@@ -110,31 +122,25 @@ char* Access::collect(const Data& results, std::size_t size) {
   return collected_.get();
 }
 
-void Access::ask_owner(Lock& lock, sennit_direction direction, char* local, const Place& place,
-                       std::uint64_t size) {
-  const bool writes = direction == SENNIT_WRITE;
-  const sennit_update update{sizeof update,
-                             writes ? SENNIT_EXCHANGE : SENNIT_FETCH,
-                             (place.offset | size) % 8 == 0 ? SENNIT_UINT64 : SENNIT_UINT8,
-                             1,
-                             &place.offset,
-                             &size,
-                             writes ? local : nullptr,
-                             nullptr,
-                             writes ? nullptr : local};
-  add_part(lock, [&](sennit_request* part) { return sennit_accumulate(place.remote, &update, part); });
+void Access::move(Lock& lock, sennit_direction direction, const sennit_blocks& blocks, Way way) {
+  add_part(lock, [&](sennit_request* part) {
+    if (way != Way::direct) part->flags |= SENNIT_SERVED;
+    return sennit_move(direction, &blocks, 1, nullptr, part);
+  });
+  if (way != Way::question || asked_ != nullptr) return;
   asked_ = &*target_.chooser;
   asked_->note_question(Lock::pauses);
 }
 
 void Access::move(Lock& lock, sennit_direction direction, const Data& local, const Data& remote) {
-  const auto post = [&](const sennit_blocks& blocks) {
-    add_part(lock, [&](sennit_request* part) { return sennit_move(direction, &blocks, 1, nullptr, part); });
-  };
   const std::size_t total = std::min(local.size(), remote.size());
   if (total == 0) return;
   if (const std::optional<Place> place = only_place(target_, local, remote))
-    return post(one_block(local, *place, total));
+    return move(lock, direction, one_block(local, *place, total), way_to(target_, *place, 1, total));
+  const auto post = [&](BlockList& list) {
+    const Way way = way_to(target_, list.first, list.sizes.size(), list.bytes);
+    move(lock, direction, list.blocks(), way);
+  };
   constexpr std::size_t most_blocks = 16384;
   Blocks here(local);
   Blocks there(remote);
@@ -143,18 +149,17 @@ void Access::move(Lock& lock, sennit_direction direction, const Data& local, con
     const iovec near = here.peek();
     const iovec far = there.peek();
     const Place place = target_.locate(number_of(far.iov_base));
-    if (!list.sizes.empty() && (place.remote != list.region || list.sizes.size() == most_blocks)) {
-      post(list.blocks());
+    if (!list.sizes.empty() && (place.remote != list.first.remote || list.sizes.size() == most_blocks)) {
+      post(list);
       list = {};
     }
     const std::size_t size = std::min({near.iov_len, far.iov_len, place.room});
-    list.region = place.remote;
-    list.add(number_of(near.iov_base), place.offset, size);
+    list.add(number_of(near.iov_base), place, size);
     here.skip(size);
     there.skip(size);
     done += size;
   }
-  post(list.blocks());
+  post(list);
 }
 
 void transfer(Window& window, sennit_direction direction, const Data& local, const Destination& destination,
@@ -170,14 +175,11 @@ void transfer(Window& window, sennit_direction direction, const Data& local, con
                                : std::memmove(place->here, local.start(), size);
       return;
     }
-    if (size <= WayChooser::largest && target.chooser && !place->on_device &&
-        sennit_remote_mapped(place->remote) == 0) {
-      if (target.chooser->asks_owner())
-        return access()->ask_owner(lock, direction, local.start(), *place, size);
-      target.chooser->note_direct();
-    }
     const sennit_blocks block = one_block(local, *place, size);
-    if (sennit_try_move(direction, &block) == SENNIT_OK) return;
+    const Way way = way_to(target, *place, 1, size);
+    if (way != Way::direct || sennit_try_move(direction, &block) != SENNIT_OK)
+      access()->move(lock, direction, block, way);
+    return;
   }
   access()->move(lock, direction, local, remote);
 }

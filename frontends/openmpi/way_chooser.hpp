@@ -1,5 +1,5 @@
-// On one host, a rank that is in MPI serves a few bytes of its window sooner than the kernel copies them. One
-// that computes does so much later, since its thread must wake.
+// On one host, a rank that is in MPI serves short blocks of its window sooner than the kernel copies them.
+// One that computes does so much later, since its thread must wake.
 #pragma once
 
 #include <algorithm>
@@ -11,10 +11,22 @@ namespace sennit::openmpi {
 /// Chooses between the two for one target. Its times count the steps of this rank's waits.
 class WayChooser {
  public:
-  static constexpr std::size_t largest = 128;
+  enum class Way : std::uint8_t {
+    direct,
+    question,  ///< The owner serves it, and the two notes below must follow.
+    task,      ///< The owner serves it, sooner even if its thread must wake.
+  };
 
-  [[nodiscard]] bool asks_owner() const { return direct_left_ == 0; }
-  void note_direct() { direct_left_ -= direct_left_ > 0 ? 1 : 0; }
+  /// With more ranks than cores, any answer takes a switch of processes.
+  explicit WayChooser(bool crowded) : crowded_(crowded) {}
+
+  Way choose(std::size_t blocks, std::size_t bytes) {
+    // The kernel takes as long to find each block's page as two ranks take to pass some KiB.
+    if (bytes > (blocks == 1 ? 128 : blocks * 8192)) return Way::direct;
+    if (blocks >= 128) return Way::task;
+    if (crowded_) return Way::direct;
+    return direct_left_ == 0 ? Way::question : (--direct_left_, Way::direct);
+  }
   void note_question(std::uint64_t now) {
     if (questions_++ == 0) heard_at_ = now;
   }
@@ -31,6 +43,7 @@ class WayChooser {
   static constexpr std::uint64_t patience = 64;
   static constexpr unsigned most_direct = 4096;
 
+  const bool crowded_;
   std::uint64_t heard_at_ = 0;
   unsigned questions_ = 0;
   unsigned direct_left_ = 16;  ///< A few accesses do not repay one late answer.

@@ -75,6 +75,7 @@ class Target {
   Hold hold = Hold::none;
   std::size_t open = 0;               ///< Accesses that have not ended.
   std::optional<WayChooser> chooser;  ///< For another rank on this host.
+  std::unique_ptr<Operation> spare;   ///< The last part of an access that has ended, for the next one.
 
  private:
   struct Piece {

@@ -80,10 +80,10 @@ sennit_status post_access(sennit_endpoint* endpoint, engine::Peer& peer, bool ma
     // A dead peer's memory is still there to be copied.
     if (mappable) endpoint->look_around();
     request->tag = request->value = 0;
-    accept(start(
-        engine::Request{
-            .peer = &peer, .context = request, .options = engine::option::unordered, .id = &task.id},
-        notice == nullptr ? nullptr : &notification));
+    const std::uint32_t options =
+        engine::option::unordered | ((request->flags & SENNIT_SERVED) != 0 ? engine::option::served : 0);
+    accept(start(engine::Request{.peer = &peer, .context = request, .options = options, .id = &task.id},
+                 notice == nullptr ? nullptr : &notification));
   });
 }
 

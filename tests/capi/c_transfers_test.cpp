@@ -145,6 +145,36 @@ TEST_P(CTransfers, OnlyAShortBlockOnThisHostMovesWithNoRequest) {
   }
 }
 
+TEST_P(CTransfers, ATargetServesOnRequestUnlessItsRegionIsMapped) {
+  share(1);
+  arrive();
+  Request event;
+  ASSERT_OK(sennit_next_event(far, &event));
+  ASSERT_OK(event.wait());
+  const auto served = [&] {
+    sennit_peer_info info{.struct_size = sizeof info};
+    EXPECT_OK(sennit_peer_query(far, event.peer, &info));
+    return info.bytes_received + info.bytes_sent;
+  };
+  for (const std::size_t index : {0, 1}) {
+    for (const std::size_t count : {1, 3000}) {
+      for (const std::uint32_t flags : {0U, unsigned{SENNIT_SERVED}}) {
+        std::string sent = noise(8 * count, count + flags), back(8 * count, 0);
+        const std::uint64_t before = served();
+        for (const sennit_direction direction : {SENNIT_WRITE, SENNIT_READ}) {
+          sennit_blocks blocks = pages(index, direction == SENNIT_WRITE ? sent : back, count, 8);
+          blocks.remote_offsets.stride = 16;
+          Request request(flags);
+          ASSERT_OK(sennit_move(direction, &blocks, 1, nullptr, &request));
+          ASSERT_OK(request.wait());
+        }
+        EXPECT_TRUE(back == sent);
+        EXPECT_EQ(served() - before, !on_shm() || (flags != 0 && index == 1) ? 16 * count : 0);
+      }
+    }
+  }
+}
+
 TEST_P(CTransfers, ListsAndStridesOverManyRegionsMoveTheRightBytes) {
   for (const std::size_t allocated : {0, 2, 3}) {
     all_allocated = allocated == shared.size();

@@ -199,7 +199,7 @@ TEST(Transfers, KeepTheOrderThatTheyAskForWhicheverWayEachTakes) {
       expected.push_back(shadow.substr(block.address, block.size));
       const iovec segment{buffer.data(), buffer.size()};
       const std::uint32_t options =
-          after_writes | (writes ? after_reads : 0) | (duo.random.one_in(5) ? after_messages : 0);
+          after_writes | (writes ? after_reads : 0) | (duo.random.one_in(5) ? served : 0);
       duo.near.engine.access().transfer(
           writes ? Direction::write : Direction::read,
           {.peer = &duo.to_far, .segments = {&segment, 1}, .size = buffer.size(), .options = options},

@@ -6,7 +6,7 @@ namespace sennit::engine {
 
 bool OneSidedMover::suits(const Operation& access) const {
   if (access.role == Role::atomic || access.buffer.size == 0 || access.details->two_sided ||
-      access.has(option::has_data | option::after_messages)) {
+      access.has(option::has_data | option::served)) {
     return false;
   }
   if (access.buffer.placement != nullptr &&

@@ -126,6 +126,29 @@ static int a_target_need_not_call_mpi(void) {
   return exposed[1] == ranks;
 }
 
+// A few blocks go either way by turns, and many are left to the target.
+static int strided_data_reaches_a_target_that_computes(int count) {
+  if (!sends) {
+    while (__atomic_load_n(&exposed[2 * LARGE - 1], __ATOMIC_ACQUIRE) == 0) {
+    }
+    return holds_runs(exposed, count, 1, 39);
+  }
+  MPI_Datatype column = runs_of(count, 1);
+  int right = 1;
+  MPI_Win_lock(MPI_LOCK_EXCLUSIVE, partner, 0, window);
+  for (int round = 0; round < 40; round++) {
+    fill_runs(out, count, 1, round);
+    MPI_Put(out, 1, column, partner, 0, 1, column, window);
+    MPI_Win_flush(partner, window);
+    MPI_Get(in, 1, column, partner, 0, 1, column, window);
+    MPI_Win_flush(partner, window);
+    right &= holds_runs(in, count, 1, round);
+  }
+  MPI_Put(&ranks, 1, MPI_INT, partner, 2 * LARGE - 1, 1, MPI_INT, window);
+  MPI_Type_free(&column);
+  return MPI_Win_unlock(partner, window) == MPI_SUCCESS && right;
+}
+
 static int a_long_result_keeps_its_tail(void) {
   MPI_Datatype type = runs_of(8, 1);
   fill_runs(in, 8, 1, 1);
@@ -232,6 +255,8 @@ int main(int count, char** arguments) {
   CHECK(fresh() && accumulates_are_atomic());
   CHECK(fresh() && an_access_waits_for_the_post());
   CHECK(fresh() && a_target_need_not_call_mpi());
+  CHECK(fresh() && strided_data_reaches_a_target_that_computes(8));
+  CHECK(fresh() && strided_data_reaches_a_target_that_computes(1000));
   CHECK(fresh() && a_long_result_keeps_its_tail());
   CHECK(fresh() && a_message_advances_between_epochs(0));
   CHECK(fresh() && a_message_advances_between_epochs(1));
