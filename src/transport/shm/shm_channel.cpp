@@ -53,6 +53,7 @@ ShmChannel::ShmChannel(Owner& owner, Host& host, Connection connection, Shared s
              .eager_limit = 128 * KiB,
              .commit_is_arrival = true,
              .lends_descriptors = true};
+  publish_loans_wanted();
   if (pager_ != nullptr) writer_.control().pager.store(static_cast<std::uint64_t>(pager_->number()));
   const bool lends = shared_.rights.theirs && host.lends(memory::Kind::host);
   poller_.add(socket_.get(), EPOLLIN, this);
