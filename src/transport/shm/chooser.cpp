@@ -30,7 +30,8 @@ void Chooser::note(double cost, double units) {
                                 most_samples_between_trials * usual * units);
   const unsigned least =
       judged_ == 0 ? samples_before_first_trial : samples_between_trials / (changed ? 4 : 1);
-  if (traffic_ >= price && samples_ >= least) return try_next();
+  if (doubted_ ? samples_ >= samples_before_first_trial : traffic_ >= price && samples_ >= least)
+    return try_next();
   // A way that has become slower than another was is left at once.
   if (judged_ > 0) leader_ = present_ = fastest();
 }
@@ -41,6 +42,8 @@ void Chooser::note_in_trial(double cost, double units) {
   if (samples_ < terms_.samples_per_trial && cost < 8 * costs_[leader_]) return;
   try_next();
   if (in_trial()) return;
+  // The old leader may have been timed during a disturbance, and so gets one trial of its own.
+  doubted_ = !doubted_ && fastest() != leader_;
   leader_ = present_ = fastest();
   judged_ = costs_[leader_];
   loss_ = traffic_ = 0;
@@ -64,6 +67,7 @@ void Chooser::fall_back(double loss) {
   if (present_ != 0) traffic_ = samples_ = 0;
   std::fill(costs_.begin() + 1, costs_.end(), std::numeric_limits<double>::infinity());
   leader_ = present_ = 0;
+  doubted_ = false;
   loss_ += loss;
 }
 

@@ -45,6 +45,7 @@ class Chooser {
   unsigned present_ = 0;
   unsigned samples_ = 0;    ///< Since a trial last changed the way.
   unsigned differing_ = 0;  ///< Samples in a row that do not fit the last trial's result.
+  bool doubted_ = false;    ///< The last trial changed the leader, and the next is due at once.
   double judged_ = 0;       ///< The leader's cost at the end of that trial; 0 before the first.
   double loss_ = 0;         ///< What a trial takes beyond the leader's time, in nanoseconds.
   double traffic_ = 0;      ///< Nanoseconds of it since the last trial.

@@ -118,10 +118,15 @@ BurstSampler::BurstSampler(std::optional<Way> forced)
           {.ways = allowed(burst_ways, forced), .margin = 0.125, .samples_per_trial = 3, .rarity = 512}) {}
 
 void BurstSampler::mark(os::Time now) {
+  if (untimed_ > most_untimed) {
+    count_ = untimed_ = 0;
+    return chooser_.fall_back(nanoseconds_lost_by_failure);
+  }
   const auto bytes = static_cast<double>(std::exchange(bytes_, 0));
   const double cost =
       std::chrono::duration<double, std::nano>(now - std::exchange(started_, now)).count() / bytes;
   if (count_ == first_timed) return;
+  untimed_ = 0;
   const Way before = chooser_.way();
   chooser_.note(std::min(cost, slowest_burst), bytes);
   count_ = chooser_.way() == before ? first_timed : 0;

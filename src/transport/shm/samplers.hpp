@@ -68,12 +68,13 @@ class BurstSampler {
  public:
   explicit BurstSampler(std::optional<Way> forced = {});
 
-  /// A message has come. True if it starts or ends a run, and mark() must be called. `sent` counts what has
+  /// A message has come. True if mark() must be called. `sent` counts what has
   /// gone the other way; a message that follows any of that may have waited for it.
   bool arrived(Way way, std::size_t size, std::uint64_t sent) {
     if (std::exchange(sent_, sent) != sent || way != chooser_.way()) count_ = 0;
     bytes_ += size;
-    return ++count_ % run == first_timed;
+    untimed_ += way == Way::streamed ? 1 : 0;
+    return ++count_ % run == first_timed || untimed_ > most_untimed;
   }
   void mark(os::Time now);
   /// For Control::loans_wanted.
@@ -82,9 +83,12 @@ class BurstSampler {
  private:
   static constexpr unsigned run = 16;
   static constexpr unsigned first_timed = 3;  ///< So a message that gets an answer never waits for the clock.
+  /// Bursts that are too short to be timed go back to the ring after this many streamed messages.
+  static constexpr unsigned most_untimed = 256;
 
   Chooser chooser_;
   unsigned count_ = 0;
+  unsigned untimed_ = 0;
   std::size_t bytes_ = 0;
   std::uint64_t sent_ = 0;
   os::Time started_;

@@ -53,6 +53,14 @@ TEST_F(Choosing, ForgivesOneLongStall) {
   EXPECT_GT(by_ring(100us, 50us), 1700U);
 }
 
+TEST_F(Choosing, ReturnsAtOnceToAWayThatWasTimedDuringADisturbance) {
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_TRUE(chooser.arrived(chooser.begin(MiB, now), MiB));
+    chooser.end(now += 50ms);
+  }
+  EXPECT_LT(by_ring(100us, 200us), 150U);
+}
+
 TEST_F(Choosing, EarnsNoTrialByPausing) {
   pause = 1s;
   EXPECT_EQ(by_ring(100us, 10ms), 1U);

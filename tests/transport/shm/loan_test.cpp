@@ -180,7 +180,7 @@ class ChoosingForBursts : public testing::Test {
     unsigned count = 0;
     for (unsigned i = 0; i < many; ++i) {
       if (i % burst == 0) ++answers, now += 1ms;
-      const Way way = way_in(chooser.wanted(), 0);
+      const Way way = i % burst < 4 ? Way::ring : way_in(chooser.wanted(), 0);  // As a writer does.
       now += way == Way::ring ? by_ring : streamed;
       if (chooser.arrived(way, 4 * KiB, answers)) chooser.mark(now), ++clock_reads;
       count += way == Way::streamed ? 1 : 0;
@@ -196,11 +196,18 @@ class ChoosingForBursts : public testing::Test {
 
 TEST_F(ChoosingForBursts, StreamsOnlyWhileThatIsFaster) {
   EXPECT_LT(share_streamed(220ns, 420ns), 0.02);
-  EXPECT_GT(share_streamed(950ns, 620ns), 0.97);
+  EXPECT_GT(share_streamed(950ns, 620ns), 0.9);
   EXPECT_LT(share_streamed(220ns, 420ns), 0.1) << "only the next trial tells of this change";
 }
 
 TEST_F(ChoosingForBursts, LeavesASlowProgramWithTheRing) { EXPECT_LT(share_streamed(90us, 50us), 0.1); }
+
+TEST_F(ChoosingForBursts, LeavesBurstsThatCannotBeTimedWithTheRing) {
+  for (const unsigned burst : {8, 19, 21}) {
+    share_streamed(950ns, 620ns);
+    EXPECT_LT(share_streamed(220ns, 420ns, burst), 0.02) << burst;
+  }
+}
 
 TEST_F(ChoosingForBursts, DoesNotTimeMessagesThatAreAnswered) {
   EXPECT_EQ(share_streamed(950ns, 620ns, 1), 0);

@@ -24,7 +24,7 @@ void require(bool holds, const char* complaint, std::uint32_t frame) {
 std::uint32_t size_of(std::uint32_t frame, Geometry geometry) {
   const std::uint32_t mixed = frame * 2654435761U >> 8;
   if (frame % 1000 == 0) return geometry.max_body();
-  return mixed % (frame % 16 == 0 ? geometry.max_body() : 130);
+  return mixed % (frame % 16 == 0 ? geometry.max_body() : 260);
 }
 
 /// Halfway, the ring moves to the geometry `later`.
