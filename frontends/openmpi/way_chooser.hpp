@@ -23,7 +23,7 @@ class WayChooser {
   Way choose(std::size_t blocks, std::size_t bytes) {
     // The kernel takes as long to find each block's page as two ranks take to pass some KiB.
     if (bytes > (blocks == 1 ? 128 : blocks * 8192)) return Way::direct;
-    if (blocks >= 128) return Way::task;
+    if (blocks >= 512) return Way::task;
     if (crowded_) return Way::direct;
     return direct_left_ == 0 ? Way::question : (--direct_left_, Way::direct);
   }

@@ -136,7 +136,7 @@ enum {
   SENNIT_QUEUED = 1, /* When it ends, it goes to the endpoint's completion queue. */
   SENNIT_LAZY = 2,   /* A receive that takes a message only while the program tests it or waits for it. */
   SENNIT_TIMED = 4,  /* It notes when it ends, for sennit_end_time(). */
-  SENNIT_SERVED = 8  /* A read or write that its target serves, unless the region is mapped. */
+  SENNIT_SERVED = 8  /* A read or write that waits for its target to serve it, unless the region is mapped. */
 };
 
 struct sennit_request {

@@ -50,7 +50,7 @@ constexpr std::uint32_t silent = 1U << 16;
 constexpr std::uint32_t detached = 1U << 17;
 /// A receive whose bytes go to Listener::on_bytes. Its one segment has a size, but no address.
 constexpr std::uint32_t consumed = 1U << 18;
-/// A read or write in which the peer's engine takes part, so that it passes no earlier message.
+/// A read or write in which the peer's engine takes part. Unless it is unordered, it passes no message.
 constexpr std::uint32_t served = 1U << 24;
 }  // namespace option
 
