@@ -157,18 +157,22 @@ class Reader : public Ring {
     return header.link == sequence();
   }
 
+  void look_ahead() const { __builtin_prefetch(&slot(4)); }
+  /// For a reader that has found no frame. Fetching ahead now would take the lines that the writer is about
+  /// to fill, and hold it to the reader's pace for good. So the writer first gets a lead.
+  void note_caught_up() { behind_from_ = frames_ + 4; }
+
   /// peek() and take() at once, if the next frame is a message that fits its slot. Otherwise null.
   const std::byte* take_small_message(wire::Header& header) {
     const std::uint64_t frames = frames_;
     const Slot& next = slot();
-    const Slot& later = slot(4);
     const std::uint64_t word = next.header.load(std::memory_order_acquire);
     header = std::bit_cast<wire::Header>(word);
     // One comparison checks the sequence number, the type and the size.
     constexpr auto flags = std::bit_cast<std::uint64_t>(wire::Header{.flags = 0xff});
     constexpr auto message = std::bit_cast<std::uint64_t>(wire::Header{.type = wire::Type::message});
     if (!fits_slot(((word & ~flags) ^ message) - ((frames + 1) << 48))) return nullptr;
-    __builtin_prefetch(&later);
+    if (frames >= behind_from_) look_ahead();
     frames_ = frames + 1;
     return next.body.data();
   }
@@ -204,7 +208,8 @@ class Reader : public Ring {
   }
 
  private:
-  std::uint64_t first_byte_ = 0;  ///< The position at which this geometry began.
+  std::uint64_t behind_from_ = 0;  ///< The first frame at which it fetches ahead.
+  std::uint64_t first_byte_ = 0;   ///< The position at which this geometry began.
 };
 
 }  // namespace sennit::transport::shm

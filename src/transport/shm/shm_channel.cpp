@@ -370,7 +370,10 @@ bool ShmChannel::read_frames() {
   if (budget == frames_per_poll) return false;
   const bool lone = budget == frames_per_poll - 1 && all_small;
   // After one small message each way, an answer is likely.
-  if (lone && burst_ == 1) writer_.prepare_answer();
+  if (lone && burst_ == 1) {
+    writer_.prepare_answer();
+    reader_.look_ahead();
+  }
   reader_.release();
   // A writer that waits for a slot has filled several batches, so an answer need not wait for a fence.
   if (!lone || reader_.starts_batch()) notify(true);

@@ -58,7 +58,9 @@ class ShmChannel final : public transport::Channel, os::Watcher {
 
   bool poll() {
     wire::Header header{};
-    return (reader_.peek(header) || unsettled_) && work();
+    if (reader_.peek(header)) return work();
+    reader_.note_caught_up();
+    return unsettled_ && work();
   }
 
   // A reader stops watching in three steps: look_away(), one fence for all channels, and has_work().
