@@ -68,8 +68,8 @@ class BurstSampler {
  public:
   explicit BurstSampler(std::optional<Way> forced = {});
 
-  /// A message has come. True if mark() must be called. `sent` counts what has
-  /// gone the other way; a message that follows any of that may have waited for it.
+  /// A message has come. True if mark() must be called. `sent` counts what has gone the other way; a message
+  /// that follows any of that may have waited for it.
   bool arrived(Way way, std::size_t size, std::uint64_t sent) {
     if (std::exchange(sent_, sent) != sent || way != chooser_.way()) count_ = 0;
     bytes_ += size;
