@@ -22,17 +22,24 @@ static MPI_Comm duplicate(void) {
 }
 
 static int nobody_leaves_a_barrier_early(void) {
+  MPI_Comm host;
+  int place = 0;
+  int neighbours = 0;
+  MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+  MPI_Comm_rank(host, &place);
+  MPI_Comm_size(host, &neighbours);
   MPI_Win window;
   volatile int* rounds = NULL;
-  MPI_Win_allocate_shared(sizeof(int), 1, MPI_INFO_NULL, WORLD, (void*)&rounds, &window);
+  MPI_Win_allocate_shared(sizeof(int), 1, MPI_INFO_NULL, host, (void*)&rounds, &window);
   int right = 1;
   for (int round = 1; round < 300; round++) {
     if (round % 8 == rank) usleep(100);
     *rounds = round;
     MPI_Barrier(WORLD);
-    for (int of = 0; of < ranks; of++) right &= rounds[of - rank] >= round;
+    for (int of = 0; of < neighbours; of++) right &= rounds[of - place] >= round;
   }
   MPI_Win_free(&window);
+  MPI_Comm_free(&host);
   return right;
 }
 
@@ -60,7 +67,8 @@ static int has_the_bits_of_a_new_communicator(int count, MPI_Datatype type, MPI_
   MPI_Allreduce(values, theirs, count, type, operation, fresh);
   MPI_Comm_free(&fresh);
   MPI_Allreduce(values, ours, count, type, operation, WORLD);
-  return memcmp((char*)ours, (char*)theirs, count * (type == MPI_FLOAT ? sizeof(float) : sizeof(double))) == 0;
+  return memcmp((char*)ours, (char*)theirs, count * (type == MPI_FLOAT ? sizeof(float) : sizeof(double))) ==
+         0;
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): MPI gives the signature.
